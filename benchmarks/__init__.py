@@ -1,0 +1,1 @@
+"""Benchmarks of pyops. `python -m benchmarks` times the ops beside their peers; see docs/benchmarks.md."""

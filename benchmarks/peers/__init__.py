@@ -1,0 +1,57 @@
+"""Other projects' kernels, taken from their installed packages without importing those packages.
+
+Importing vLLM needs its pinned torch and dozens of other packages. Its kernels need neither, so
+`pip install --no-deps` is enough, and every contender runs under one torch in one process.
+"""
+
+import functools
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+TESTED_VERSIONS = {"vllm": "0.35.0", "flashinfer-python": "0.7.8"}
+
+
+class Unavailable(Exception):
+    """A peer cannot run on this machine. The message says why."""
+
+
+def installed(distribution: str) -> metadata.Distribution:
+    try:
+        return metadata.distribution(distribution)
+    except metadata.PackageNotFoundError:
+        command = f"pip install --no-deps {distribution}=={TESTED_VERSIONS[distribution]}"
+        raise Unavailable(f"{distribution} is not installed (`{command}`)") from None
+
+
+def installed_path(distribution: str, relative: str) -> Path:
+    """A file or folder of an installed distribution."""
+    package = installed(distribution)
+    path = Path(str(package.locate_file(relative)))
+    if not path.exists():
+        tested = TESTED_VERSIONS[distribution]
+        raise Unavailable(f"{distribution} {package.version} has no {relative} (version {tested} does)")
+    return path
+
+
+def once(load: Callable[..., T]) -> Callable[..., T]:
+    """`functools.cache` that also remembers a failure, so that a broken build is not retried for every case."""
+
+    @functools.cache
+    def attempt(*args: Any) -> T | Exception:
+        try:
+            return load(*args)
+        except Exception as failure:
+            return failure
+
+    @functools.wraps(load)
+    def remembered(*args: Any) -> T:
+        outcome = attempt(*args)
+        if isinstance(outcome, Exception):
+            raise outcome.with_traceback(None)
+        return outcome
+
+    return remembered

@@ -1,0 +1,315 @@
+"""The benchmarks' cases, checks and reports, on the CPU. Nothing here reads a clock: timers are scripted."""
+
+import json
+import math
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+import pyops
+from benchmarks import host, peers, run, table
+from benchmarks.__main__ import main
+from benchmarks.attention import Attention
+from benchmarks.cases import Workload, count_sets, row_error
+from benchmarks.measure import TOLERANCE, measure
+from benchmarks.norm import AddRmsNorm, RmsNorm
+from benchmarks.results import Results, Row, merge
+from benchmarks.routing import TopkRoute
+
+CPU = torch.device("cpu")
+ROOT = Path(__file__).parents[1]
+HEADS = {"num_q_heads": 8, "num_kv_heads": 2}
+MIXED = Attention("mixed", [40, 1, 4], [70, 33, 4], window=16, **HEADS)
+SMALL_CASES = [
+    MIXED,
+    replace(MIXED, name="full", window=None),
+    replace(MIXED, name="page 1", page_size=1),
+    replace(MIXED, name="head size 128", head_dim=128),
+    Attention("decode", [1, 1], [200, 17], window=128, **HEADS),
+    Attention("dense", [5, 5], [40, 40], window=16, page_size=None, **HEADS),
+    RmsNorm(3),
+    AddRmsNorm(3),
+    TopkRoute(32, 500),  # Enough bf16 rows for some to tie.
+]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def error_of(case, contender="pyops"):
+    workload = case.workload(CPU)
+    return workload.error(workload.contenders[contender]())
+
+
+# Cases and their checks
+
+
+@pytest.mark.parametrize("case", SMALL_CASES, ids=lambda case: case.name)
+def test_pyops_passes_the_check(case):
+    assert error_of(case) < TOLERANCE / 2
+
+
+@pytest.mark.parametrize("case", SMALL_CASES[-3:], ids=lambda case: case.name)
+def test_torch_passes_the_check_again_after_timed_calls(case):
+    workload = case.workload(CPU)
+    call = workload.contenders["torch"]()
+    for index in range(workload.num_sets):
+        call(index)
+    assert workload.error(call) < TOLERANCE / 2
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda op, args, options: op(*args[:-1], None, **options),
+        lambda op, args, options: op(*args, **options | {"window": 129}),
+        lambda op, args, options: op(*args, **options | {"window": 127}),
+        lambda op, args, options: op(*args, **options | {"out": None}),
+    ],
+    ids=["no sinks", "one key more", "one key fewer", "output not written"],
+)
+def test_the_check_notices_wrong_attention(monkeypatch, mistake):
+    op = pyops.paged_sink_attention
+    monkeypatch.setattr(pyops, "paged_sink_attention", lambda *args, **options: mistake(op, args, options))
+    assert error_of(Attention("decode", [1], [1000], window=128)) > 2 * TOLERANCE
+
+
+def test_the_check_notices_a_residual_that_was_not_updated(monkeypatch):
+    monkeypatch.setattr(pyops, "add_rms_norm", lambda x, res, weight, eps, out: pyops.rms_norm(x + res, weight, eps))
+    assert error_of(AddRmsNorm(3)) > TOLERANCE
+
+
+@pytest.mark.parametrize("mistake", [lambda ids: ids.flip(-1), lambda ids: ids + 32, lambda ids: ids[:, [0, 0, 2, 3]]])
+def test_the_check_notices_wrong_ids(mistake):
+    workload = TopkRoute(32, 8).workload(CPU)
+    weights, ids = workload.contenders["torch"]()(0)
+    assert workload.error(lambda _: (weights, mistake(ids))) == math.inf
+
+
+def test_one_bad_row_is_not_averaged_away():
+    want = torch.ones(1000, 64)
+    got = want.clone()
+    got[7] = 1.5
+    assert row_error(got, want) == pytest.approx(0.5)
+    got[8, 0] = math.nan
+    assert row_error(got, want) == math.inf
+
+
+def test_work_is_counted_over_visible_keys():
+    case = Attention("", [3, 1], [4, 10], window=3, num_q_heads=2, num_kv_heads=1)
+    assert case.flops == (2 + 3 + 3 + 3) * 2 * 64 * 4
+    assert case.nbytes == ((4 + 3) * 1 + 4 * 2) * 64 * 2 * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "limit_us", "compute_bound"),
+    [
+        ("window prefill 1x8192", 50.3, False),
+        ("full prefill 1x8192", 696, True),
+        ("add_rms_norm 8192", 62.9, False),
+        ("topk E128 8192", 0.786, False),
+        ("rms_norm 1", 0.5, False),
+    ],
+)
+def test_limits(name, limit_us, compute_bound):
+    case = next(case for cases in run.CASES.values() for case in cases if case.name == name)
+    row = Row("", name, case.nbytes, case.flops)
+    assert (row.limit_us, row.compute_bound) == (pytest.approx(limit_us, rel=0.002), compute_bound)
+
+
+@pytest.mark.parametrize(("nbytes", "num_sets"), [(1, 48), (20_000_000, 16), (10**9, 2)])
+def test_input_sets_outgrow_the_cache(nbytes, num_sets):
+    assert count_sets(nbytes) == num_sets
+
+
+def test_host_calls_are_valid_and_use_their_out():
+    calls = host.eager_calls(CPU)
+    assert len(calls) == 13
+    for name, call in calls.items():
+        result = call()
+        assert name.endswith("out=") == (result is call.keywords.get("out"))
+
+
+# Running a case
+
+
+@dataclass
+class Scripted:
+    """A case in which a contender's call returns its own error."""
+
+    contenders: dict
+    name = "scripted"
+    nbytes = flops = 1
+
+    def workload(self, device):
+        return Workload(2, self.contenders, lambda call: call(0))
+
+
+def raises(failure):
+    def function(*_):
+        raise failure
+
+    return function
+
+
+def test_only_correct_contenders_are_timed_and_they_take_turns():
+    turns = []
+
+    def make_timer(call, num_sets):
+        return lambda: turns.append(call(1)) or 1.0
+
+    case = Scripted(
+        {
+            "absent": raises(peers.Unavailable("not installed")),
+            "unloadable": raises(OSError("undefined\nsymbol")),
+            "crashes": lambda: raises(RuntimeError("no kernel")),
+            "wrong": lambda: lambda i: 0.5,
+            "nan": lambda: lambda i: math.nan,
+            "crashes when timed": lambda: lambda i: 0 / (1 - i),
+            "peer": lambda: lambda i: 0.001,
+            "pyops": lambda: lambda i: 0.002,
+        }
+    )
+    row, skipped = Row("section", case.name), {}
+    measure(case, row, skipped, CPU, make_timer)
+    assert turns == [0.001, 0.002] * 9
+    assert list(row.samples_us) == ["peer", "pyops"]
+    assert skipped == {"absent": "not installed"}
+    assert list(row.failures) == ["unloadable", "crashes", "wrong", "nan", "crashes when timed"]
+    assert row.failures["unloadable"] == "OSError: undefined symbol"
+    assert "wrong result: 0.5" in row.failures["wrong"]
+
+
+def test_a_missing_package_or_file_says_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    with pytest.raises(peers.Unavailable, match="pip install --no-deps vllm=="):
+        peers.installed_path("vllm", "vllm/kernel.py")
+
+    site = tmp_path / "site"
+    (site / "vllm-9.0.dist-info").mkdir(parents=True)
+    (site / "vllm-9.0.dist-info/METADATA").write_text("Name: vllm\nVersion: 9.0\n")
+    (site / "vllm").mkdir()
+    (site / "vllm/__init__.py").write_text("raise SystemExit('imported')")
+    sys.path.append(str(site))
+    assert peers.installed_path("vllm", "vllm/__init__.py") == site / "vllm/__init__.py"
+    with pytest.raises(peers.Unavailable, match=r"vllm 9\.0 has no vllm/kernel\.py"):
+        peers.installed_path("vllm", "vllm/kernel.py")
+
+
+def test_a_failed_load_is_not_retried():
+    attempts = []
+
+    @peers.once
+    def load(name):
+        attempts.append(name)
+        raise RuntimeError(f"cannot build {name}")
+
+    for name in "aab":
+        with pytest.raises(RuntimeError, match=f"cannot build {name}"):
+            load(name)
+    assert attempts == ["a", "b"]
+
+
+# Reports, from invented timings
+
+
+@pytest.fixture
+def results():
+    return Results(
+        "NVIDIA H100 80GB HBM3",
+        {"torch": "2.11"},
+        [
+            Row("norm", "win", 15_000_000, 0, {"slow": [40, 40], "fast": [20, 20], "pyops": [9, 10, 11]}),
+            Row("prefill", "loss", 1, 79_000_000_000, {"fa3": [200, 200], "pyops": [400, 400]}),
+            Row("prefill", "alone", 1, 0, {"pyops": [1, 1]}, failures={"fa3": "RuntimeError: no kernel"}),
+            Row("prefill", "broken", 1, 0, {"fa3": [2, 2]}, failures={"pyops": "ArithmeticError: wrong"}),
+            Row("host", "quick", samples_us={"torch.add": [4, 4], "pyops": [12, 12]}),
+            Row("host", "tardy", samples_us={"torch.add": [4, 4], "pyops": [16, 16]}),
+        ],
+        {"vllm": "not installed", "triton": "not installed"},
+    )
+
+
+def test_table(results):
+    assert set(table.markdown(results).splitlines()) >= {
+        "NVIDIA H100 80GB HBM3, torch 2.11; bf16.",
+        "| win | 10.0 ±5.0% | fast | 20.0 ±0.0% | 2.00 | 1500.0 GB/s | 50% | slow 40.0 |",
+        "| loss | 400 ±0.0% | fa3 | 200 ±0.0% | 0.50 | 198 TFLOP/s | 25% |  |",
+        "| broken | failed | fa3 | 2.00 ±0.0% |  |  |  |  |",
+        "| quick | 12.0 ±0.0% | yes | 4.00 ±0.0% |",
+        "| tardy | 16.0 ±0.0% | no | 4.00 ±0.0% |",
+        "- vllm, triton: not installed",
+        "- fa3 in alone: RuntimeError: no kernel",
+    }
+
+
+def test_another_gpu_is_not_held_to_the_h100s_limit(results):
+    assert "Of limit" in table.markdown(results)
+    assert "Of limit" not in table.markdown(replace(results, gpu="NVIDIA A100"))
+
+
+def test_a_later_run_replaces_whole_rows(results):
+    again = Row("prefill", "loss", samples_us={"pyops": [100, 100]})
+    merged = merge([results, Results(results.gpu, {"torch": "2.12"}, [again])])
+    assert merged.rows == [results.rows[0], again, *results.rows[2:]]
+    assert merged.versions == {"torch": "2.11 and 2.12"}
+    with pytest.raises(ValueError, match="one kind of GPU"):
+        merge([results, replace(results, gpu="NVIDIA A100")])
+
+
+def test_rendering_needs_no_torch(results, tmp_path):
+    pytest.importorskip("matplotlib")
+    results.save(tmp_path / "run.json")
+    script = "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('benchmarks', run_name='__main__')"
+    output = tmp_path / "new/folder"
+    arguments = ["--render", tmp_path / "run.json", "--output", output]
+    subprocess.run([sys.executable, "-c", script, *arguments], cwd=ROOT, check=True)
+    assert Results.load(output / "results.json") == results
+    assert (output / "results.md").read_text(encoding="utf-8") == table.markdown(results)
+    assert (output / "results.png").read_bytes().startswith(b"\x89PNG")
+    # Matplotlib draws text as paths, and repeats it in comments.
+    parser = ElementTree.XMLParser(target=ElementTree.TreeBuilder(insert_comments=True))
+    labels = {node.text.strip() for node in ElementTree.parse(output / "results.svg", parser).iter(ElementTree.Comment)}
+    assert labels >= {"2.00x fast", "0.50x fa3", "no peer ran", "pyops failed"}
+
+
+# The command
+
+
+def test_selection():
+    everything = run.select([], "")
+    assert len({row.case for row in everything}) == len(everything)
+    assert [row.case for row in run.select(["norm", "norm", "route"], " 64")] == [
+        "rms_norm 64",
+        "add_rms_norm 64",
+        "topk E32 64",
+        "topk E128 64",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "needs a CUDA GPU"),
+        (["nrom"], "unknown section 'nrom'"),
+        (["norm", "--filter", "decode"], "no case in norm has 'decode'"),
+        (["--render", "absent.json"], "absent.json"),
+        (["--render", "other.json"], "other.json is not the JSON of a benchmark run"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.chdir(tmp_path)
+    Path("other.json").write_text(json.dumps([1, 2]))
+    assert main(arguments) == 2
+    out, err = capsys.readouterr()
+    assert message in err
+    assert (out, err.count("\n")) == ("", 1)
+    assert [path.name for path in tmp_path.iterdir()] == ["other.json"]
