@@ -1,0 +1,82 @@
+cmake_minimum_required(VERSION 3.26)
+project(pyops LANGUAGES CXX)
+
+set(TORCH_DIR "" CACHE PATH "The installed torch package, for its stable headers")
+option(PYOPS_CUDA "Compile the CUDA kernels if nvcc is found" ON)
+option(PYOPS_STRICT "Fail without nvcc, on a warning and on a register spill" OFF)
+
+if(NOT EXISTS "${TORCH_DIR}/include/torch/csrc/stable/c/shim.h")
+  message(FATAL_ERROR "pyops needs the headers of torch 2.10 or later; found none under '${TORCH_DIR}'")
+endif()
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_SKIP_RPATH ON)  # torch is already loaded when this library is
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${PYOPS_STRICT})
+
+# Schemas and argument checks, which the CPU path uses too.
+add_library(pyops SHARED
+  csrc/bindings/argument.cpp
+  csrc/bindings/attention.cpp
+  csrc/bindings/build_info.cpp
+  csrc/bindings/norm.cpp
+  csrc/bindings/routing.cpp)
+target_include_directories(pyops PRIVATE csrc)
+target_include_directories(pyops SYSTEM PRIVATE "${TORCH_DIR}/include")
+target_compile_definitions(pyops PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
+target_compile_options(pyops PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+target_link_directories(pyops PRIVATE "${TORCH_DIR}/lib")
+# libtorch defines no symbol itself, but brings in libtorch_cuda wherever torch has one.
+target_link_libraries(pyops PRIVATE -Wl,--no-as-needed torch torch_cpu -Wl,--as-needed -Wl,--exclude-libs,ALL)
+
+if(PYOPS_CUDA)
+  find_program(CMAKE_CUDA_COMPILER NAMES $ENV{CUDACXX} nvcc
+    HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin NO_CMAKE_SYSTEM_PATH)
+endif()
+if(NOT PYOPS_CUDA OR NOT CMAKE_CUDA_COMPILER)
+  if(PYOPS_CUDA AND PYOPS_STRICT)
+    message(FATAL_ERROR "nvcc was not found: put it on PATH or set CUDA_HOME")
+  endif()
+  message(WARNING "Building pyops for the CPU only. For the CUDA kernels, put nvcc on PATH or set CUDA_HOME.")
+  return()
+endif()
+
+set(CMAKE_CUDA_ARCHITECTURES OFF)  # the flags below name them
+enable_language(CUDA)
+find_package(CUDAToolkit 12 REQUIRED)
+
+set(requested "$ENV{TORCH_CUDA_ARCH_LIST}")
+if(requested STREQUAL "")
+  set(requested 8.0 9.0a 10.0 12.0+PTX)
+  if(CUDAToolkit_VERSION VERSION_LESS 12.8)  # the first to know Blackwell
+    set(requested 8.0+PTX 9.0a)
+  endif()
+endif()
+include(cmake/architectures.cmake)
+pyops_parse_architectures("${requested}" architectures architecture_flags)
+list(JOIN architectures " " architectures)
+message(STATUS "Building pyops with CUDA ${CUDAToolkit_VERSION} for: ${architectures}")
+
+# Kernels and launchers: no torch.
+add_library(kernels OBJECT
+  csrc/attention/attention.cu
+  csrc/attention/decode.cu
+  csrc/attention/prefill.cu
+  csrc/common/counters.cu
+  csrc/moe/topk_route.cu
+  csrc/norm/rms_norm.cu)
+target_include_directories(kernels PRIVATE csrc)
+target_compile_options(kernels PRIVATE ${architecture_flags} --expt-relaxed-constexpr -Xptxas=--warn-on-spills
+  $<$<BOOL:${PYOPS_STRICT}>:-Xptxas=--warning-as-error>)
+
+set_target_properties(pyops PROPERTIES CUDA_RUNTIME_LIBRARY Static)
+target_link_libraries(pyops PRIVATE kernels CUDA::cudart_static)
+target_compile_definitions(pyops PRIVATE PYOPS_WITH_CUDA)
+set_source_files_properties(csrc/bindings/build_info.cpp PROPERTIES COMPILE_DEFINITIONS
+  "PYOPS_ARCHITECTURES=\"${architectures}\";PYOPS_CUDA_VERSION=\"${CUDAToolkit_VERSION}\"")

@@ -1,0 +1,70 @@
+// A tensor argument with its name, and the checks that the ops make of one. A failed check is a ValueError.
+#pragma once
+
+#include <torch/csrc/stable/tensor.h>
+
+#include <initializer_list>
+#include <optional>
+#include <span>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+#include "common/dtype.h"
+
+namespace pyops {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using Sizes = std::span<const int64_t>;
+
+template <typename... Parts>
+[[noreturn, gnu::cold]] void refuse(const Parts&... parts) {
+  std::ostringstream message;
+  (message << ... << parts);
+  throw std::invalid_argument(message.str());
+}
+
+std::string describe(Sizes sizes);
+
+class Argument {
+ public:
+  Argument(const char* name, const Tensor& tensor);
+
+  const char* name;
+  void* data;
+  Sizes sizes;
+  Sizes strides;  // in elements
+  ScalarType scalar_type;
+  int32_t device_type;
+  int32_t device_index;
+  int64_t element_bytes;
+  int64_t numel;
+
+  int rank() const { return static_cast<int>(sizes.size()); }
+  Dtype dtype() const;
+
+  void expect_rank(int expected, const char* layout) const;
+  void expect_shape(Sizes expected, const char* meaning) const;
+  void expect_shape(std::initializer_list<int64_t> expected, const char* meaning) const {
+    expect_shape(Sizes(expected.begin(), expected.size()), meaning);
+  }
+  void expect_dtype(std::initializer_list<ScalarType> allowed) const;
+  void expect_float() const { expect_dtype({ScalarType::BFloat16, ScalarType::Half, ScalarType::Float}); }
+  void expect_device_of(const Argument& other) const;
+  void expect_like(const Argument& other) const;  // its device, dtype and shape
+  void expect_contiguous() const;
+  void expect_vector_rows() const;  // each run along the last dimension is dense and starts on 16 bytes
+  void expect_writable() const;     // no two elements share an address
+
+  // Both catch tensors that begin at one address. Views that interleave in one buffer are legal, and common.
+  void expect_apart_from(const Argument& other) const;
+  void expect_same_as_or_apart_from(const Argument& other) const;
+};
+
+inline std::optional<Argument> optional_argument(const char* name, const std::optional<Tensor>& tensor) {
+  if (!tensor) return std::nullopt;
+  return Argument(name, *tensor);
+}
+
+}  // namespace pyops

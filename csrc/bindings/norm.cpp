@@ -1,0 +1,88 @@
+#include <cmath>
+
+#include "bindings/op.h"
+#include "norm/rms_norm.h"
+
+namespace pyops {
+
+inline Status launch(const NormParams& params, CudaCall& call) { return launch_rms_norm(params, call.queue()); }
+
+namespace {
+
+// Lists the leading dimensions innermost first, merging neighbours that are evenly spaced in all three tensors.
+void describe_rows(NormParams& params, const Argument& x, const Argument& residual, const Argument& out) {
+  const std::pair<const Argument&, NormTensor&> tensors[] = {
+      {x, params.x}, {residual, params.residual}, {out, params.out}};
+  for (auto [argument, tensor] : tensors) tensor = {argument.data, argument.strides.back(), {}};
+
+  int count = 0;
+  for (int dim = x.rank() - 2; dim >= 0; --dim) {
+    if (x.sizes[dim] == 1) continue;
+    bool merges = count > 0;
+    for (auto [argument, tensor] : tensors) {
+      merges = merges && argument.strides[dim] == tensor.row_strides[count - 1] * params.row_sizes[count - 1];
+    }
+    if (merges) {
+      params.row_sizes[count - 1] *= x.sizes[dim];
+      continue;
+    }
+    if (count == kMaxRowDims) {
+      refuse("x must have at most ", kMaxRowDims, " leading dimensions whose strides do not merge, got shape ",
+             describe(x.sizes), " with strides ", describe(x.strides));
+    }
+    for (auto [argument, tensor] : tensors) tensor.row_strides[count] = argument.strides[dim];
+    params.row_sizes[count++] = x.sizes[dim];
+  }
+  params.num_row_dims = std::max(count, 1);
+}
+
+NormParams describe_norm(const Argument& x, const std::optional<Argument>& residual, const Argument& weight, double eps,
+                         bool round_first, const Argument& out) {
+  x.expect_float();
+  if (x.rank() == 0) refuse("x must have shape [..., width], got a scalar");
+  weight.expect_device_of(x);
+  weight.expect_dtype({x.scalar_type, ScalarType::Float});
+  weight.expect_shape({x.sizes.back()}, "the width of x");
+  if (!std::isfinite(eps) || eps < 0) refuse("eps must be finite and not negative, got ", eps);
+  if (residual) {
+    residual->expect_like(x);
+    residual->expect_writable();
+    residual->expect_same_as_or_apart_from(x);
+    residual->expect_apart_from(weight);
+    out.expect_apart_from(*residual);
+  }
+  out.expect_like(x);
+  out.expect_writable();
+  out.expect_same_as_or_apart_from(x);
+  out.expect_apart_from(weight);
+
+  NormParams params{};
+  if (x.numel == 0) return params;
+  params.width = x.sizes.back();
+  params.num_rows = x.numel / params.width;
+  params.eps = static_cast<float>(eps);
+  params.round_first = round_first;
+  params.dtype = x.dtype();
+  params.weight_dtype = weight.dtype();
+  params.weight = weight.data;
+  params.weight_stride = weight.strides[0];
+  describe_rows(params, x, residual ? *residual : x, out);
+  if (!residual) params.residual.data = nullptr;
+  return params;
+}
+
+NormParams rms_norm(const Tensor& x, const Tensor& weight, double eps, bool round_first, const Tensor& out) {
+  return describe_norm({"x", x}, std::nullopt, {"weight", weight}, eps, round_first, {"out", out});
+}
+
+NormParams add_rms_norm(const Tensor& x, const Tensor& residual, const Tensor& weight, double eps, bool round_first,
+                        const Tensor& out) {
+  return describe_norm({"x", x}, Argument("residual", residual), {"weight", weight}, eps, round_first, {"out", out});
+}
+
+PYOPS_DEFINE_OP(rms_norm, "Tensor x, Tensor weight, float eps, bool round_first, Tensor(a!) out")
+PYOPS_DEFINE_OP(add_rms_norm,
+                "Tensor x, Tensor(a!) residual, Tensor weight, float eps, bool round_first, Tensor(b!) out")
+
+}  // namespace
+}  // namespace pyops

@@ -1,0 +1,90 @@
+// Registers an op with torch's dispatcher, and connects its launcher to torch's stream and allocator.
+#pragma once
+
+#include <torch/csrc/stable/accelerator.h>
+#include <torch/csrc/stable/library.h>
+
+#include <string>
+#include <vector>
+
+#include "bindings/argument.h"
+#include "common/runtime.h"
+
+#ifdef PYOPS_WITH_CUDA
+#include <cuda_runtime_api.h>
+#endif
+
+// Weak, because it lives in libtorch_cuda, which a CPU build of torch lacks.
+extern "C" [[gnu::weak, gnu::visibility("default")]] AOTITorchError aoti_torch_get_current_cuda_stream(
+    int32_t device_index, void** stream);
+
+namespace pyops {
+
+// One call of an op on a CUDA device, which stays current for as long as this lives.
+class CudaCall final : public ScratchAllocator {
+ public:
+  explicit CudaCall(int device) : device_(device), guard_(device) {}
+
+  Queue queue() const {
+    void* stream;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device_, &stream));
+    return {device_, static_cast<CUstream_st*>(stream)};
+  }
+
+  void* allocate(size_t bytes) override {
+    const int64_t size = static_cast<int64_t>(bytes), stride = 1;
+    AtenTensorHandle handle;
+    if (aoti_torch_empty_strided(1, &size, &stride, aoti_torch_dtype_uint8(), aoti_torch_device_type_cuda(), device_,
+                                 &handle) != AOTI_TORCH_SUCCESS) {
+      throw std::runtime_error("pyops: out of memory for " + std::to_string(bytes) + " bytes of scratch");
+    }
+    return scratch_.emplace_back(handle).data_ptr();
+  }
+
+ private:
+  int device_;
+  torch::stable::accelerator::DeviceGuard guard_;
+  std::vector<Tensor> scratch_;
+};
+
+// `describe` checks an op's arguments and returns its launcher's parameters; an overload of
+// `Status launch(const Params&, CudaCall&)` queues the kernels. Outputs are mutable arguments.
+template <auto describe>
+struct Op;
+
+template <typename Params, typename... Rest, Params (*describe)(const Tensor&, Rest...)>
+struct Op<describe> {
+  static void check(const Tensor& first, Rest... rest) { describe(first, rest...); }
+
+  static void run_on_cuda(const Tensor& first, Rest... rest) {
+    [[maybe_unused]] const Params params = describe(first, rest...);
+#ifdef PYOPS_WITH_CUDA
+    CudaCall call(first.get_device_index());
+    const auto status = static_cast<cudaError_t>(launch(params, call));
+    if (status == cudaSuccess) return;
+    cudaGetLastError();  // reported here, so not again by the next launch
+    if (status == cudaErrorNoKernelImageForDevice) {
+      throw std::runtime_error(
+          "pyops was not compiled for this GPU (see `pyops info`). It needs compute capability 8.0 or later; "
+          "reinstall it with TORCH_CUDA_ARCH_LIST set to this GPU's.");
+    }
+    throw std::runtime_error(std::string("pyops: a kernel launch failed: ") + cudaGetErrorString(status));
+#else
+    throw std::runtime_error(
+        "pyops was built without its CUDA kernels. Put nvcc on PATH or set CUDA_HOME, then rebuild it from its source "
+        "folder: pip install --force-reinstall --no-deps .");
+#endif
+  }
+};
+
+}  // namespace pyops
+
+// Defines `name` with its CUDA implementation, and `check_<name>`, which the CPU path calls first.
+#define PYOPS_DEFINE_OP(name, arguments)                                                                       \
+  using name##_op = ::pyops::Op<name>;                                                                         \
+  STABLE_TORCH_LIBRARY_FRAGMENT(pyops, library) {                                                              \
+    library.def(#name "(" arguments ") -> ()");                                                                \
+    library.def("check_" #name "(" arguments ") -> ()");                                                       \
+  }                                                                                                            \
+  STABLE_TORCH_LIBRARY_IMPL(pyops, CUDA, library) { library.impl(#name, TORCH_BOX(&name##_op::run_on_cuda)); } \
+  STABLE_TORCH_LIBRARY_IMPL(pyops, CPU, library) { library.impl("check_" #name, TORCH_BOX(&name##_op::check)); }

@@ -1,0 +1,27 @@
+// What launchers share with the bindings, which also compile where there is no CUDA toolkit.
+#pragma once
+
+#include <cstddef>
+
+struct CUstream_st;
+
+namespace pyops {
+
+using Status = int;  // a cudaError_t
+
+// Where a launcher queues its work. The device is current.
+struct Queue {
+  int device;
+  CUstream_st* stream;
+};
+
+// Lends device memory for the kernels of one call, in stream order.
+class ScratchAllocator {
+ public:
+  virtual void* allocate(size_t bytes) = 0;
+
+ protected:
+  ~ScratchAllocator() = default;
+};
+
+}  // namespace pyops

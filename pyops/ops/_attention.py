@@ -1,0 +1,192 @@
+"""Causal attention with sinks and a sliding window, over dense or paged keys."""
+
+from typing import Literal, overload
+
+import torch
+from torch import Tensor
+
+from pyops.ops._autograd import forbid_backward
+from pyops.ops._registration import register
+from pyops.reference import _attention as reference
+
+_sink_attention = register("sink_attention", reference.sink_attention)
+_paged_sink_attention = register("paged_sink_attention", reference.paged_sink_attention)
+
+
+@overload
+def sink_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None = None,
+    *,
+    window: int | None = None,
+    scale: float | None = None,
+    kv_starts: Tensor | None = None,
+    kv_ends: Tensor | None = None,
+    out: Tensor | None = None,
+    return_lse: Literal[False] = False,
+) -> Tensor: ...
+@overload
+def sink_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None = None,
+    *,
+    window: int | None = None,
+    scale: float | None = None,
+    kv_starts: Tensor | None = None,
+    kv_ends: Tensor | None = None,
+    out: Tensor | None = None,
+    return_lse: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def sink_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None = None,
+    *,
+    window: int | None = None,
+    scale: float | None = None,
+    kv_starts: Tensor | None = None,
+    kv_ends: Tensor | None = None,
+    out: Tensor | None = None,
+    return_lse: bool,
+) -> Tensor | tuple[Tensor, Tensor]: ...
+def sink_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None = None,
+    *,
+    window: int | None = None,
+    scale: float | None = None,
+    kv_starts: Tensor | None = None,
+    kv_ends: Tensor | None = None,
+    out: Tensor | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Causal attention in which a sequence's last query sits on its last key.
+
+    A query that sees no key gives zeros. Keys that no query sees never affect the result, even if NaN.
+
+    Args:
+        q: `[batch, q_len, q_heads, dim]` in bf16 or fp16 (or fp32 on the CPU). `dim` is 64 or 128 with
+            stride 1; the other strides are multiples of 16 bytes.
+        k: `[batch, kv_len, kv_heads, dim]`, likewise. `kv_heads` divides `q_heads`.
+        v: like `k`.
+        sinks: `[q_heads]` in bf16, fp16 or fp32: one more logit in each head's softmax, unscaled, with
+            no value. `-inf` is the same as no sink.
+        window: how many keys a query sees, its own included. None means all.
+        scale: multiplies `q @ k.T`. None means `dim ** -0.5`.
+        kv_starts: int32 `[batch]`. Sequence `b` has the keys `kv_starts[b] <= j < kv_ends[b]`.
+        kv_ends: int32 `[batch]`. Both are clamped to `0..kv_len`.
+        out: where to write the result. It may be `q`.
+        return_lse: return `(out, lse)`, where `lse` is the natural log of the softmax's denominator,
+            sink included: fp32 `[batch, q_len, q_heads]`.
+    """
+    if out is None:
+        out = torch.empty_like(q, memory_format=torch.contiguous_format)
+    lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if return_lse else None
+    if torch.is_grad_enabled():
+        forbid_backward((out, lse), (q, k, v, sinks))
+    _sink_attention(q, k, v, sinks, kv_starts, kv_ends, window, scale, out, lse)
+    return out if lse is None else (out, lse)
+
+
+@overload
+def paged_sink_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    sinks: Tensor | None = None,
+    *,
+    q_offsets: Tensor | None = None,
+    max_q_len: int | None = None,
+    max_kv_len: int | None = None,
+    window: int | None = None,
+    scale: float | None = None,
+    out: Tensor | None = None,
+    return_lse: Literal[False] = False,
+) -> Tensor: ...
+@overload
+def paged_sink_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    sinks: Tensor | None = None,
+    *,
+    q_offsets: Tensor | None = None,
+    max_q_len: int | None = None,
+    max_kv_len: int | None = None,
+    window: int | None = None,
+    scale: float | None = None,
+    out: Tensor | None = None,
+    return_lse: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def paged_sink_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    sinks: Tensor | None = None,
+    *,
+    q_offsets: Tensor | None = None,
+    max_q_len: int | None = None,
+    max_kv_len: int | None = None,
+    window: int | None = None,
+    scale: float | None = None,
+    out: Tensor | None = None,
+    return_lse: bool,
+) -> Tensor | tuple[Tensor, Tensor]: ...
+def paged_sink_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    sinks: Tensor | None = None,
+    *,
+    q_offsets: Tensor | None = None,
+    max_q_len: int | None = None,
+    max_kv_len: int | None = None,
+    window: int | None = None,
+    scale: float | None = None,
+    out: Tensor | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`sink_attention` for any mix of prefills and decodes over a paged cache.
+
+    Args:
+        q: `[tokens, q_heads, dim]`: the sequences' queries, one after another.
+        k_cache: `[pages, page_size, kv_heads, dim]`, with any page size.
+        v_cache: like `k_cache`.
+        page_table: int32 `[batch, max_pages]`. Entries for keys that no query sees may hold anything, and
+            no entry makes the op read outside the cache.
+        kv_lens: int32 `[batch]`, the new tokens included. Clamped to what the table can hold.
+        sinks: as in `sink_attention`, like `window`, `scale`, `out` and `return_lse`.
+        q_offsets: int32 `[batch + 1]`, ascending: sequence `b` has the rows `q_offsets[b]:q_offsets[b + 1]`.
+            Rows that belong to no sequence give zeros, with an lse of `-inf`. None means one query each.
+        max_q_len: a bound on any sequence's queries, across graph replays too. None means `tokens`.
+        max_kv_len: a hint that never changes the result. The kernels do without it: they divide their
+            work by the lengths that they find in `kv_lens`.
+    """
+    if max_kv_len is not None and max_kv_len < 0:
+        raise ValueError(f"max_kv_len must not be negative, got {max_kv_len}")
+    if out is None:
+        out = torch.empty_like(q, memory_format=torch.contiguous_format)
+    lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if return_lse else None
+    if torch.is_grad_enabled():
+        forbid_backward((out, lse), (q, k_cache, v_cache, sinks))
+    _paged_sink_attention(
+        q, k_cache, v_cache, page_table, kv_lens, sinks, q_offsets, max_q_len, window, scale, out, lse
+    )
+    return out if lse is None else (out, lse)

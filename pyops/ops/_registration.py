@@ -1,0 +1,34 @@
+"""Completes an op whose schema, checks and CUDA implementation the compiled library registered."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import pyops._library  # noqa: F401 (loads the schemas)
+
+_IMPLEMENTATIONS = torch.library.Library("pyops", "IMPL")
+
+
+def register(name: str, reference: Callable[..., None]) -> Callable[..., None]:
+    """Adds the CPU path and the fake implementation, and returns the op. Its outputs are mutable arguments."""
+    op = getattr(torch.ops.pyops, name).default
+    check = getattr(torch.ops.pyops, f"check_{name}").default
+    names = [argument.name for argument in op._schema.arguments]
+
+    def run_on_cpu(*arguments: Any) -> None:
+        with torch.no_grad():
+            check(*arguments)
+            reference(*arguments)
+
+    def fake(*arguments: Any) -> None:
+        # One tensor on the meta device sends the whole call here, which must not pass for a result.
+        expected = arguments[0].device
+        for argument_name, value in zip(names, arguments, strict=True):
+            if isinstance(value, torch.Tensor) and value.device != expected:
+                raise ValueError(f"{argument_name} must be on the device of {names[0]}, {expected}, got {value.device}")
+
+    _IMPLEMENTATIONS.impl(name, run_on_cpu, "CPU")
+    _IMPLEMENTATIONS.impl(name, torch.library.fallthrough_kernel, "Autograd")  # see _autograd.py
+    torch.library.register_fake(op, fake, lib=_IMPLEMENTATIONS)
+    return op  # type: ignore[no-any-return]

@@ -1,0 +1,119 @@
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+# Queries go a block at a time, so that memory is linear in the length and a window's cost does not depend on it.
+_MAX_BLOCK_QUERIES = 128
+_MAX_BLOCK_SCORES = 2**23
+
+
+def sink_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    kv_starts: Tensor | None,
+    kv_ends: Tensor | None,
+    window: int | None,
+    scale: float | None,
+    out: Tensor,
+    lse: Tensor | None,
+) -> None:
+    batch, kv_len = k.shape[:2]
+    starts = [0] * batch if kv_starts is None else kv_starts.clamp(0, kv_len).tolist()
+    ends = [kv_len] * batch if kv_ends is None else kv_ends.clamp(0, kv_len).tolist()
+    for b, (start, end) in enumerate(zip(starts, ends, strict=True)):
+        seen = slice(max(start, _first_seen_key(q.shape[1], end, window)), end)
+        _attend(q[b], k[b, seen], v[b, seen], sinks, window, scale, out[b], None if lse is None else lse[b])
+
+
+def paged_sink_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    sinks: Tensor | None,
+    q_offsets: Tensor | None,
+    max_q_len: int | None,
+    window: int | None,
+    scale: float | None,
+    out: Tensor,
+    lse: Tensor | None,
+) -> None:
+    num_pages, page_size = k_cache.shape[:2]
+    capacity = page_table.shape[1] * page_size if num_pages else 0
+    offsets = list(range(len(q) + 1)) if q_offsets is None else _checked_offsets(q_offsets, len(q), max_q_len)
+    for b, (begin, end) in enumerate(pairwise(offsets)):
+        if begin == end:
+            continue
+        kv_len = min(max(int(kv_lens[b]), 0), capacity)
+        keys = torch.arange(_first_seen_key(end - begin, kv_len, window), kv_len, device=q.device)
+        slots = page_table[b, keys // page_size].long().clamp(0, num_pages - 1), keys % page_size
+        rows = slice(begin, end)
+        _attend(
+            q[rows], k_cache[slots], v_cache[slots], sinks, window, scale, out[rows], None if lse is None else lse[rows]
+        )
+    for padding in slice(offsets[0]), slice(offsets[-1], None):
+        out[padding] = 0
+        if lse is not None:
+            lse[padding] = -torch.inf
+
+
+def _checked_offsets(q_offsets: Tensor, tokens: int, max_q_len: int | None) -> list[int]:
+    """The CPU can read the offsets without waiting for a device, so it reports what a kernel could only contain."""
+    offsets: list[int] = q_offsets.tolist()
+    for before, after in pairwise([0, *offsets, tokens]):
+        if after < before:
+            raise ValueError(f"q_offsets must ascend from 0 to at most the {tokens} tokens of q, got {offsets}")
+    longest = max((end - begin for begin, end in pairwise(offsets)), default=0)
+    if max_q_len is not None and longest > max_q_len:
+        raise ValueError(f"max_q_len must bound every sequence's queries: got {max_q_len}, but one has {longest}")
+    return offsets
+
+
+def _first_seen_key(q_len: int, kv_end: int, window: int | None) -> int:
+    return 0 if window is None else max(0, kv_end - q_len - window + 1)
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    window: int | None,
+    scale: float | None,
+    out: Tensor,
+    lse: Tensor | None,
+) -> None:
+    """One sequence: `q` is `[q_len, q_heads, dim]`; `k` and `v` are `[kv_len, kv_heads, dim]`."""
+    (q_len, q_heads, dim), (kv_len, kv_heads, _) = q.shape, k.shape
+    window = kv_len if window is None else min(window, kv_len)
+    scale = dim**-0.5 if scale is None else scale
+    k, v = k.float().transpose(0, 1), v.float().transpose(0, 1)
+    sinks = q.new_full((q_heads,), -torch.inf) if sinks is None else sinks
+    sinks = sinks.float().reshape(kv_heads, -1, 1, 1)
+    block = max(1, min(_MAX_BLOCK_QUERIES, _MAX_BLOCK_SCORES // (q_heads * max(window, 1))))
+
+    for begin in range(0, q_len, block):
+        end = min(begin + block, q_len)
+        last_key = max(0, kv_len - q_len + end)
+        first_key = _first_seen_key(end - begin, last_key, window) if window else 0
+        positions = torch.arange(begin, end, device=q.device) + (kv_len - q_len)
+        distances = positions[:, None] - torch.arange(first_key, last_key, device=q.device)
+
+        # [kv_heads, group, queries, keys], with the sink as one more key
+        rows = q[begin:end].float().transpose(0, 1).reshape(kv_heads, -1, dim)
+        scores = (rows @ k[:, first_key:last_key].mT * scale).unflatten(1, (-1, end - begin))
+        scores.masked_fill_((distances < 0) | (distances >= window), -torch.inf)
+        scores = torch.cat([scores, sinks.expand(-1, -1, end - begin, 1)], dim=-1)
+
+        limits = torch.finfo(torch.float32)
+        peak = scores.amax(-1, keepdim=True).clamp_(limits.min, limits.max)
+        terms = scores.sub_(peak).exp_()
+        total = terms.sum(-1, keepdim=True)
+        values = (terms[..., :-1].flatten(1, 2) @ v[:, first_key:last_key]).unflatten(1, (-1, end - begin))
+        out[begin:end] = (values / total.clamp(min=limits.tiny)).flatten(0, 1).transpose(0, 1)
+        if lse is not None:
+            lse[begin:end] = (peak + total.log()).reshape(q_heads, -1).T
