@@ -1,0 +1,133 @@
+"""The ops as float64 formulas, each with the error that rounding may add. Nothing here uses pyops."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+# What a short chain of fp32 sums, products and approximate functions may lose, relative to its result.
+FP32_SLACK = 2.0**-19
+
+
+class Expected(NamedTuple):
+    value: torch.Tensor
+    tolerance: torch.Tensor
+
+
+def rounding(dtype):
+    """The largest error of one rounding to `dtype`: relative for normal numbers, absolute for subnormal ones."""
+    info = torch.finfo(dtype)
+    return info.eps / 2, info.smallest_normal * info.eps / 2
+
+
+def normalized(x, eps):
+    x = x.double()
+    return x / (x.square().mean(-1, keepdim=True) + eps).sqrt()
+
+
+def rms_norm(x, weight, eps, round_first=False):
+    value = normalized(x, eps) * weight.double()
+    relative, absolute = rounding(x.dtype)
+    relative = (1 + relative) ** (2 if round_first else 1) - 1 + FP32_SLACK
+    return Expected(value, relative * value.abs() + absolute * (1 + 2 * weight.double().abs()))
+
+
+def topk_route(logits, top_k, renormalize=True):
+    """Returns (weights, ids)."""
+    huge = torch.finfo(torch.float64).max / 4
+    rank = logits.double().nan_to_num(nan=-2 * huge, neginf=-huge, posinf=huge) + 0.0  # -0.0 + 0.0 is 0.0
+    rank, ids = rank.sort(dim=-1, descending=True, stable=True)
+    gaps = rank - rank[:, :1]
+    terms = (gaps[:, :top_k] if renormalize else gaps).exp()
+    weights = (terms / terms.sum(-1, keepdim=True))[:, :top_k]
+    relative = FP32_SLACK * (1 + gaps[:, :top_k].abs().clamp(max=128) / 4)
+    return Expected(weights, relative * weights + 2.0**-125), ids[:, :top_k].int()
+
+
+def first_key_seen(q_len, kv_len, window):
+    """Where the keys that some query sees begin; they end at `kv_len`."""
+    if q_len == 0:
+        return kv_len
+    return 0 if window is None else max(0, kv_len - q_len - window + 1)
+
+
+def _attend(q, k, v, sinks, window, scale):
+    """One sequence: q [q_len, q_heads, dim] on k, v [kv_len, kv_heads, dim]. Returns out, lse and their tolerances."""
+    (q_len, q_heads, _), (kv_len, kv_heads, _) = q.shape, k.shape
+    relative, absolute = rounding(q.dtype)
+    q = q.double().unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3) * scale  # [kv_heads, group, q_len, dim]
+    k, v = k.double(), v.double()
+
+    positions = torch.arange(kv_len - q_len, kv_len, device=q.device)
+    age = positions[:, None] - torch.arange(kv_len, device=q.device)
+    visible = (age >= 0) & (age < min(window or kv_len, kv_len))
+    logits = torch.einsum("hgqd,khd->hgqk", q, k).masked_fill(~visible, -math.inf)
+    logits = torch.cat([logits, sinks.view(kv_heads, -1, 1, 1).expand(-1, -1, q_len, 1)], -1)
+    lse = logits.logsumexp(-1, keepdim=True)
+    shares = logits.softmax(-1).nan_to_num(nan=0.0)  # 0 / 0 with neither key nor sink
+    p = shares[..., :-1]
+    out = torch.einsum("hgqk,khd->hgqd", p, v)
+
+    # A logit is an fp32 sum of terms as large as |q| |k|, and each probability is then rounded to the dtype. Those
+    # errors are independent between keys, so they add in quadrature: the worst case would excuse anything in a long
+    # context. Four times the root sum of the squared bounds is seven standard deviations.
+    logit_error = FP32_SLACK * (2 + q.norm(dim=-1, keepdim=True) * k.norm(dim=-1).max() / 4)
+    p_error = p * (relative + logit_error) + visible * absolute * shares.amax(-1, keepdim=True)
+    spread = torch.einsum("hgqk,khd->hgqd", p_error.square(), v.square()).sqrt()
+    out_tolerance = 4 * spread + (2 * relative + logit_error) * out.abs() + 2 * absolute + 2.0**-120
+    lse_tolerance = logit_error + FP32_SLACK * (4 + lse.abs() / 4)
+    results = out, lse, out_tolerance, lse_tolerance
+    return [result.permute(2, 0, 1, 3).reshape(q_len, q_heads, -1) for result in results]
+
+
+def _attend_all(q, sequences, sinks, window, scale):
+    """q [tokens, q_heads, dim]; `sequences` yields (first row, last row + 1, k, v). Returns (out, lse)."""
+    _, q_heads, dim = q.shape
+    scale = dim**-0.5 if scale is None else scale
+    sinks = q.new_full((q_heads,), -math.inf).double() if sinks is None else sinks.double().contiguous()
+    out, out_tolerance = q.new_zeros((2, *q.shape), dtype=torch.float64)
+    lse, lse_tolerance = q.new_zeros((2, *q.shape[:2], 1), dtype=torch.float64)
+    lse.fill_(-math.inf)
+    for begin, end, k, v in sequences:
+        step = max(1, 2**24 // (q_heads * max(1, len(k))))  # queries at a time, to bound memory
+        for low in range(begin, end, step):
+            high = min(low + step, end)
+            last = max(0, len(k) - (end - high))
+            keys = slice(first_key_seen(high - low, last, window), last)
+            if last == 0:
+                lse[low:high, :, 0] = sinks
+                lse_tolerance[low:high, :, 0] = FP32_SLACK * (1 + sinks.abs() / 4)
+            else:
+                results = _attend(q[low:high], k[keys], v[keys], sinks, window, scale)
+                out[low:high], lse[low:high], out_tolerance[low:high], lse_tolerance[low:high] = results
+    return Expected(out, out_tolerance), Expected(lse[..., 0], lse_tolerance[..., 0])
+
+
+def sink_attention(q, k, v, sinks=None, *, window=None, scale=None, kv_starts=None, kv_ends=None):
+    """Returns (out, lse)."""
+    batch, q_len, kv_len = *q.shape[:2], k.shape[1]
+    starts = [0] * batch if kv_starts is None else kv_starts.clamp(0, kv_len).tolist()
+    ends = [kv_len] * batch if kv_ends is None else kv_ends.clamp(0, kv_len).tolist()
+    sequences = (
+        (b * q_len, (b + 1) * q_len, k[b, start:end], v[b, start:end])
+        for b, (start, end) in enumerate(zip(starts, ends, strict=True))
+    )
+    results = _attend_all(q.flatten(0, 1), sequences, sinks, window, scale)
+    return [Expected(*(part.unflatten(0, (batch, q_len)) for part in result)) for result in results]
+
+
+def paged_sink_attention(
+    q, k_cache, v_cache, page_table, kv_lens, sinks=None, *, q_offsets=None, window=None, scale=None, **_hints
+):
+    """Returns (out, lse)."""
+    page_size = k_cache.shape[1]
+    offsets = range(len(kv_lens) + 1) if q_offsets is None else q_offsets.tolist()
+
+    def sequences():
+        for b, kv_len in enumerate(kv_lens.clamp(0, page_table.shape[1] * page_size).tolist()):
+            begin, end = offsets[b], offsets[b + 1]
+            positions = torch.arange(first_key_seen(end - begin, kv_len, window), kv_len, device=q.device)
+            slots = page_table[b, positions // page_size].long(), positions % page_size
+            yield begin, end, k_cache[slots], v_cache[slots]
+
+    return _attend_all(q, sequences(), sinks, window, scale)

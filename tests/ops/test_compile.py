@@ -1,0 +1,114 @@
+"""torch.compile and torch.library.opcheck. Tracing is the same for every backend, so slow Inductor runs once."""
+
+import math
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import pyops
+
+from .attention_cases import Dense, Paged
+from .support import Random, assert_same_bits, grid
+from .workloads import ONE_PER_OP, every_op, with_parameters, workload
+
+WITH_OUT = [name for name in ONE_PER_OP if name != "topk_route"]
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled(function, **options):
+    return torch.compile(function, fullgraph=True, **{"backend": "aot_eager"} | options)
+
+
+class _RecordOps(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "pyops":
+            self.calls.append((op, args, kwargs))
+        return op(*args, **kwargs or {})
+
+
+@every_op
+def test_opcheck(device, name):
+    """Checks the registered op on the very arguments that the public function passes to it."""
+    call = workload(name, device)
+    finite = call.replace(**{key: tensor.nan_to_num() for key, tensor in call.tensors.items()})
+    with _RecordOps() as recorder:
+        finite()
+    [(op, args, kwargs)] = recorder.calls
+    assert set(torch.library.opcheck(op, args, kwargs).values()) == {"SUCCESS"}
+
+
+@every_op
+@grid("parameters", [False, True])
+def test_fullgraph(device, name, parameters):
+    call = workload(name, device)
+    want = call()
+    if parameters:
+        call = with_parameters(call)
+    assert_same_bits(compiled(lambda: call())(), want)
+
+
+@every_op
+def test_compiled_backward_raises(device, name):
+    call = with_parameters(workload(name, device))
+    loss = compiled(lambda: call()[0].sum())() + torch.ones((), device=device, requires_grad=True)
+    with pytest.raises(RuntimeError, match=r"(?i)inference|backward"):
+        loss.backward()
+
+
+@grid("name", WITH_OUT)
+def test_out_argument(device, name):
+    call = workload(name, device)
+    want = call()
+    out = torch.full_like(want[0], math.nan)
+    call = call.replace(out=out)
+    assert_same_bits(compiled(lambda: call())(), want)
+    assert_same_bits(out, want[0])
+
+
+def test_norms_in_place(device):
+    def block(x, residual, weight):
+        pyops.add_rms_norm(x, residual, weight, 1e-5, out=x)
+        pyops.rms_norm(x, weight, 1e-5, round_first=True, out=x)
+
+    want, got = (list(workload("add_rms_norm", device).tensors.values()) for _ in range(2))
+    for function, (x, weight, residual) in (block, want), (compiled(block), got):
+        function(x, residual, weight)
+    assert_same_bits(got, want)
+
+
+def _layer(x, residual, weight, dense, paged):
+    """Every op, with ordinary torch ops before and after, none of which rounds."""
+    normed = pyops.add_rms_norm(-x, residual, weight, 1e-5)
+    routing = pyops.topk_route(pyops.rms_norm(normed, weight, 1e-5)[:, :32], 4)
+    dense_out, lse = pyops.sink_attention(**dense, return_lse=True)
+    return -normed, residual, routing.weights, routing.ids + 1, -dense_out, lse, pyops.paged_sink_attention(**paged)
+
+
+def _layer_inputs(device, n):
+    random = Random(device, n)
+    x, residual = (random.normal((n, 256), torch.bfloat16) for _ in range(2))
+    dense = Dense(n + 2, 9 * n, batch=3, window=20, layout="transformers").build(device)
+    paged = Paged([1] * n + [n + 30], [50] * n + [23 * n], layout="vllm", max_q_len=None).build(device)
+    return x, residual, random.normal((256,), torch.bfloat16), dense, paged
+
+
+def test_dynamic_shapes_compile_once(device, monkeypatch):
+    monkeypatch.setattr("torch.fx.experimental._config.use_duck_shape", False)  # or sizes equal by chance are tied
+    layer = compiled(_layer, dynamic=True)
+    for n, stance in (11, "default"), (19, "fail_on_recompile"), (40, "fail_on_recompile"):
+        with torch.compiler.set_stance(stance):
+            assert_same_bits(layer(*_layer_inputs(device, n)), _layer(*_layer_inputs(device, n)), f"{n=}")
+
+
+def test_inductor(device):
+    layer = compiled(_layer, backend="inductor", options={"compile_threads": 1})
+    assert_same_bits(layer(*_layer_inputs(device, 11)), _layer(*_layer_inputs(device, 11)))

@@ -1,0 +1,84 @@
+"""Promises that every op keeps on both devices: the same bits, untouched inputs, inference only."""
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from .attention_cases import Dense, Paged
+from .support import assert_same_bits, grid, poisoned_allocations
+from .workloads import every_kernel, every_op, with_parameters, workload
+
+
+@every_kernel
+def test_same_bits_on_every_run(device, name):
+    call, other = workload(name, device), workload(name, device, seed=1)
+    with poisoned_allocations():
+        want = call()
+    for run in range(20 if device == "cuda" else 2):
+        other()  # leaves its own values in any scratch memory
+        assert_same_bits(call(), want, f"run {run}")
+
+
+@every_kernel
+def test_inputs_are_left_alone(device, name):
+    call = workload(name, device)
+    before = [tensor.clone() for tensor in call.tensors.values()]
+    call()
+    assert_same_bits(call.tensors.values(), before)
+
+
+@grid("name", ["dense_decode", "dense_prefill", "window_prefill", "paged_decode", "paged_mixed"])
+def test_attention_may_overwrite_q(device, name):
+    call = workload(name, device)
+    want = call()
+    assert_same_bits(call.replace(out=call.tensors["q"])(), want)
+
+
+@grid("name", ["dense_decode", "paged_mixed"])
+def test_sinks_lengths_and_tables_may_be_strided(device, name):
+    call = workload(name, device)
+    small = {key: tensor for key, tensor in call.tensors.items() if tensor.dim() <= 2}
+    strided = {key: torch.stack([tensor, torch.zeros_like(tensor)], -1)[..., 0] for key, tensor in small.items()}
+    assert_same_bits(call.replace(**strided)(), call())
+
+
+@every_op
+@grid("mode", ["enable_grad", "no_grad", "inference_mode"])
+def test_parameters_are_accepted(device, name, mode):
+    call = workload(name, device)
+    want, call = call(), with_parameters(call)
+    with getattr(torch, mode)():
+        assert_same_bits(call(), want)
+
+
+@every_op
+def test_backward_raises(device, name):
+    """The loss also reaches a parameter directly, so an op that merely detached its result would go unnoticed."""
+    result = with_parameters(workload(name, device))()[0]
+    loss = result.sum() + torch.ones((), device=device, requires_grad=True)
+    with pytest.raises(RuntimeError, match=r"(?i)inference|backward"):
+        loss.backward()
+
+
+@every_op
+def test_autocast_changes_nothing(device, name):
+    call = workload(name, device)
+    want = call()
+    with torch.autocast(device, torch.bfloat16):
+        assert_same_bits(call(), want, name)
+
+
+def _largest_allocation(case):
+    arguments = case.build("cpu")
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as profiler:
+        case.op(**arguments)
+    return max(event.self_cpu_memory_usage for event in profiler.events())
+
+
+@grid("paged", [False, True])
+def test_cpu_memory_is_linear_in_length(paged):
+    heads = {"kv_heads": 1, "group": 2}
+    short, long = (
+        _largest_allocation(Paged([n], [n], **heads) if paged else Dense(n, n, batch=1, **heads)) for n in (4096, 8192)
+    )
+    assert 0 < long <= 2.5 * short

@@ -1,0 +1,72 @@
+"""One ready-made call for each op and kind of kernel, for the tests of promises that every op makes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+import pyops
+
+from .attention_cases import Dense, Paged
+from .support import Random, grid
+
+
+@dataclass(frozen=True)
+class Call:
+    op: Callable
+    arguments: dict
+
+    @property
+    def tensors(self):
+        return {name: value for name, value in self.arguments.items() if isinstance(value, torch.Tensor)}
+
+    def replace(self, **changes):
+        return Call(self.op, self.arguments | changes)
+
+    def __call__(self):
+        """Returns every tensor that the op produced, and leaves the arguments as they were."""
+        if self.op is pyops.add_rms_norm:
+            residual = self.arguments["residual"].clone()
+            return [self.op(**self.arguments | {"residual": residual}), residual]
+        result = self.op(**self.arguments)
+        return [result] if isinstance(result, torch.Tensor) else [part for part in result if part is not None]
+
+
+def _attention(case, device):
+    return Call(case.op, case.build(device) | {"return_lse": True})
+
+
+def workload(name, device, seed=0):
+    """Other seeds give other values in tensors of the same shapes."""
+    random = Random(device, seed)
+    match name:
+        case "rms_norm" | "add_rms_norm" | "generic_rms_norm":
+            width = 1001 if name == "generic_rms_norm" else 2880
+            x, weight = random.normal((33, width), torch.bfloat16), random.normal((width,), torch.bfloat16)
+            call = Call(pyops.rms_norm, {"x": x, "weight": weight, "eps": 1e-5})
+            if name == "add_rms_norm":
+                return Call(pyops.add_rms_norm, call.arguments | {"residual": random.normal(x.shape, x.dtype)})
+            return call
+        case "topk_route":
+            return Call(pyops.topk_route, {"logits": random.normal((33, 32), torch.bfloat16), "top_k": 4})
+        case "dense_decode":
+            return _attention(Dense(1, 6000, starts=[0, 900], ends=[6000, 5000], seed=seed), device)
+        case "dense_prefill":
+            return _attention(Dense(150, 200, seed=seed), device)
+        case "window_prefill":
+            return _attention(Dense(150, 200, window=128, seed=seed), device)
+        case "paged_decode":
+            return _attention(Paged(None, [9000, 40, 5000], seed=seed), device)
+        case "paged_mixed":
+            return _attention(Paged([1, 70, 0, 3], [6000, 200, 0, 3000], spare_rows=2, seed=seed), device)
+    raise ValueError(f"unknown workload {name!r}")
+
+
+def with_parameters(call):
+    learned = {"weight", "sinks", "logits"} & call.tensors.keys()
+    return call.replace(**{name: torch.nn.Parameter(call.tensors[name]) for name in learned})
+
+
+ONE_PER_OP = ["rms_norm", "add_rms_norm", "topk_route", "dense_decode", "paged_mixed"]
+every_op = grid("name", ONE_PER_OP)
+every_kernel = grid("name", [*ONE_PER_OP, "generic_rms_norm", "dense_prefill", "window_prefill", "paged_decode"])
