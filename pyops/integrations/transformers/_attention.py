@@ -1,0 +1,136 @@
+"""`sink_attention` behind transformers' attention and mask interfaces.
+
+transformers builds a mask once per forward pass and kind of layer, then hands it to each layer's attention function.
+Ours is not a matrix but each sequence's range of keys: int32 `[2, 1, 1, batch]`, the starts and then the ends. It has
+four dimensions because `generate` builds masks ahead of the model for a static cache, and the model passes on only 4D
+tensors untouched.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.utils.import_utils import is_tracing
+
+from pyops.ops import sink_attention
+
+IMPLEMENTATION = "pyops"
+
+_PACKED = "pyops attention does not support packed sequences: put each sequence in its own padded row"
+
+
+def _require(condition: Tensor, message: str) -> None:
+    """Raises unless `condition` holds. A graph cannot read it on the host, so there the device asserts it."""
+    if is_tracing(condition):
+        torch._assert_async(condition, message)
+    elif not condition:
+        raise ValueError(message)
+
+
+def _first_tokens(padding_mask: Tensor, num_tokens: int | Tensor) -> Tensor:
+    """The position of each row's first real token, from a boolean `[batch, tokens]` mask."""
+    width = padding_mask.shape[1]
+    runs = padding_mask[:, :1].sum(dim=1) + (padding_mask[:, 1:] & ~padding_mask[:, :-1]).sum(dim=1)
+    _require(
+        (runs <= 1).all(),
+        "attention_mask has holes: pyops attention needs each row's tokens to be contiguous. "
+        "Pad on the left to generate, and pad a conversation as a whole, not turn by turn",
+    )
+    too_short = "attention_mask is too short: it must cover the cached tokens as well as the new ones"
+    if isinstance(num_tokens, Tensor):
+        _require(num_tokens <= width, too_short)
+    elif num_tokens > width:
+        raise ValueError(too_short)
+    return (padding_mask.cumsum(dim=1) == 0).sum(dim=1)
+
+
+def _key_ranges(
+    *,
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor,
+    kv_offset: int,
+    mask_function: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor],
+    attention_mask: Tensor | None,
+    device: torch.device,
+    allow_is_causal_skip: bool = True,
+    use_vmap: bool = False,
+    **_: Any,
+) -> Tensor | None:
+    """The slots of the cache that each sequence may see, or None for all of them.
+
+    Slot 0 holds position `kv_offset`, which is positive once a window layer has dropped old keys. The first query is
+    at position `q_offset`. A range always ends at the last query, even if that is padding: this is what aligns
+    queries with keys, and causality already hides right padding from every real token.
+    """
+    if use_vmap:
+        raise ValueError("pyops attention does not support or_mask_function or and_mask_function")
+    if not allow_is_causal_skip and q_length > 1:
+        # transformers has added to the causal rule. Where it packed two sequences, a token cannot see the one before.
+        rows = torch.arange(batch_size, device=device)[:, None]
+        queries = torch.arange(1, q_length, device=device)[None] + q_offset
+        _require(
+            mask_function(rows, rows.new_zeros(()), queries, queries - 1).all(), f"position_ids restart: {_PACKED}"
+        )
+
+    num_tokens = q_offset + q_length
+    end = num_tokens - kv_offset
+    if attention_mask is None and not isinstance(end, Tensor) and end == kv_length:
+        return None
+
+    zeros = torch.zeros(batch_size, dtype=torch.int64, device=device)
+    starts, ends = zeros, zeros + end
+    if attention_mask is not None:
+        if attention_mask.ndim != 2 or attention_mask.shape[0] != batch_size:
+            raise ValueError(f"attention_mask must be [{batch_size}, tokens], got {list(attention_mask.shape)}")
+        starts = (_first_tokens(attention_mask, num_tokens) - kv_offset).clamp(zeros, ends)
+    return torch.stack([starts, ends]).to(torch.int32).view(2, 1, 1, batch_size)
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    """Takes `[batch, heads, tokens, dim]` and returns `[batch, tokens, heads, dim]`, as transformers expects."""
+    if dropout:
+        raise ValueError(f"pyops attention is for inference and has no dropout, got {dropout}: call model.eval()")
+    if kwargs.get("output_attentions"):
+        raise ValueError("output_attentions is not supported: pyops attention never forms the attention weights")
+    if kwargs.get("is_causal") is False:
+        raise ValueError("pyops attention is causal, got is_causal=False")
+    if kwargs.get("cu_seq_lens_q") is not None:
+        raise ValueError(f"got cu_seq_lens_q: {_PACKED}")
+
+    starts = ends = None
+    if attention_mask is not None:
+        if attention_mask.dtype != torch.int32 or attention_mask.shape != (2, 1, 1, query.shape[0]):
+            raise ValueError(
+                "pyops attention does not support a 4D or prebuilt attention_mask: "
+                f"pass the [batch, tokens] padding mask, got {list(attention_mask.shape)}"
+            )
+        starts, ends = attention_mask.view(2, -1).unbind()
+
+    # Under autocast, RoPE leaves queries and keys in fp32.
+    if torch.is_autocast_enabled(query.device.type):
+        dtype = torch.get_autocast_dtype(query.device.type)
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    return sink_attention(q, k, v, s_aux, window=sliding_window, scale=scaling, kv_starts=starts, kv_ends=ends), None
+
+
+# On import, so that a patched model also works when it is unpickled in another process.
+AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION, _key_ranges)

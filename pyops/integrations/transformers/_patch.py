@@ -1,0 +1,57 @@
+"""Patches a model in place."""
+
+import copy
+from types import MethodType
+from typing import TypeVar
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from pyops.integrations.transformers._attention import IMPLEMENTATION
+from pyops.integrations.transformers._modules import REPLACEMENTS
+from pyops.integrations.transformers._support import check_model
+
+_Model = TypeVar("_Model", bound=PreTrainedModel)
+
+
+def patch_transformers(model: _Model) -> _Model:
+    """Puts `rms_norm`, `topk_route` and `sink_attention` into a GPT-OSS, Granite MoE or Llama model, in place.
+
+    The `state_dict` is unchanged, and so is every other model: `model.config` becomes a private copy. Patching twice
+    is harmless. The patched model is for inference, and on a GPU it needs bf16 or fp16.
+
+    Batches may be padded on the left, or on the right for a single forward pass. Outputs at padded positions are
+    finite but meaningless. A mask with holes, a 4D mask, packed sequences and `output_attentions` raise ValueError
+    when the model is called.
+
+    Returns:
+        `model`.
+
+    Raises:
+        ValueError: The model is of another family, has shapes that the ops do not cover, or holds modules that would
+            bypass them, such as transformers' MXFP4 experts. It is left as it was.
+    """
+    check_model(model)
+
+    # Layers look up their attention function in the config, an object that other models may share.
+    shared_config = model.config
+    config = copy.deepcopy(shared_config)
+    config._attn_implementation = IMPLEMENTATION
+
+    for module in model.modules():
+        if vars(module).get("config") is shared_config:
+            vars(module)["config"] = config
+        for stock, replacement in REPLACEMENTS.items():
+            if isinstance(module, stock):
+                _replace_class(module, replacement)
+    return model
+
+
+def _replace_class(module: nn.Module, replacement: type[nn.Module]) -> None:
+    module.__class__ = replacement
+    # accelerate leaves the old method bound to the instance: behind its hook, or as `forward` once that is removed.
+    attributes = vars(module)
+    if "_old_forward" in attributes:
+        attributes["_old_forward"] = MethodType(replacement.forward, module)
+    else:
+        attributes.pop("forward", None)

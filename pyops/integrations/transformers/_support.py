@@ -1,0 +1,73 @@
+"""Which models can be patched. These checks change nothing, so a refused model stays as it was."""
+
+from torch import nn
+from transformers import GptOssPreTrainedModel, GraniteMoePreTrainedModel, LlamaPreTrainedModel, PreTrainedConfig
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssAttention, GptOssMLP
+from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeAttention, GraniteMoeMoE
+from transformers.models.llama.modeling_llama import LlamaAttention
+
+from pyops.integrations.transformers._modules import REPLACEMENTS
+
+_MODEL_TYPES = ("gpt_oss", "granitemoe", "llama")
+_FAMILY_NAMES = "GPT-OSS, Granite MoE and Llama"
+_HEAD_DIMS = (64, 128)
+_MAX_EXPERTS = 512
+_MAX_TOP_K = 16
+
+# The modules that are replaced, and those that must call them or the attention interface.
+_ON_THE_PATH: tuple[type[nn.Module], ...] = (
+    *REPLACEMENTS,
+    GptOssAttention,
+    GraniteMoeAttention,
+    LlamaAttention,
+    GptOssMLP,
+    GraniteMoeMoE,
+)
+
+
+def check_config(config: PreTrainedConfig) -> None:
+    """Raises ValueError unless the ops cover a model with this config. Needs no weights."""
+    if config.model_type not in _MODEL_TYPES:
+        raise ValueError(f"pyops supports {_FAMILY_NAMES} models, got model type {config.model_type!r}")
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    if head_dim not in _HEAD_DIMS:
+        raise ValueError(f"pyops attention needs a head_dim of 64 or 128, got {head_dim}")
+    if config.model_type != "llama":
+        if config.num_local_experts > _MAX_EXPERTS:
+            raise ValueError(f"num_local_experts must be at most {_MAX_EXPERTS}, got {config.num_local_experts}")
+        if config.num_experts_per_tok > _MAX_TOP_K:
+            raise ValueError(f"num_experts_per_tok must be at most {_MAX_TOP_K}, got {config.num_experts_per_tok}")
+    if config.output_attentions:
+        raise ValueError("config.output_attentions is set, but pyops attention never forms the attention weights")
+
+
+def check_model(model: object) -> None:
+    """Raises unless patching would put every norm, router and attention layer of `model` on our ops."""
+    if not isinstance(model, (GptOssPreTrainedModel, GraniteMoePreTrainedModel, LlamaPreTrainedModel)):
+        raise ValueError(
+            f"patch_transformers supports transformers' {_FAMILY_NAMES} models, got {type(model).__name__}"
+        )
+    check_config(model.config)
+
+    modules = dict(model.named_modules())
+    for name, module in modules.items():
+        if type(module).__name__.startswith("Mxfp4"):
+            raise ValueError(
+                f"{name} is transformers' {type(module).__name__}, and its MXFP4 path never calls the router: "
+                "load the model with quantization_config=Mxfp4Config(dequantize=True)"
+            )
+    for name, module in modules.items():
+        if _has_foreign_forward(module):
+            raise ValueError(
+                f"{name} ({type(module).__name__}) has had its forward replaced, by hub kernels or another library: "
+                "load the model without them"
+            )
+
+
+def _has_foreign_forward(module: nn.Module) -> bool:
+    stock = next((cls for cls in _ON_THE_PATH if isinstance(module, cls)), None)
+    if stock is None:
+        return False
+    # accelerate's hooks wrap `forward`, and keep the method that they wrap as `_old_forward`.
+    method = getattr(module, "_old_forward", module.forward)
+    return getattr(method, "__func__", None) not in (stock.forward, REPLACEMENTS.get(stock, stock).forward)
