@@ -1,0 +1,28 @@
+"""The subcommands of `pyops`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class CommandError(Exception):
+    """A problem that the user can fix. It is printed on one line, without a traceback."""
+
+
+def note(message: str) -> None:
+    print(f"pyops: {message}", file=sys.stderr)
+
+
+@contextmanager
+def reported_as(problem: str) -> Iterator[None]:
+    """Turns any failure to read a user's files into a CommandError, keeping the first paragraph of its message.
+
+    The libraries that read them raise many types for a damaged or missing file, plain Exception among them.
+    """
+    try:
+        yield
+    except CommandError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().split("\n\n")[0] or type(error).__name__
+        raise CommandError(f"{problem}: {cause}") from error

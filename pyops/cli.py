@@ -1,0 +1,118 @@
+"""The `pyops` command: its arguments and its exit status. The work is in `_commands`."""
+
+import argparse
+import io
+import math
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn, TypeVar
+
+import pyops
+from pyops._commands import CommandError
+
+__all__ = ["main"]
+
+_Number = TypeVar("_Number", int, float)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"pyops: error: {message} (see `{self.prog} --help`)\n")
+
+
+def _number(kind: type[_Number], expected: str, is_valid: Callable[[_Number], bool]) -> Callable[[str], _Number]:
+    def parse(text: str) -> _Number:
+        try:
+            if is_valid(value := kind(text)):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"expected {expected}, got {text!r}")
+
+    return parse
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="pyops", description="CUDA kernels for GPT-OSS inference.")
+    parser.add_argument("--version", action="version", version=f"pyops {pyops.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{generate,info}")
+
+    summary = "stream a model's reply, computed with pyops' norm, routing and attention"
+    generate = commands.add_parser("generate", help=summary, description=summary)
+    generate.add_argument("model", metavar="MODEL", help="hub id or folder of a GPT-OSS, Granite MoE or Llama model")
+    generate.add_argument("prompt", metavar="PROMPT", help="the user's message, or - to read it from standard input")
+    generate.add_argument(
+        "--max-new-tokens",
+        type=_number(int, "a positive integer", lambda n: n > 0),
+        default=256,
+        metavar="N",
+        help="the longest reply (default: %(default)s)",
+    )
+    generate.add_argument(
+        "--temperature",
+        type=_number(float, "0 or a positive number", lambda t: 0 <= t < math.inf),
+        default=0.0,
+        metavar="T",
+        help="sample at this temperature (default: 0, the likeliest token)",
+    )
+    generate.add_argument(
+        "--top-p",
+        type=_number(float, "a number above 0 and at most 1", lambda p: 0 < p <= 1),
+        default=1.0,
+        metavar="P",
+        help="sample from the likeliest tokens that add up to P (default: 1)",
+    )
+    generate.add_argument(
+        "--seed",
+        type=_number(int, "an integer from 0 to 2**64 - 1", lambda n: 0 <= n < 2**64),
+        metavar="N",
+        help="make sampling repeatable",
+    )
+    generate.add_argument("--raw", action="store_true", help="continue PROMPT as it is, without the chat template")
+    generate.add_argument(
+        "--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if the kernels run on it)"
+    )
+    generate.add_argument(
+        "--dtype",
+        choices=["auto", "float32", "bfloat16", "float16"],
+        default="auto",
+        help="default: bfloat16 on a GPU; on the CPU, float32 if memory allows",
+    )
+
+    summary = "show what was compiled and what this machine can run"
+    commands.add_parser("info", help=summary, description=summary)
+    return parser
+
+
+def _run(args: argparse.Namespace) -> None:
+    # Imported here because transformers takes seconds to load, and only `generate` needs it.
+    if args.command == "generate":
+        from pyops._commands import generate
+
+        generate.run(args)
+    else:
+        from pyops._commands import info
+
+        info.run()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command line `argv`, by default the process's own, and returns the exit status."""
+    args = _build_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A model may write what the terminal cannot encode.
+    try:
+        _run(args)
+        sys.stdout.flush()
+    except CommandError as error:
+        print("pyops: error:", *str(error).split(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would complain again on flushing at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0

@@ -1,0 +1,308 @@
+"""The `pyops` command, on a tiny checkpoint written to a temporary folder."""
+
+import io
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import huggingface_hub
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+
+import pyops
+from pyops import _library
+from pyops._commands import CommandError, machine, text
+from pyops.cli import main
+from tests.integrations.recording import GRANITE
+from tests.integrations.tiny_models import FAMILIES, tiny_model
+
+CONTEXT = 64
+SUMMARY = re.compile(r"\n\n(\d+) tokens?, [\d.]+ tokens/s, first after [\d.]+ s \((.+), (\w+)\)\n$")
+
+
+def byte_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    template = "Q: {{ messages[0].content }}{% if add_generation_prompt %} A:{% endif %}"
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template)
+
+
+def write_checkpoint(folder, family, **overrides):
+    tiny_model(family, vocab_size=256, **overrides).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("llama"), "llama", max_position_embeddings=CONTEXT)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command in this process, and undoes its silencing of the libraries."""
+
+    def run(*argv):
+        capsys.readouterr()
+        try:
+            status = main([str(argument) for argument in argv])
+        except SystemExit as stop:
+            status = stop.code
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    levels = {library: library.logging.get_verbosity() for library in (transformers, huggingface_hub)}
+    yield run
+    for library, level in levels.items():
+        library.logging.set_verbosity(level)
+
+
+@pytest.fixture
+def generate(cli):
+    def run(folder, prompt, *options):
+        result = cli("generate", folder, prompt, "--device", "cpu", "--max-new-tokens", 12, *options)
+        assert result.status == 0, result.err
+        summary = SUMMARY.search(result.out)
+        result.reply = result.out[: summary.start()]
+        result.tokens, result.path, result.dtype = int(summary[1]), summary[2], summary[3]
+        return result
+
+    return run
+
+
+def unpatched_reply(folder, prompt):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
+    ids = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).generate(**inputs, max_new_tokens=12)
+    return tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :])
+
+
+def assert_one_line_error(result, match, status=1):
+    assert (result.status, result.out) == (status, "")
+    assert re.fullmatch(rf"pyops: error: .*{match}.*\n", result.err), result.err
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_reply_is_the_unpatched_models(generate, tmp_path, family):
+    result = generate(write_checkpoint(tmp_path, family), "hello")
+    assert result.reply == unpatched_reply(tmp_path, "Q: hello A:")
+    assert (result.tokens, result.path, result.dtype) == (12, "CPU path", "float32")
+    assert result.err == "pyops: the reply reached --max-new-tokens 12\n"
+
+
+@pytest.mark.cuda
+def test_gpu_is_the_default(cli, tmp_path):
+    result = cli("generate", write_checkpoint(tmp_path, "gpt_oss"), "hello", "--max-new-tokens", 12)
+    assert SUMMARY.search(result.out).groups() == ("12", f"CUDA kernels on {torch.cuda.get_device_name(0)}", "bfloat16")
+    assert "runs the CUDA kernels" in cli("info").out
+
+
+def test_mxfp4_checkpoint_is_dequantised(generate, tmp_path):
+    weights_file = write_checkpoint(tmp_path, "gpt_oss") / "model.safetensors"
+    tensors = load_file(weights_file)
+    generator = torch.Generator().manual_seed(0)
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        shape = (experts, outputs, inputs // 32)
+        tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8, generator=generator)
+        tensors[f"{name}_scales"] = torch.full(shape, 121, dtype=torch.uint8)
+    save_file(tensors, weights_file, metadata={"format": "pt"})
+    edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
+    assert generate(tmp_path, "hello").tokens == 12
+
+
+def test_raw_skips_the_chat_template(generate, checkpoint):
+    assert generate(checkpoint, "hello", "--raw").reply == unpatched_reply(checkpoint, "hello")
+
+
+def test_prompt_from_standard_input(generate, checkpoint, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("hello\n"))
+    assert generate(checkpoint, "-").reply == generate(checkpoint, "hello").reply
+
+
+def test_seed_makes_sampling_repeatable(generate, checkpoint):
+    first, again, other = (generate(checkpoint, "hi", "--temperature", 1, "--seed", seed).reply for seed in (1, 1, 2))
+    assert first == again != other
+
+
+@pytest.mark.parametrize("options", [["--temperature", "1e-40"], ["--temperature", "1", "--top-p", "1e-9"]])
+def test_extreme_sampling_is_greedy(generate, checkpoint, options):
+    assert generate(checkpoint, "hi", *options).reply == generate(checkpoint, "hi").reply
+
+
+def test_reply_stops_at_the_end_of_the_context(generate, checkpoint):
+    result = generate(checkpoint, "x" * (CONTEXT - 1), "--raw")
+    assert (result.tokens, result.err) == (1, "pyops: the reply filled the model's context\n")
+
+
+def test_bfloat16_when_memory_is_short(generate, checkpoint, monkeypatch):
+    monkeypatch.setattr(machine, "available_memory_bytes", lambda: 2**20)
+    result = generate(checkpoint, "hello")
+    assert result.dtype == "bfloat16"
+    assert "using bfloat16" in result.err
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 8192),
+        ({"memory.max": "max", "memory.current": "10"}, 8192),
+        ({"memory.max": "5000", "memory.current": "3000", "memory.stat": "file_mapped 7\nfile 1000"}, 3000),
+        ({"memory/memory.limit_in_bytes": "5000", "memory/memory.usage_in_bytes": "3000"}, 2000),
+    ],
+    ids=["host", "unlimited_cgroup", "cgroup_v2", "cgroup_v1"],
+)
+def test_available_memory(tmp_path, files, expected):
+    files = {f"sys/fs/cgroup/{name}": content for name, content in files.items()}
+    for name, content in (files | {"proc/meminfo": "MemTotal:  99 kB\nMemAvailable:   8 kB\n"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert machine.available_memory_bytes(tmp_path) == expected
+
+
+def test_streaming_holds_back_partial_characters():
+    tokenizer = byte_tokenizer()
+    detokenizer = text.Detokenizer(tokenizer, tokenizer.encode("prompt 🌶!"))
+    pieces = [detokenizer.push(token_id) for token_id in tokenizer.encode("ďá 🌶")]
+    assert [*pieces, detokenizer.finish()] == ["", "ď", "", "á", " ", "", "", "", "🌶", ""]
+
+
+@pytest.mark.parametrize(
+    ("argv", "match"),
+    [
+        ([], "required"),
+        (["serve"], "invalid choice"),
+        (["generate", "model"], "PROMPT"),
+        (["generate", "model", "two", "words"], "unrecognized arguments: words"),
+        (["generate", "model", "hi", "--max-new-tokens", "0"], "a positive integer, got '0'"),
+        (["generate", "model", "hi", "--max-new-tokens", "many"], "a positive integer, got 'many'"),
+        (["generate", "model", "hi", "--temperature", "nan"], "--temperature"),
+        (["generate", "model", "hi", "--top-p", "0"], "--top-p"),
+        (["generate", "model", "hi", "--seed", str(2**64)], "--seed"),
+        (["generate", "model", "hi", "--dtype", "int8"], "--dtype"),
+    ],
+)
+def test_bad_arguments(cli, argv, match):
+    assert_one_line_error(cli(*argv), match, status=2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "match"),
+    [
+        ([" "], "PROMPT is empty"),
+        (["\udcff"], "not valid UTF-8"),
+        (["x" * CONTEXT, "--raw"], f"{CONTEXT} tokens.*context of {CONTEXT}"),
+        (["hi", "--device", "tpu"], "got 'tpu'"),
+        (["hi", "--device", "cuda:99"], "cannot use --device cuda:99"),
+    ],
+    ids=["empty", "binary", "too_long", "device_kind", "device_index"],
+)
+def test_bad_requests(cli, checkpoint, arguments, match):
+    assert_one_line_error(cli("generate", checkpoint, *arguments), match)
+
+
+def test_paths_that_are_not_models(cli, checkpoint, tmp_path):
+    assert_one_line_error(cli("generate", tmp_path / "absent", "hi"), "neither a folder nor a hub id")
+    assert_one_line_error(cli("generate", "", "hi"), "neither a folder nor a hub id")
+    assert_one_line_error(cli("generate", tmp_path, "hi"), "has no config.json")
+    assert_one_line_error(cli("generate", checkpoint / "model.safetensors", "hi"), "is a file")
+
+
+DAMAGE = {
+    "other_family": (lambda folder: edit_config(folder, model_type="mistral"), "got model type 'mistral'"),
+    "unknown_family": (lambda folder: edit_config(folder, model_type="novel"), "novel"),
+    "head_dim": (lambda folder: edit_config(folder, head_dim=32), "head_dim of 64 or 128, got 32"),
+    "missing_layer": (lambda folder: edit_config(folder, num_hidden_layers=3), r"model\.layers\.2\..* and 8 more"),
+    "wrong_shape": (lambda folder: edit_config(folder, intermediate_size=32), r"mlp\.down_proj\.weight and 5 more"),
+    "small_vocabulary": (lambda folder: edit_config(folder, vocab_size=8), "vocabulary has 8 tokens"),
+    "bad_json": (lambda folder: (folder / "config.json").write_text("{"), "config.json"),
+    "no_weights": (lambda folder: (folder / "model.safetensors").unlink(), "cannot load the weights"),
+    "short_weights": (lambda folder: os.truncate(folder / "model.safetensors", 9999), "cannot load the weights"),
+    "no_tokenizer": (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "tokenizer"),
+    "bad_tokenizer": (lambda folder: (folder / "tokenizer.json").write_text("{}"), "cannot load the tokenizer"),
+    "bad_template": (lambda folder: (folder / "chat_template.jinja").write_text("{% if"), "--raw skips it"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_unusable_checkpoints(cli, checkpoint, tmp_path, damage):
+    apply, match = DAMAGE[damage]
+    folder = shutil.copytree(checkpoint, tmp_path / "model")
+    apply(folder)
+    assert_one_line_error(cli("generate", folder, "hi", "--device", "cpu"), match)
+
+
+@pytest.mark.parametrize(("error", "status"), [(KeyboardInterrupt, 130), (torch.OutOfMemoryError, 1)])
+def test_interruptions(cli, checkpoint, error, status):
+    with mock.patch.object(transformers.LlamaForCausalLM, "generate", side_effect=error):
+        result = cli("generate", checkpoint, "hi", "--device", "cpu")
+    assert (result.status, result.err.count("\n")) == (status, 1)
+
+
+def pretend_gpu(monkeypatch, capability, architectures):
+    major, minor = capability
+    gpu = SimpleNamespace(name="Test GPU", major=major, minor=minor, total_memory=80e9)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: gpu)
+    monkeypatch.setattr(_library, "cuda_architectures", lambda: architectures)
+    monkeypatch.setattr(_library, "cuda_version", lambda: "13.0" if architectures else None)
+    monkeypatch.setattr(_library, "runs_on", lambda asked: "{}{}".format(*asked) in architectures)
+
+
+def test_supported_gpu(cli, checkpoint, monkeypatch):
+    pretend_gpu(monkeypatch, (8, 0), ("80", "90a", "120+PTX"))
+    out = cli("info").out
+    assert "sm_80, sm_90a, sm_120+PTX, compiled with CUDA 13.0" in out
+    assert "Test GPU, sm_80, 80 GB: runs the CUDA kernels" in out
+    assert machine.choose_device("auto") == torch.device("cuda", 0)
+    assert_one_line_error(cli("generate", checkpoint, "hi", "--dtype", "float32"), "bfloat16 or float16")
+
+
+@pytest.mark.parametrize(
+    ("capability", "architectures", "reason"),
+    [((7, 5), ("80",), "sm_80 or later"), ((9, 0), (), "with nvcc"), ((12, 0), ("80",), "TORCH_CUDA_ARCH_LIST=12.0")],
+)
+def test_unusable_gpu_is_explained(cli, capsys, monkeypatch, capability, architectures, reason):
+    pretend_gpu(monkeypatch, capability, architectures)
+    assert re.search(f"GPU 0 .*{reason}", cli("info").out)
+    assert machine.choose_device("auto") == torch.device("cpu")
+    assert reason in capsys.readouterr().err
+    with pytest.raises(CommandError, match=reason):
+        machine.choose_device("cuda")
+
+
+def test_info_as_a_module():
+    result = subprocess.run([sys.executable, "-m", "pyops", "info"], capture_output=True, text=True, check=True)
+    assert re.match(rf"pyops +{re.escape(pyops.__version__)} ", result.stdout)
+    assert torch.__version__ in result.stdout
+
+
+def test_uncached_model_while_offline(tmp_path):
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    command = [sys.executable, "-m", "pyops", "generate", GRANITE, "hi", "--device", "cpu"]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    outcome = SimpleNamespace(status=result.returncode, out=result.stdout, err=result.stderr)
+    assert_one_line_error(outcome, f"cannot load {GRANITE}")
+
+
+@pytest.mark.hub
+def test_granite_answers_a_question(generate):
+    assert "Paris" in generate(GRANITE, "What is the capital of France?").reply
