@@ -103,5 +103,6 @@ def merge(runs: Sequence[Results]) -> Results:
 
 
 def describe(failure: BaseException) -> str:
-    """An exception in one line."""
-    return f"{type(failure).__name__}: {' '.join(str(failure).split())}"[:400]
+    """An exception in one line, with its cause: that is where torch says why a library did not load."""
+    message = f"{failure} ({failure.__cause__})" if failure.__cause__ else str(failure)
+    return f"{type(failure).__name__}: {' '.join(message.split())}"[:600]

@@ -1,4 +1,4 @@
-"""The benchmarks' cases, checks and reports, on the CPU. Nothing here reads a clock: timers are scripted."""
+"""The benchmarks' cases, checks and reports. Every timing here is invented; none is measured."""
 
 import json
 import math
@@ -16,7 +16,7 @@ from benchmarks import host, peers, run, table
 from benchmarks.__main__ import main
 from benchmarks.attention import Attention
 from benchmarks.cases import Workload, count_sets, row_error
-from benchmarks.measure import TOLERANCE, measure
+from benchmarks.measure import TOLERANCE, GraphTimer, measure
 from benchmarks.norm import AddRmsNorm, RmsNorm
 from benchmarks.results import Results, Row, merge
 from benchmarks.routing import TopkRoute
@@ -165,10 +165,12 @@ def test_only_correct_contenders_are_timed_and_they_take_turns():
     def make_timer(call, num_sets):
         return lambda: turns.append(call(1)) or 1.0
 
+    unloadable = OSError("cannot load")
+    unloadable.__cause__ = OSError("undefined\nsymbol")
     case = Scripted(
         {
             "absent": raises(peers.Unavailable("not installed")),
-            "unloadable": raises(OSError("undefined\nsymbol")),
+            "unloadable": raises(unloadable),
             "crashes": lambda: raises(RuntimeError("no kernel")),
             "wrong": lambda: lambda i: 0.5,
             "nan": lambda: lambda i: math.nan,
@@ -183,8 +185,17 @@ def test_only_correct_contenders_are_timed_and_they_take_turns():
     assert list(row.samples_us) == ["peer", "pyops"]
     assert skipped == {"absent": "not installed"}
     assert list(row.failures) == ["unloadable", "crashes", "wrong", "nan", "crashes when timed"]
-    assert row.failures["unloadable"] == "OSError: undefined symbol"
+    assert row.failures["unloadable"] == "OSError: cannot load (undefined symbol)"
     assert "wrong result: 0.5" in row.failures["wrong"]
+
+
+@pytest.mark.cuda
+def test_the_graph_rotates_through_the_input_sets():
+    uses = torch.zeros(3, device="cuda")
+    timer = GraphTimer(lambda i: uses[i].add_(1), num_sets=3)
+    uses.zero_()
+    timer()
+    assert uses.tolist() == [6, 6, 4]  # Two replays of eight calls.
 
 
 def test_a_missing_package_or_file_says_what_to_install(tmp_path, monkeypatch):
