@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.fx.experimental import _config as shape_config
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pyops
@@ -101,8 +102,8 @@ def _layer_inputs(device, n):
     return x, residual, random.normal((256,), torch.bfloat16), dense, paged
 
 
-def test_dynamic_shapes_compile_once(device, monkeypatch):
-    monkeypatch.setattr("torch.fx.experimental._config.use_duck_shape", False)  # or sizes equal by chance are tied
+@shape_config.patch(use_duck_shape=False)  # or sizes that are equal by chance would be tied
+def test_dynamic_shapes_compile_once(device):
     layer = compiled(_layer, dynamic=True)
     for n, stance in (11, "default"), (19, "fail_on_recompile"), (40, "fail_on_recompile"):
         with torch.compiler.set_stance(stance):
