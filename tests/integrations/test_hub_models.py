@@ -17,4 +17,6 @@ def test_logits_match_unpatched(name):
     expected = model(ids).logits
     actual = pyops.patch_transformers(model)(ids).logits
     print(f"{name}: {ids.shape[1]} tokens, largest difference {(actual - expected).abs().max():.2e}")
-    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+    # The logits reach 41, where an absolute 1e-4 alone is within fp32's noise: on this prompt, unpatched Granite's
+    # eager and SDPA attention differ by 1.5e-4.
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-5)
