@@ -145,7 +145,7 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--prompt-tokens", type=int, nargs="+", help="default: 1024 8192, or 64 256 for the small size")
     parser.add_argument("--new-tokens", type=int, default=16, help="tokens generated to check the logits")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--json", type=Path, default="patched_model.json", help="where to write the results")
+    parser.add_argument("--json", type=Path, default="build/benchmarks/patched_model.json", help="default: %(default)s")
     args = parser.parse_args()
     args.prompt_tokens = args.prompt_tokens or DEFAULT_PROMPT_TOKENS[args.size]
     if min(*args.prompt_tokens, args.new_tokens, args.repeats) < 1:
