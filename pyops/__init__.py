@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from pyops.ops import Routing, add_rms_norm, paged_sink_attention, rms_norm, sink_attention, topk_route
+from pyops.ops import Routing, add_rms_norm, paged_sink_attention, rms_norm, rope_append_kv, sink_attention, topk_route
 
 if TYPE_CHECKING:
     from pyops.integrations.transformers import patch_transformers
@@ -17,6 +17,7 @@ __all__ = [
     "paged_sink_attention",
     "patch_transformers",
     "rms_norm",
+    "rope_append_kv",
     "sink_attention",
     "topk_route",
 ]

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from pyops.ops._autograd import forbid_backward
+from pyops.ops._kv_cache import split_scales
 from pyops.ops._registration import register
 from pyops.reference import _attention as reference
 
 _sink_attention = register("sink_attention", reference.sink_attention)
+_packed_sink_attention = register("packed_sink_attention", reference.packed_sink_attention)
 _paged_sink_attention = register("paged_sink_attention", reference.paged_sink_attention)
 
 
@@ -110,6 +112,9 @@ def paged_sink_attention(
     max_kv_len: int | None = None,
     window: int | None = None,
     scale: float | None = None,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
     return_lse: Literal[False] = False,
 ) -> Tensor: ...
@@ -127,6 +132,9 @@ def paged_sink_attention(
     max_kv_len: int | None = None,
     window: int | None = None,
     scale: float | None = None,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
     return_lse: Literal[True],
 ) -> tuple[Tensor, Tensor]: ...
@@ -144,6 +152,9 @@ def paged_sink_attention(
     max_kv_len: int | None = None,
     window: int | None = None,
     scale: float | None = None,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
     return_lse: bool,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
@@ -160,6 +171,9 @@ def paged_sink_attention(
     max_kv_len: int | None = None,
     window: int | None = None,
     scale: float | None = None,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -167,7 +181,8 @@ def paged_sink_attention(
 
     Args:
         q: `[tokens, q_heads, dim]`: the sequences' queries, one after another.
-        k_cache: `[pages, page_size, kv_heads, dim]`, with any page size.
+        k_cache: `[pages, page_size, kv_heads, dim]`, with any page size, in the dtype of `q` or
+            `float8_e4m3fn`.
         v_cache: like `k_cache`.
         page_table: int32 `[batch, max_pages]`. Entries for keys that no query sees may hold anything, and
             no entry makes the op read outside the cache.
@@ -178,6 +193,11 @@ def paged_sink_attention(
         max_q_len: a bound on any sequence's queries, across graph replays too. None means `tokens`.
         max_kv_len: a hint that never changes the result. The kernels do without it: they divide their
             work by the lengths that they find in `kv_lens`.
+        k_scale: for an FP8 cache, what its keys are multiplied by: a float, or an fp32 tensor of one
+            element or one per KV head. None means 1.
+        v_scale: likewise, for values.
+        batch_invariant: give each query the same bits whatever else is in the batch, and whether it comes
+            in a prefill or a decode. Long decodes in small batches become much slower.
     """
     if max_kv_len is not None and max_kv_len < 0:
         raise ValueError(f"max_kv_len must not be negative, got {max_kv_len}")
@@ -187,6 +207,47 @@ def paged_sink_attention(
     if torch.is_grad_enabled():
         forbid_backward((out, lse), (q, k_cache, v_cache, sinks))
     _paged_sink_attention(
-        q, k_cache, v_cache, page_table, kv_lens, sinks, q_offsets, max_q_len, window, scale, out, lse
+        q,
+        k_cache,
+        v_cache,
+        page_table,
+        kv_lens,
+        sinks,
+        q_offsets,
+        max_q_len,
+        window,
+        scale,
+        *split_scales(k_scale, v_scale),
+        batch_invariant,
+        out,
+        lse,
     )
     return out if lse is None else (out, lse)
+
+
+def packed_sink_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kv_starts: Tensor,
+    kv_ends: Tensor,
+    sinks: Tensor | None,
+    *,
+    q_offsets: Tensor,
+    max_q_len: int | None,
+    window: int | None,
+    scale: float | None,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    out: Tensor | None,
+    lse: Tensor | None,
+) -> Tensor:
+    """For the flash_attn calls: `k` and `v` are `[keys, kv_heads, dim]`, in which each sequence has a range."""
+    if out is None:
+        out = torch.empty_like(q, memory_format=torch.contiguous_format)
+    if torch.is_grad_enabled():
+        forbid_backward((out, lse), (q, k, v, sinks))
+    _packed_sink_attention(
+        q, k, v, kv_starts, kv_ends, sinks, q_offsets, max_q_len, window, scale, k_scale, v_scale, out, lse
+    )
+    return out

@@ -17,7 +17,7 @@ def register(name: str, reference: Callable[..., None]) -> Callable[..., None]:
     names = [argument.name for argument in op._schema.arguments]
 
     def run_on_cpu(*arguments: Any) -> None:
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
             check(*arguments)
             reference(*arguments)
 
@@ -28,7 +28,18 @@ def register(name: str, reference: Callable[..., None]) -> Callable[..., None]:
             if isinstance(value, torch.Tensor) and value.device != expected:
                 raise ValueError(f"{argument_name} must be on the device of {names[0]}, {expected}, got {value.device}")
 
+    def call(*arguments: Any) -> None:
+        try:
+            op(*arguments)
+        except RuntimeError as error:  # which torch makes of a wrong type, and in newer releases of any C++ exception
+            message = str(error).partition("\n")[0]
+            if message.startswith("pyops: "):
+                raise ValueError(message) from None
+            if "Expected a value of type" in message:
+                raise TypeError(message) from None
+            raise
+
     _IMPLEMENTATIONS.impl(name, run_on_cpu, "CPU")
     _IMPLEMENTATIONS.impl(name, torch.library.fallthrough_kernel, "Autograd")  # see _autograd.py
     torch.library.register_fake(op, fake, lib=_IMPLEMENTATIONS)
-    return op  # type: ignore[no-any-return]
+    return call

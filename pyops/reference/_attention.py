@@ -3,6 +3,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from pyops.reference._kv_cache import head_scale
+
 # Queries go a block at a time, so that memory is linear in the length and a window's cost does not depend on it.
 _MAX_BLOCK_QUERIES = 128
 _MAX_BLOCK_SCORES = 2**23
@@ -28,6 +30,29 @@ def sink_attention(
         _attend(q[b], k[b, seen], v[b, seen], sinks, window, scale, out[b], None if lse is None else lse[b])
 
 
+def packed_sink_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kv_starts: Tensor,
+    kv_ends: Tensor,
+    sinks: Tensor | None,
+    q_offsets: Tensor,
+    max_q_len: int | None,
+    window: int | None,
+    scale: float | None,
+    k_scales: Tensor | None,
+    v_scales: Tensor | None,
+    out: Tensor,
+    lse: Tensor | None,
+) -> None:
+    starts, ends = kv_starts.clamp(0, len(k)).tolist(), kv_ends.clamp(0, len(k)).tolist()
+    for b, rows in _sequences(q_offsets, max_q_len, out, lse):
+        seen = slice(max(starts[b], _first_seen_key(len(q[rows]), ends[b], window)), ends[b])
+        keys, values = k[seen].float() * head_scale(k_scales), v[seen].float() * head_scale(v_scales)
+        _attend(q[rows], keys, values, sinks, window, scale, out[rows], None if lse is None else lse[rows])
+
+
 def paged_sink_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -39,26 +64,36 @@ def paged_sink_attention(
     max_q_len: int | None,
     window: int | None,
     scale: float | None,
+    k_scales: Tensor | None,
+    k_scale: float | None,
+    v_scales: Tensor | None,
+    v_scale: float | None,
+    batch_invariant: bool,
     out: Tensor,
     lse: Tensor | None,
 ) -> None:
     num_pages, page_size = k_cache.shape[:2]
-    capacity = page_table.shape[1] * page_size if num_pages else 0
-    offsets = list(range(len(q) + 1)) if q_offsets is None else _checked_offsets(q_offsets, len(q), max_q_len)
-    for b, (begin, end) in enumerate(pairwise(offsets)):
-        if begin == end:
-            continue
-        kv_len = min(max(int(kv_lens[b]), 0), capacity)
-        keys = torch.arange(_first_seen_key(end - begin, kv_len, window), kv_len, device=q.device)
-        slots = page_table[b, keys // page_size].long().clamp(0, num_pages - 1), keys % page_size
-        rows = slice(begin, end)
+    ends = kv_lens.long().clamp(0, page_table.shape[1] * page_size if num_pages else 0).tolist()
+    for b, rows in _sequences(q_offsets, max_q_len, out, lse):
+        seen = torch.arange(_first_seen_key(len(q[rows]), ends[b], window), ends[b], device=q.device)
+        slots = page_table[b, seen // page_size].long().clamp(0, num_pages - 1), seen % page_size
+        keys = k_cache[slots].float().mul_(head_scale(k_scales, k_scale))
+        values = v_cache[slots].float().mul_(head_scale(v_scales, v_scale))
         _attend(
-            q[rows], k_cache[slots], v_cache[slots], sinks, window, scale, out[rows], None if lse is None else lse[rows]
+            q[rows], keys, values, sinks, window, scale, out[rows], None if lse is None else lse[rows], batch_invariant
         )
+
+
+def _sequences(
+    q_offsets: Tensor | None, max_q_len: int | None, out: Tensor, lse: Tensor | None
+) -> list[tuple[int, slice]]:
+    """Each sequence that has queries, with its rows. Clears the rows that belong to none."""
+    offsets = list(range(len(out) + 1)) if q_offsets is None else _checked_offsets(q_offsets, len(out), max_q_len)
     for padding in slice(offsets[0]), slice(offsets[-1], None):
         out[padding] = 0
         if lse is not None:
             lse[padding] = -torch.inf
+    return [(b, slice(begin, end)) for b, (begin, end) in enumerate(pairwise(offsets)) if begin < end]
 
 
 def _checked_offsets(q_offsets: Tensor, tokens: int, max_q_len: int | None) -> list[int]:
@@ -86,6 +121,7 @@ def _attend(
     scale: float | None,
     out: Tensor,
     lse: Tensor | None,
+    one_at_a_time: bool = False,
 ) -> None:
     """One sequence: `q` is `[q_len, q_heads, dim]`; `k` and `v` are `[kv_len, kv_heads, dim]`."""
     (q_len, q_heads, dim), (kv_len, kv_heads, _) = q.shape, k.shape
@@ -94,7 +130,7 @@ def _attend(
     k, v = k.float().transpose(0, 1), v.float().transpose(0, 1)
     sinks = q.new_full((q_heads,), -torch.inf) if sinks is None else sinks
     sinks = sinks.float().reshape(kv_heads, -1, 1, 1)
-    block = max(1, min(_MAX_BLOCK_QUERIES, _MAX_BLOCK_SCORES // (q_heads * max(window, 1))))
+    block = 1 if one_at_a_time else max(1, min(_MAX_BLOCK_QUERIES, _MAX_BLOCK_SCORES // (q_heads * max(window, 1))))
 
     for begin in range(0, q_len, block):
         end = min(begin + block, q_len)
