@@ -9,7 +9,9 @@ import torch
 import pyops
 
 from . import formulas
+from .caches import cache_scales, empty_caches
 from .support import (
+    FP8,
     Random,
     assert_gaps_untouched,
     assert_within,
@@ -27,7 +29,6 @@ WINDOWS = [1, 2, 15, 16, 17, 64, 127, 128, 129, 200, 256, 257, 1000, 4096, 2**31
 PAGE_SIZES = [1, 3, 16, 17, 64, 256]
 VARIANTS = [(torch.bfloat16, 64), (torch.float16, 64), (torch.bfloat16, 128), (torch.float16, 128)]
 SINKS = ["none", "bfloat16", "float16", "float32", "extreme"]
-CACHE_LAYOUTS = ["separate", "lightllm", "vllm", "unlike"]
 DENSE_LAYOUTS = ["contiguous", "transformers", "padded", "ragged"]
 
 
@@ -130,6 +131,8 @@ class Paged(_Case):
     max_kv_len: int | None = None
     min_pages: int = 0
     min_table_width: int = 1
+    fp8: str | None = None  # the form of the scales
+    batch_invariant: bool = False
 
     op = staticmethod(pyops.paged_sink_attention)
     formula = staticmethod(formulas.paged_sink_attention)
@@ -137,23 +140,6 @@ class Paged(_Case):
     def __repr__(self):
         fields = (f"{name}={value!r:.240}" for name, value in vars(self).items())
         return f"Paged({', '.join(fields)})"
-
-    def _empty_caches(self, pages, device):
-        heads, size, dim = self.kv_heads, self.page_size, self.dim
-
-        def room(*shape):
-            return nans(shape, self.dtype, device)
-
-        match self.layout:
-            case "separate":
-                return room(pages, size, heads, dim), room(pages, size, heads, dim)
-            case "lightllm":
-                return room(pages, size, 2 * heads, dim).split(heads, dim=2)
-            case "vllm":
-                return room(pages, heads, size, 2 * dim).transpose(1, 2).split(dim, dim=3)
-            case "unlike":  # K and V share no stride
-                return room(pages, size, heads, dim + 8)[..., 8:], room(heads, size, pages, dim).transpose(0, 2)
-        raise ValueError(f"unknown layout {self.layout!r}")
 
     def _allocate(self, q_lens):
         """Gives shuffled pages to the keys that some query sees. Returns (pages, page table, those keys' slots)."""
@@ -178,9 +164,14 @@ class Paged(_Case):
         q_lens = self.q_lens or [1] * len(self.kv_lens)
         pages, table, slots = self._allocate(q_lens)
         slots = tuple(index.to(device) for index in slots)
-        k_cache, v_cache = self._empty_caches(pages, device)
-        for cache in k_cache, v_cache:
-            cache[slots] = self._keys(random, len(slots[0]))
+        shape = pages, self.page_size, self.kv_heads, self.dim
+        k_cache, v_cache = empty_caches(self.layout, *shape, FP8 if self.fp8 else self.dtype, device)
+        scales = cache_scales(self.fp8, self.kv_heads, Random(device, self.seed + 1)) if self.fp8 else {}
+        for cache, scale in (k_cache, scales.get("k_scale")), (v_cache, scales.get("v_scale")):
+            keys = self._keys(random, len(slots[0]))
+            if self.fp8:
+                keys = (keys / formulas.head_scale(scale, device)).clamp(-448, 448).float().to(FP8)
+            cache[slots] = keys
 
         tokens, heads = sum(q_lens), self.kv_heads * self.group
         fused_heads = heads + (2 * self.kv_heads if self.layout == "vllm" else 0)
@@ -195,5 +186,19 @@ class Paged(_Case):
             "q_offsets": None if self.q_lens is None else int32([0, *itertools.accumulate(q_lens)], device),
             "max_q_len": max(1, *q_lens) if self.max_q_len == "tight" else self.max_q_len,
             "max_kv_len": self.max_kv_len,
+            "batch_invariant": self.batch_invariant,
+            **scales,
             **self._softmax_arguments(random),
         }
+
+
+def paged_cases_by_kernel(**options):
+    """One case for each way in which a GPU serves a call, given no window."""
+    shapes = [
+        (None, [1, 17, 0, 255]),  # decode, a block to a sequence
+        (None, [1700, 3, 0, 600]),  # decode, with keys split among blocks
+        ([4, 7, 1], [1300, 7, 90]),  # decode of more than one tile of rows
+        ([50, 1, 0, 20], [500, 70, 0, 9]),  # prefill
+        ([1, 50, 4, 5], [1500, 200, 700, 3]),  # a decode launch and a prefill launch, which needs tiles for many SMs
+    ]
+    return [Paged(q_lens, kv_lens, kv_heads=3, group=8, **options) for q_lens, kv_lens in shapes]

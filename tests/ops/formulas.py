@@ -44,6 +44,35 @@ def topk_route(logits, top_k, renormalize=True):
     return Expected(weights, relative * weights + 2.0**-125), ids[:, :top_k].int()
 
 
+def head_scale(scale, device):
+    """A cache's scale in any of its forms, shaped to multiply [tokens, kv_heads, dim]."""
+    return torch.as_tensor(1 if scale is None else scale, dtype=torch.float64, device=device).reshape(-1, 1)
+
+
+def rope_append_kv(q, k, v, positions, cos_sin, k_cache, v_cache, slots, *, k_scale=None, v_scale=None):
+    """Returns (q, the pages and offsets that are written, the keys there, the values there)."""
+    (pages, page_size), positions, slots = k_cache.shape[:2], positions.long(), slots.long()
+    live = (positions >= 0) & (positions < len(cos_sin)) & (slots >= 0) & (slots < pages * page_size)
+    turns = torch.complex(*cos_sin[positions[live], None].double().chunk(2, -1))
+
+    def rotated(heads):
+        """Returns the values, and the size of the terms that they are sums of."""
+        pairs = torch.complex(*heads[live].double().chunk(2, -1)) * turns
+        return torch.cat([pairs.real, pairs.imag], -1), pairs.abs().repeat(1, 1, 2)
+
+    def stored(value, size, dtype, scale=None):
+        scale, limit = head_scale(scale, q.device), torch.finfo(dtype).max
+        value, (relative, absolute) = (value / scale).clamp(-limit, limit), rounding(dtype)
+        return Expected(value, relative * value.abs() + absolute + FP32_SLACK * size / scale)
+
+    want_q = Expected(q.to(torch.float64, copy=True), torch.zeros_like(q, dtype=torch.float64))
+    want_q.value[live], want_q.tolerance[live] = stored(*rotated(q), q.dtype)
+    values = v[live].double()
+    want_v = stored(values, values.abs(), v_cache.dtype, v_scale) if v_cache.dtype != v.dtype else Expected(values, 0)
+    written = slots[live] // page_size, slots[live] % page_size
+    return want_q, written, stored(*rotated(k), k_cache.dtype, k_scale), want_v
+
+
 def first_key_seen(q_len, kv_len, window):
     """Where the keys that some query sees begin; they end at `kv_len`."""
     if q_len == 0:
@@ -117,10 +146,22 @@ def sink_attention(q, k, v, sinks=None, *, window=None, scale=None, kv_starts=No
 
 
 def paged_sink_attention(
-    q, k_cache, v_cache, page_table, kv_lens, sinks=None, *, q_offsets=None, window=None, scale=None, **_hints
+    q,
+    k_cache,
+    v_cache,
+    page_table,
+    kv_lens,
+    sinks=None,
+    *,
+    q_offsets=None,
+    window=None,
+    scale=None,
+    k_scale=None,
+    v_scale=None,
+    **_hints,
 ):
     """Returns (out, lse)."""
-    page_size = k_cache.shape[1]
+    page_size, k_scale, v_scale = k_cache.shape[1], head_scale(k_scale, q.device), head_scale(v_scale, q.device)
     offsets = range(len(kv_lens) + 1) if q_offsets is None else q_offsets.tolist()
 
     def sequences():
@@ -128,6 +169,6 @@ def paged_sink_attention(
             begin, end = offsets[b], offsets[b + 1]
             positions = torch.arange(first_key_seen(end - begin, kv_len, window), kv_len, device=q.device)
             slots = page_table[b, positions // page_size].long(), positions % page_size
-            yield begin, end, k_cache[slots], v_cache[slots]
+            yield begin, end, k_cache[slots].double() * k_scale, v_cache[slots].double() * v_scale
 
     return _attend_all(q, sequences(), sinks, window, scale)

@@ -9,6 +9,7 @@ from hypothesis import Phase, given, settings
 
 HALF_DTYPES = [torch.bfloat16, torch.float16]
 FLOAT_DTYPES = [*HALF_DTYPES, torch.float32]
+FP8 = torch.float8_e4m3fn
 
 
 def short_id(value):
@@ -135,10 +136,10 @@ def assert_same_bits(got, want, label=""):
             assert_same_bits(*pair, f"{label} result {index}")
         return
     assert (got.dtype, got.shape) == (want.dtype, want.shape), f"{label}: {got.dtype} {got.shape}, {want.shape}"
-    got, bits = got.detach().to(want.device), {2: torch.int16, 4: torch.int32}[want.element_size()]
+    got, bits = got.detach().to(want.device), getattr(torch, f"int{8 * want.element_size()}")
     bad = got.view(bits) != want.detach().view(bits)
     if bad.any():
-        _fail(label, bad, got=got, want=want)
+        _fail(label, bad, got=got.double(), want=want.double())
 
 
 def assert_gaps_untouched(view, label=""):

@@ -6,8 +6,11 @@ from functools import partial
 import pytest
 import torch
 
+import pyops
+
 from .attention_cases import Dense, Paged
-from .support import assert_same_bits, grid, int32, laid_out
+from .rope_cases import Rope
+from .support import FP8, assert_same_bits, grid, int32, laid_out
 from .workloads import Call, workload
 
 # Ways to spoil an argument.
@@ -16,6 +19,11 @@ FAULTS = {
     "float32": lambda t: t.float(),
     "float16": lambda t: t.half(),
     "int64": lambda t: t.long(),
+    "int16": lambda t: t.short(),
+    "e4m3": lambda t: t.to(FP8),
+    "e5m2": lambda t: t.view(torch.float8_e5m2),
+    "uint8": lambda t: t.view(torch.uint8),
+    "bfloat16": lambda t: t.bfloat16(),
     "extra_dim": lambda t: t[None],
     "missing_dim": lambda t: t[0],
     "short_first": lambda t: t[:-1],
@@ -25,6 +33,7 @@ FAULTS = {
     "every_other": lambda t: laid_out(t, "every_other"),
     "odd_rows": lambda t: laid_out(t, "odd_rows"),
     "misaligned": lambda t: laid_out(t, "misaligned"),
+    "padded_by_8": lambda t: laid_out(t, "padded"),
     "overlapping": lambda t: t[:1].expand_as(t),
 }
 UNALIGNED = "every_other odd_rows misaligned"
@@ -60,13 +69,34 @@ BAD_TENSORS = {
         "sinks": "float64 int64 extra_dim short_first",
         "out": f"float16 extra_dim short_first half_last overlapping {UNALIGNED}",
     },
+    "fp8_mixed": {
+        "q": "e4m3",
+        "k_cache": f"e5m2 uint8 padded_by_8 {UNALIGNED}",
+        "v_cache": f"e5m2 bfloat16 padded_by_8 {UNALIGNED}",
+        "k_scale": "float64 bfloat16 extra_dim short_first",
+        "v_scale": "float64 int64 extra_dim short_first",
+    },
+    "rope_append_kv": {
+        "q": f"float64 e4m3 extra_dim missing_dim half_last overlapping {UNALIGNED}",
+        "k": f"float16 e4m3 missing_dim short_first short_second half_last {UNALIGNED}",
+        "v": f"float16 missing_dim short_first short_second half_last {UNALIGNED}",
+        "positions": "float32 int16 extra_dim missing_dim short_first",
+        "cos_sin": f"float64 bfloat16 extra_dim missing_dim half_last {UNALIGNED}",
+        "k_cache": f"float16 missing_dim half_last overlapping {UNALIGNED}",
+        "v_cache": f"float16 e4m3 short_first short_second short_third half_last overlapping {UNALIGNED}",
+        "slots": "float32 int16 extra_dim missing_dim short_first",
+    },
+    "fp8_rope_append_kv": {"k_scale": "float64 extra_dim", "v_scale": "bfloat16 extra_dim"},
 }
+BAD_SCALES = [0.0, -1.0, math.nan, math.inf, 1e-60, 1e60, "1"]
 BAD_SCALARS = {
     "rms_norm": {"eps": [-1e-5, math.nan]},
     "add_rms_norm": {"eps": [-1e-5, math.nan]},
     "topk_route": {"top_k": [0, -1, 17, 2**32 + 4]},
     "dense_decode": {"window": [0, -1], "scale": [math.nan, math.inf]},
     "paged_mixed": {"window": [0, -1], "scale": [math.nan], "max_q_len": [-1], "max_kv_len": [-1]},
+    "fp8_mixed": {"k_scale": BAD_SCALES, "v_scale": BAD_SCALES},
+    "fp8_rope_append_kv": {"k_scale": BAD_SCALES, "v_scale": BAD_SCALES},
 }
 
 
@@ -79,7 +109,7 @@ def assert_refused(call, argument, *details):
 
 def with_out(call):
     first = next(iter(call.tensors.values()))
-    return call if "logits" in call.tensors else call.replace(out=torch.zeros_like(first))
+    return call.replace(out=torch.zeros_like(first)) if call.takes_out else call
 
 
 @grid("name, argument", [(name, argument) for name, faults in BAD_TENSORS.items() for argument in faults])
@@ -114,7 +144,7 @@ def test_expert_count_limits(device, experts, top_k, argument):
 
 @grid("dim", [32, 96, 256])
 def test_unsupported_head_dim(device, dim):
-    for case in Dense(1, 5, dim=dim), Paged(None, [5], dim=dim):
+    for case in Dense(1, 5, dim=dim), Paged(None, [5], dim=dim), Rope(3, dim=dim):
         assert_refused(lambda case=case: case.check(device), "q", "64", "128", str(dim))
 
 
@@ -162,8 +192,22 @@ def test_out_may_not_be_the_keys_or_values(device, other):
     assert_refused(call.replace(out=call.tensors[other]), "out")
 
 
+@grid("name", ["paged_mixed", "rope_append_kv"])
+@grid("argument", ["k_scale", "v_scale"])
+def test_scales_need_an_fp8_cache(device, name, argument):
+    for scale in 2.0, torch.ones(1, device=device):
+        assert_refused(workload(name, device).replace(**{argument: scale}), argument, "float8_e4m3fn")
+
+
+@grid("argument, other", [("k", "q"), ("v", "q"), ("v_cache", "k_cache")])
+def test_rope_refuses_to_overwrite_what_it_needs(device, argument, other):
+    arguments = Rope(3, q_heads=2).build(device)
+    call = Call(pyops.rope_append_kv, arguments | {argument: arguments[other]})
+    assert_refused(call.in_place, argument, other, "share memory")
+
+
 @pytest.mark.cuda
-@grid("name", ["rms_norm", "add_rms_norm", "dense_decode", "paged_mixed"])
+@grid("name", ["rms_norm", "add_rms_norm", "dense_decode", "paged_mixed", "fp8_mixed", "fp8_rope_append_kv"])
 def test_one_tensor_on_the_wrong_device(name):
     for home, elsewhere in ("cuda", "cpu"), ("cpu", "cuda"):
         call = with_out(workload(name, home))
@@ -173,5 +217,5 @@ def test_one_tensor_on_the_wrong_device(name):
 
 @pytest.mark.cuda
 def test_float32_attention_is_refused_on_the_gpu():
-    for case in Dense(1, 5, dtype=torch.float32), Paged(None, [5], dtype=torch.float32):
+    for case in Dense(1, 5, dtype=torch.float32), Paged(None, [5], dtype=torch.float32), Rope(3, torch.float32):
         assert_refused(lambda case=case: case.check("cuda"), "q", "float32")

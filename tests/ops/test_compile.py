@@ -10,10 +10,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import pyops
 
 from .attention_cases import Dense, Paged
+from .rope_cases import Rope
 from .support import Random, assert_same_bits, grid
-from .workloads import ONE_PER_OP, every_op, with_parameters, workload
+from .workloads import ONE_PER_OP, WITH_FP8, every_op, with_parameters, workload
 
-WITH_OUT = [name for name in ONE_PER_OP if name != "topk_route"]
+WITH_OUT = [name for name in ONE_PER_OP if name not in ("topk_route", "rope_append_kv")]
 
 
 @pytest.fixture(autouse=True)
@@ -36,15 +37,17 @@ class _RecordOps(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-@every_op
+@grid("name", [*ONE_PER_OP, *WITH_FP8])
 def test_opcheck(device, name):
     """Checks the registered op on the very arguments that the public function passes to it."""
     call = workload(name, device)
-    finite = call.replace(**{key: tensor.nan_to_num() for key, tensor in call.tensors.items()})
+    finite = call.replace(**{key: t.double().nan_to_num().to(t.dtype) for key, t in call.tensors.items()})
     with _RecordOps() as recorder:
         finite()
     [(op, args, kwargs)] = recorder.calls
-    assert set(torch.library.opcheck(op, args, kwargs).values()) == {"SUCCESS"}
+    # torch's schema test needs allclose, which FP8 lacks.
+    options = {"test_utils": ("test_autograd_registration", "test_faketensor")} if name in WITH_FP8 else {}
+    assert set(torch.library.opcheck(op, args, kwargs, **options).values()) == {"SUCCESS"}
 
 
 @every_op
@@ -55,6 +58,15 @@ def test_fullgraph(device, name, parameters):
     if parameters:
         call = with_parameters(call)
     assert_same_bits(compiled(lambda: call())(), want)
+
+
+@grid("name", [*WITH_FP8, "batch_invariant"])
+def test_fullgraph_with_options(device, name):
+    call = workload(name, device)
+    assert_same_bits(compiled(lambda: call())(), call())
+    if name in WITH_FP8:
+        call = call.replace(k_scale=0.013, v_scale=0.029)
+        assert_same_bits(compiled(lambda: call())(), call())
 
 
 @every_op
@@ -86,12 +98,15 @@ def test_norms_in_place(device):
     assert_same_bits(got, want)
 
 
-def _layer(x, residual, weight, dense, paged):
+def _layer(x, residual, weight, dense, paged, rope):
     """Every op, with ordinary torch ops before and after, none of which rounds."""
     normed = pyops.add_rms_norm(-x, residual, weight, 1e-5)
     routing = pyops.topk_route(pyops.rms_norm(normed, weight, 1e-5)[:, :32], 4)
     dense_out, lse = pyops.sink_attention(**dense, return_lse=True)
-    return -normed, residual, routing.weights, routing.ids + 1, -dense_out, lse, pyops.paged_sink_attention(**paged)
+    qkv = (-normed).view(len(x), -1, 64)
+    pyops.rope_append_kv(*qkv.split([2, 1, 1], dim=1), **rope)
+    results = -normed, residual, routing.weights, routing.ids + 1, -dense_out, lse, pyops.paged_sink_attention(**paged)
+    return *results, -qkv, rope["k_cache"], rope["v_cache"]
 
 
 def _layer_inputs(device, n):
@@ -99,7 +114,8 @@ def _layer_inputs(device, n):
     x, residual = (random.normal((n, 256), torch.bfloat16) for _ in range(2))
     dense = Dense(n + 2, 9 * n, batch=3, window=20, layout="transformers").build(device)
     paged = Paged([1] * n + [n + 30], [50] * n + [23 * n], layout="vllm", max_q_len=None).build(device)
-    return x, residual, random.normal((256,), torch.bfloat16), dense, paged
+    rope = {name: value for name, value in Rope(n, kv_heads=1).build(device).items() if name not in ("q", "k", "v")}
+    return x, residual, random.normal((256,), torch.bfloat16), dense, paged, rope
 
 
 @shape_config.patch(use_duck_shape=False)  # or sizes that are equal by chance would be tied

@@ -21,7 +21,9 @@ def _release_gpu_memory(device):
 
 def _spread(tensors, dim):
     """Copies of `tensors`, interleaved in one buffer, whose last index along `dim` lies past 32 bits."""
-    reach = 2**32 if tensors[0].is_cuda else 2**31  # elements; a small host may refuse to promise 8 GiB
+    reach = (
+        2**32 if tensors[0].is_cuda else 2**32 // max(2, tensors[0].itemsize)
+    )  # elements; a host may refuse more than 4 GiB
     slabs = [tensor.movedim(dim, 0) for tensor in tensors]
     count, sizes = len(slabs[0]), [slab[0].numel() for slab in slabs]
     stride = (reach // (count - 1) // 64 + 1) * 64
@@ -51,6 +53,13 @@ def _spread(tensors, dim):
         ("paged_mixed", "k_cache v_cache", 0),
         ("paged_mixed", "k_cache v_cache", 1),
         ("paged_mixed", "k_cache v_cache", 2),
+        ("fp8_mixed", "k_cache v_cache", 0),
+        ("rope_append_kv", "q k v", 0),
+        ("rope_append_kv", "q", 1),
+        ("rope_append_kv", "cos_sin", 0),
+        ("rope_append_kv", "k_cache v_cache", 0),
+        ("rope_append_kv", "k_cache v_cache", 1),
+        ("fp8_rope_append_kv", "k_cache v_cache", 2),
     ],
 )
 def test_huge_strides(device, name, arguments, dim):
@@ -58,7 +67,7 @@ def test_huge_strides(device, name, arguments, dim):
     want = call()
     tensors = call.tensors | {"out": torch.full_like(want[0], math.nan)}
     spread = _spread([tensors[name] for name in names], dim)
-    assert_same_bits(call.replace(**dict(zip(names, spread, strict=True)))(), want)
+    assert_same_bits(call.replace(**dict(zip(names, spread, strict=True))).in_place(), want)
 
 
 def test_huge_residual_stride(device):

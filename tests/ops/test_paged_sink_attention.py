@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 import pyops
 
-from .attention_cases import CACHE_LAYOUTS, GROUPS, PAGE_SIZES, SINKS, VARIANTS, WINDOWS, Paged
+from .attention_cases import GROUPS, PAGE_SIZES, SINKS, VARIANTS, WINDOWS, Paged
+from .caches import CACHE_LAYOUTS, SCALES
 from .support import assert_within, for_examples, grid, int32
 
 # Decode, a prompt, a padding sequence, speculative decode, a chunk of a prompt, a query with no keys, q_len > kv_len.
@@ -87,6 +88,23 @@ def test_max_q_len_may_be_loose(device, max_q_len):
     Paged(*MIXED, max_q_len=max_q_len).check(device)
     Paged([1, 1, 2], [40, 900, 2], max_q_len=max_q_len).check(device)
     Paged(None, [40, 900, 2], max_q_len=max_q_len).check(device)
+
+
+@pytest.mark.cuda
+@grid("options", [{}, {"window": 128}, {"fp8": "float", "dim": 128}, {"batch_invariant": True}])
+@grid("context", [100, 3000])
+@grid("max_q_len", [0, 1, 4, 9, 50])
+def test_sequence_longer_than_max_q_len_is_right_or_nan(max_q_len, context, options):
+    """A GPU cannot refuse it without a wait. It must not leave what the output held, or harm other sequences."""
+    q_lens = [1, max_q_len + 1, max_q_len, 90]
+    case = Paged(q_lens, [context + n for n in q_lens], kv_heads=3, group=8, max_q_len=max_q_len, **options)
+    arguments = case.build("cuda")
+    got = case.op(**arguments, out=torch.full_like(arguments["q"], 777), return_lse=True)
+    too_long = torch.tensor([n > max_q_len for n in q_lens for _ in range(n)], device="cuda")
+    poisoned = too_long[:, None] & got[0].isnan().all(-1)
+    assert torch.equal(got[1].isnan(), poisoned)
+    for part, want in zip(got, case.formula(**arguments), strict=True):
+        assert_within(part[~poisoned], [bound[~poisoned] for bound in want], str(case))
 
 
 @grid("spare_rows", [1, 300])
@@ -225,6 +243,8 @@ def paged_cases(draw):
         group=group,
         window=draw(st.none() | st.sampled_from(WINDOWS) | st.integers(1, 300)),
         sinks=draw(st.sampled_from(SINKS)),
+        fp8=draw(st.sampled_from([None] * 16 + SCALES)),
+        batch_invariant=draw(st.sampled_from([False] * 5 + [True])),
         seed=draw(st.integers(0, 999)),
     )
 

@@ -27,7 +27,7 @@ def test_inputs_are_left_alone(device, name):
     assert_same_bits(call.tensors.values(), before)
 
 
-@grid("name", ["dense_decode", "dense_prefill", "window_prefill", "paged_decode", "paged_mixed"])
+@grid("name", ["dense_decode", "dense_prefill", "window_prefill", "paged_decode", "paged_mixed", "fp8_mixed"])
 def test_attention_may_overwrite_q(device, name):
     call = workload(name, device)
     want = call()

@@ -7,12 +7,14 @@ import pytest
 import torch
 
 from .attention_cases import VARIANTS, Dense, Paged
+from .rope_cases import Rope
 from .support import FLOAT_DTYPES, assert_within, grid, int32, laid_out, moved
 from .test_norm import Norm
 from .test_topk_route import check_route, make_logits
 
 pytestmark = [pytest.mark.cuda, pytest.mark.sanitizer]
 both_dims = grid("dtype, dim", [VARIANTS[0], VARIANTS[3]])
+both_caches = grid("fp8", [None, "per_head"])
 
 
 def check(case):
@@ -37,10 +39,78 @@ def test_topk_route(experts, top_k):
 
 
 @both_dims
-@grid("q_len", [1, 2, 4])
-def test_decode(q_len, dtype, dim):
-    """8, 16 and 32 rows; a context that blocks share, one that warps share, and none."""
-    check(Paged([q_len, 1, 1], [2100, 37, 0], kv_heads=1, group=8, spare_rows=1, dtype=dtype, dim=dim))
+@both_caches
+@grid("q_len", [1, 5])
+@grid("kv_len", [500, 3100])
+def test_decode(kv_len, q_len, fp8, dtype, dim):
+    """The small tile of rows, and several large ones; a block to a sequence, and blocks that share the keys."""
+    check(Paged([q_len, 1, 1], [kv_len, 37, 0], kv_heads=1, group=8, spare_rows=1, fp8=fp8, dtype=dtype, dim=dim))
+
+
+@both_caches
+def test_decode_workers_wrap_their_rings(fp8):
+    """So many heads that each has few workers, whose shares are long and span sequences."""
+    check(Paged(None, [1900, 70, 0, 300], kv_heads=66, group=1, fp8=fp8))
+
+
+def test_decode_with_more_blocks_than_a_wave():
+    check(Paged(None, [b % 5 * 4 for b in range(35)] + [300], kv_heads=8, group=1))
+
+
+def test_decode_with_too_many_heads_to_share_keys():
+    check(Paged(None, [40], kv_heads=150, group=1, min_table_width=64))
+
+
+def test_few_prefill_tiles_on_many_keys_go_to_the_decode_kernel():
+    check(Paged([12], [1100], kv_heads=1, group=8))
+
+
+@both_caches
+@grid("q_lens", [[25, 25, 25], [25, 1, 4]])
+def test_prefill_on_a_wide_table(q_lens, fp8):
+    """One launch if the shapes show that no sequence is a decode, and otherwise two."""
+    check(Paged(q_lens, [30, 600, 40], kv_heads=8, group=8, min_table_width=128, fp8=fp8))
+
+
+@both_dims
+def test_persistent_blocks_wrap_their_rings(dtype, dim):
+    """More tiles than all the SMs' rings of queries hold, some empty, and one with more keys than a ring."""
+    q_lens = [70] + [b % 12 and 1 for b in range(5120 // dim)]
+    check(Paged(q_lens, [700] + [b % 9 for b in range(len(q_lens) - 1)], kv_heads=8, group=1, dtype=dtype, dim=dim))
+
+
+@both_dims
+@both_caches
+def test_batch_invariant(fp8, dtype, dim):
+    """Also the portable prefill kernel, on any GPU."""
+    options = {"kv_heads": 1, "group": 3, "window": 200, "fp8": fp8, "dtype": dtype, "dim": dim}
+    check(Paged([50, 1, 0], [400, 70, 0], spare_rows=1, batch_invariant=True, **options))
+
+
+@grid("tokens", [0, 3])
+def test_no_sequences(tokens):
+    case = Paged([0], [0], spare_rows=tokens)
+    arguments = case.build("cpu")
+    case.check("cuda", arguments | {name: arguments[name][:-1] for name in ("page_table", "kv_lens", "q_offsets")})
+
+
+@grid("min_table_width", [1, 128])
+def test_sequence_longer_than_max_q_len(min_table_width):
+    case = Paged([1, 9], [20, 20], kv_heads=1, max_q_len=1, min_table_width=min_table_width)
+    arguments = case.build("cpu")
+    want, _ = case.formula(**arguments)
+    out = case.op(**{name: moved(value, "cuda") for name, value in arguments.items()}).cpu()
+    assert_within(out[0], [part[0] for part in want])
+
+
+@both_dims
+@both_caches
+def test_rope_append_kv(fp8, dtype, dim):
+    case = Rope(7, dtype, dim, q_heads=3, fp8=fp8, index_dtype=torch.int32 if fp8 else torch.int64)
+    arguments = case.build("cpu")
+    arguments["positions"][:3] = int32([-1, case.num_positions, case.num_positions - 1], "cpu")
+    arguments["slots"][3:5] = int32([-1, case.pages * case.page_size], "cpu")
+    case.check("cuda", arguments)
 
 
 @both_dims

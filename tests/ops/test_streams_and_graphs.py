@@ -14,7 +14,8 @@ import torch
 import pyops
 
 from .attention_cases import Dense, Paged
-from .support import Random, assert_same_bits, grid
+from .rope_cases import Rope
+from .support import FP8, Random, assert_same_bits, grid
 from .workloads import every_kernel, workload
 
 pytestmark = pytest.mark.cuda
@@ -238,22 +239,21 @@ def _check_after_producer(produce_and_consume, in_graph):
 def test_previous_kernel_writes_every_float_argument(name, in_graph):
     """The producer is our own norm, which may let its successor start early, and is slow on one very wide row."""
     call = workload(name, "cuda")
-    shapes = {key: tensor.shape for key, tensor in call.tensors.items() if tensor.is_floating_point()}
-    if name != "topk_route":
-        shapes["out"] = call()[0].shape
-    sizes = [math.prod(shape) for shape in shapes.values()]
+    floats = {key: t for key, t in call.tensors.items() if t.is_floating_point() and t.dtype != FP8}
+    if call.takes_out:
+        floats["out"] = call()[0]
+    sizes = [tensor.nbytes // 2 for tensor in floats.values()]  # two bf16 make an fp32 of about the same size
     rooms = [2**19, *(-(-size // 64) * 64 for size in sizes)]
     source, weight = Random("cuda").normal((2, sum(rooms)), torch.bfloat16)
     buffer = torch.empty_like(source)
-    parts = zip(shapes.items(), sizes, buffer.split(rooms)[1:], strict=True)
-    arguments = call.arguments | {key: part[:size].view(shape) for (key, shape), size, part in parts}
+    parts = zip(floats.items(), sizes, buffer.split(rooms)[1:], strict=True)
+    call = call.replace(**{key: part[:size].view(t.dtype).view(t.shape) for (key, t), size, part in parts})
 
     def produce_and_consume(pause):
         buffer.fill_(math.nan)
         pyops.rms_norm(source, weight, 1e-5, out=buffer)
         pause()
-        result = call.op(**arguments)
-        return [result] if isinstance(result, torch.Tensor) else result[:2]
+        return call.in_place()
 
     _check_after_producer(produce_and_consume, in_graph)
 
@@ -276,6 +276,24 @@ def test_previous_kernel_writes_an_integer_argument(argument, q_len):
         ids = pyops.topk_route(logits, len(values)).ids[-1].view(arguments[argument].shape)
         pause()
         return case.op(**arguments | {argument: ids}, return_lse=True)
+
+    _check_after_producer(produce_and_consume, in_graph=True)
+
+
+@grid("argument", ["positions", "slots"])
+def test_previous_kernel_writes_rope_indices(argument):
+    arguments = Rope(4).build("cuda")
+    logits = Random("cuda").normal((20_000, 512), torch.float32)
+    logits[-1, 5:9] += 100
+    fresh = arguments["q"].clone()
+
+    def produce_and_consume(pause):
+        arguments["q"].copy_(fresh)
+        arguments["k_cache"].zero_()
+        ids = pyops.topk_route(logits, 4).ids[-1]
+        pause()
+        pyops.rope_append_kv(**arguments | {argument: ids})
+        return arguments["q"], arguments["k_cache"]
 
     _check_after_producer(produce_and_consume, in_graph=True)
 
