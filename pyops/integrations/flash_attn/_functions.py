@@ -1,0 +1,273 @@
+"""FlashAttention's signatures, translated to the paged and the packed op."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyops.integrations.flash_attn._fp8 import FP8, Descales, dequantize, scale_heads_
+from pyops.integrations.flash_attn._options import causal_window, check_options, either
+from pyops.ops._attention import packed_sink_attention, paged_sink_attention
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: None = None,
+    v: None = None,
+    qv: None = None,
+    rotary_cos: None = None,
+    rotary_sin: None = None,
+    cache_seqlens: Tensor | int | None = None,
+    cache_batch_idx: None = None,
+    cache_leftpad: None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] | None = (-1, -1),
+    *,
+    rotary_interleaved: bool = True,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    sinks: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    out: Tensor | None = None,
+    **options: Any,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attention over a cache that already holds the new tokens, as SGLang and LightLLM call it.
+
+    Args:
+        q: `[tokens, q_heads, dim]` with `cu_seqlens_q`, or `[batch, q_len, q_heads, dim]` without.
+        k_cache: `[pages, page_size, kv_heads, dim]` with `page_table`, or `[batch, kv_len, kv_heads, dim]` without.
+        v_cache: like `k_cache`.
+        cache_seqlens: int32 `[batch]`, or one length for all. None means all that the cache or table holds.
+        page_table: int32 `[batch, max_pages]`.
+        cu_seqlens_k_new: ignored, like `rotary_seqlens` and `rotary_interleaved`: they describe the new keys
+            `k`, which are refused.
+
+    The other arguments and the result are those of `flash_attn_varlen_func`. For a `q` of four dimensions the lse
+    is `[batch, q_heads, q_len]`.
+    """
+    if not (k is v is qv is rotary_cos is rotary_sin is cache_batch_idx is cache_leftpad is None):
+        check_options({"k": k, "v": v, "qv": qv, "rotary_cos": rotary_cos, "rotary_sin": rotary_sin})
+        check_options({"cache_batch_idx": cache_batch_idx, "cache_leftpad": cache_leftpad})
+    check_options(options)
+    sinks = either("sinks", sinks, "s_aux", s_aux)
+
+    if page_table is None:  # each sequence has one long page
+        page_table = torch.arange(len(k_cache), dtype=torch.int32, device=q.device)[:, None]
+    if not isinstance(cache_seqlens, Tensor):
+        length = page_table.shape[-1] * k_cache.shape[1] if cache_seqlens is None else cache_seqlens
+        cache_seqlens = page_table.new_full(page_table.shape[:1], length)
+
+    rows, out_rows = q, out
+    if cu_seqlens_q is None:
+        rows, out_rows, cu_seqlens_q = _pack_batch(q, out)
+        max_seqlen_q = q.shape[1]
+    result, lse = _attend(
+        rows,
+        k_cache,
+        v_cache,
+        page_table=page_table,
+        kv_starts=None,
+        kv_ends=cache_seqlens,
+        q_offsets=cu_seqlens_q,
+        max_q_len=max_seqlen_q,
+        sinks=sinks,
+        window=causal_window(causal, window_size, max_seqlen_q),
+        scale=softmax_scale,
+        descales=(q_descale, k_descale, v_descale),
+        batch_invariant=num_splits == 1,
+        out=out_rows,
+        return_lse=return_softmax_lse,
+    )
+    if rows is not q:
+        result, lse = result.view(q.shape), None if lse is None else lse.view(q.shape[:-1])
+        if out is not None:
+            result = out.copy_(result) if out_rows is None else out
+    return _result(result, lse)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    *,
+    seqused_k: Tensor | None = None,
+    block_table: Tensor | None = None,
+    page_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] | None = (-1, -1),
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    sinks: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    out: Tensor | None = None,
+    **options: Any,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attention for packed queries, over packed keys or, as vLLM calls it, a paged cache.
+
+    Args:
+        q: `[tokens, q_heads, dim]`. It may be `float8_e4m3fn` if `k` and `v` are.
+        k: `[keys, kv_heads, dim]` with `cu_seqlens_k`, or `[pages, page_size, kv_heads, dim]` with `block_table`.
+        v: like `k`.
+        cu_seqlens_q: int32 `[batch + 1]`: where each sequence's queries start.
+        cu_seqlens_k: likewise, for packed keys.
+        max_seqlen_q: a bound on any sequence's queries, across graph replays too. None means `tokens`.
+        max_seqlen_k: likewise, for keys. Used only for packed keys with `num_splits=1`.
+        seqused_k: int32 `[batch]`: each sequence's keys. Required with `block_table`.
+        block_table: int32 `[batch, max_pages]`. Also spelled `page_table`.
+        softmax_scale: None means `dim ** -0.5`.
+        causal: may be False only where that changes nothing: with `max_seqlen_q=1`, or a right window of 0.
+        window_size: `(left, right)`. A query sees its own key and `left` before it; -1 means all.
+        q_descale: fp32 `[batch, kv_heads]`: what an FP8 `q` is multiplied by. Ignored for other dtypes.
+        k_descale: likewise for `k`, as `v_descale` is for `v`.
+        num_splits: 1 asks for batch invariance, which is slower. Other values are ignored.
+        return_softmax_lse: return `(out, lse)`, with a contiguous fp32 `[q_heads, tokens]` that includes the sink.
+        sinks: `[q_heads]`, as in `pyops.sink_attention`. Also spelled `s_aux`.
+        out: where to write the result, which has the shape and dtype of `q`, or is bf16 for an FP8 `q`.
+        options: FlashAttention's other keywords. Tuning hints are ignored; the rest must be turned off.
+    """
+    check_options(options)
+    if not isinstance(cu_seqlens_q, Tensor):
+        raise TypeError(
+            f"cu_seqlens_q must be a tensor, got {type(cu_seqlens_q).__name__}; "
+            "vLLM's build orders the lengths differently, so pass them by keyword"
+        )
+    page_table = either("block_table", block_table, "page_table", page_table)
+    kv_starts = None
+    if page_table is not None:
+        if seqused_k is None or cu_seqlens_k is not None:
+            raise ValueError("with block_table, the lengths must be in seqused_k, and cu_seqlens_k must be None")
+        kv_ends = seqused_k
+    elif cu_seqlens_k is None:
+        raise ValueError("cu_seqlens_k is required for packed keys, and block_table for paged ones; got neither")
+    else:
+        kv_starts = cu_seqlens_k[:-1]
+        kv_ends = cu_seqlens_k[1:] if seqused_k is None else kv_starts + seqused_k
+        if num_splits == 1:  # only the paged op is batch-invariant, so every key becomes a page
+            width = len(k) if max_seqlen_k is None else min(max_seqlen_k, len(k))
+            page_table = kv_starts[:, None] + torch.arange(width, dtype=torch.int32, device=kv_starts.device)
+            k, v, kv_ends = k[:, None], v[:, None], kv_ends - kv_starts
+
+    result, lse = _attend(
+        q,
+        k,
+        v,
+        page_table=page_table,
+        kv_starts=kv_starts,
+        kv_ends=kv_ends,
+        q_offsets=cu_seqlens_q,
+        max_q_len=max_seqlen_q,
+        sinks=either("sinks", sinks, "s_aux", s_aux),
+        window=causal_window(causal, window_size, max_seqlen_q),
+        scale=softmax_scale,
+        descales=(q_descale, k_descale, v_descale),
+        batch_invariant=num_splits == 1,
+        out=out,
+        return_lse=return_softmax_lse,
+    )
+    return _result(result, lse)
+
+
+def get_scheduler_metadata(*args: Any, **kwargs: Any) -> None:
+    """Returns None, which engines take for "no plan": the kernels divide their work as they run."""
+
+
+def _pack_batch(q: Tensor, out: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The rows of `q`, the rows of `out` if they can be viewed so, and the offsets of sequences of equal length."""
+    if q.dim() != 4:
+        raise ValueError(f"q must be [batch, q_len, q_heads, dim] when cu_seqlens_q is None, got {list(q.shape)}")
+    if out is not None and out.shape != q.shape:
+        raise ValueError(f"out must have the shape of q, {list(q.shape)}, got {list(out.shape)}")
+    if out is not None and q.dtype not in (out.dtype, FP8):
+        raise ValueError(f"out must have the dtype of q, {q.dtype}, got {out.dtype}")
+    batch, q_len = q.shape[:2]
+    offsets = None if q_len == 1 else torch.arange(batch + 1, dtype=torch.int32, device=q.device) * q_len
+    return q.flatten(0, 1), out.flatten(0, 1) if out is not None and out.is_contiguous() else None, offsets
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    page_table: Tensor | None,
+    kv_starts: Tensor | None,
+    kv_ends: Tensor,
+    q_offsets: Tensor | None,
+    max_q_len: int | None,
+    sinks: Tensor | None,
+    window: int | None,
+    scale: float | None,
+    descales: Descales,
+    batch_invariant: bool,
+    out: Tensor | None,
+    return_lse: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """Runs the paged op if there is a `page_table`, and the packed one on `kv_starts` if not."""
+    k_scale = v_scale = out_scale = lse = None
+    if k.dtype == FP8:
+        q, k_scale, v_scale, out_scale = dequantize(q, descales, k.shape[-2], q_offsets, out, batch_invariant)
+
+    if page_table is not None:
+        result = paged_sink_attention(
+            q,
+            k,
+            v,
+            page_table,
+            kv_ends,
+            sinks,
+            q_offsets=q_offsets,
+            max_q_len=max_q_len,
+            window=window,
+            scale=scale,
+            k_scale=k_scale,
+            v_scale=v_scale,
+            batch_invariant=batch_invariant,
+            out=out,
+            return_lse=return_lse,
+        )
+        out, lse = result if isinstance(result, tuple) else (result, None)
+    else:
+        assert kv_starts is not None and q_offsets is not None
+        lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if return_lse else None
+        out = packed_sink_attention(
+            q,
+            k,
+            v,
+            kv_starts,
+            kv_ends,
+            sinks,
+            q_offsets=q_offsets,
+            max_q_len=max_q_len,
+            window=window,
+            scale=scale,
+            k_scale=k_scale,
+            v_scale=v_scale,
+            out=out,
+            lse=lse,
+        )
+    return out if out_scale is None else scale_heads_(out, out_scale), lse
+
+
+def _result(out: Tensor, lse: Tensor | None) -> Tensor | tuple[Tensor, Tensor]:
+    # Heads come first in FlashAttention's lse. A view would not do: engines hand it to kernels of their own.
+    return out if lse is None else (out, lse.mT.contiguous())
