@@ -18,7 +18,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "sections",
         nargs="*",
         metavar="SECTION",
-        help="prefill, decode, dense, head128, norm, route, host; default: all",
+        help="prefill, decode, dense, head128, cliffs, options, norm, route, host; default: all",
     )
     add("--filter", default="", metavar="TEXT", help="only the cases whose names contain this")
     add("--output", type=Path, default=Path("build/benchmarks"), metavar="DIR", help="default: %(default)s")
@@ -70,7 +70,7 @@ def _report(results: Results, output: Path) -> None:
         if chart.draw(results, *charts):
             written += charts
         else:
-            print("No chart: no kernel was timed beside a peer")
+            print("No chart: no case of prefill, decode, norm or route was timed beside a peer")
     print(f"Wrote {', '.join(path.name for path in written)} in {output}")
 
 

@@ -1,18 +1,19 @@
 """Cases of `paged_sink_attention` and `sink_attention`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 import pyops
-from benchmarks.cases import DTYPE, Call, Workload, count_sets, random_sets, row_error
+from benchmarks.cases import DTYPE, Call, Contenders, Workload, count_sets, random_sets, row_error
 from benchmarks.peers import flashinfer, vllm
 
-_WINDOW = 128
+WINDOW = 128
 _MAX_CONTEXT = 131072
 _MAX_DECODE_Q_LEN = 8
 
@@ -29,14 +30,17 @@ class Attention:
     num_q_heads: int = 64
     num_kv_heads: int = 8
     head_dim: int = 64
+    with_triton: bool = True
+    cache_dtype: ClassVar[torch.dtype] = DTYPE
 
     @property
     def nbytes(self) -> int:
         """Q and O, and K and V of the keys that some query sees."""
         lens = zip(self.q_lens, self.kv_lens, strict=True)
         num_keys = sum(min(kv_len, (self.window or kv_len) + q_len - 1) for q_len, kv_len in lens)
-        num_heads = num_keys * self.num_kv_heads + sum(self.q_lens) * self.num_q_heads
-        return 2 * num_heads * self.head_dim * DTYPE.itemsize
+        kv_bytes = num_keys * self.num_kv_heads * self.cache_dtype.itemsize
+        q_bytes = sum(self.q_lens) * self.num_q_heads * DTYPE.itemsize
+        return 2 * self.head_dim * (kv_bytes + q_bytes)
 
     @property
     def flops(self) -> int:
@@ -48,17 +52,20 @@ class Attention:
         )
         return 4 * num_pairs * self.num_q_heads * self.head_dim
 
-    def workload(self, device: torch.device) -> Workload:
-        inputs = _Inputs(self, device)
-        contenders: dict[str, Callable[[], Call]] = {"fa3": partial(_fa3, inputs, num_splits=0)}
+    def contenders(self, inputs: "Inputs") -> Contenders:
+        contenders: Contenders = {"fa3": partial(_fa3, inputs, num_splits=0)}
         if inputs.max_q_len <= _MAX_DECODE_Q_LEN:
             contenders["fa3 unsplit"] = partial(_fa3, inputs, num_splits=1)
             contenders["fa3 32 splits"] = partial(_fa3, inputs, num_splits=32)
-            if self.window and self.page_size == 16:
+            if self.with_triton and self.window and self.page_size == 16:
                 contenders["triton"] = partial(_triton, inputs)
         if inputs.max_q_len == 1 and self.page_size == flashinfer.XQA_PAGE_SIZE:
             contenders["xqa"] = partial(_xqa, inputs)
-        contenders["pyops"] = partial(_paged if self.page_size else _dense, inputs)
+        contenders["pyops"] = partial(paged if self.page_size else _dense, inputs)
+        return contenders
+
+    def workload(self, device: torch.device) -> Workload:
+        inputs = Inputs(self, device)
         want = _formula(inputs)
 
         def error(call: Call) -> float:
@@ -66,10 +73,10 @@ class Attention:
             call(0)
             return row_error(inputs.out[0], want)
 
-        return Workload(len(inputs.q), contenders, error)
+        return Workload(len(inputs.q), self.contenders(inputs), error)
 
 
-class _Inputs:
+class Inputs:
     """Packed queries and paged keys. A dense batch is one page for each sequence, in order."""
 
     def __init__(self, case: Attention, device: torch.device) -> None:
@@ -93,9 +100,12 @@ class _Inputs:
         sets = partial(random_sets, count_sets(case.nbytes), device=device)
         self.q, self.out = (sets(sum(case.q_lens), case.num_q_heads, case.head_dim) for _ in range(2))
         self.k, self.v = (sets(num_pages, self.page_size, case.num_kv_heads, case.head_dim) for _ in range(2))
+        if case.cache_dtype != DTYPE:
+            for cache in self.k + self.v:
+                cache.copy_(cache.to(case.cache_dtype))
 
 
-def _formula(inputs: _Inputs) -> Tensor:
+def _formula(inputs: Inputs) -> Tensor:
     """The output for set 0, in fp32."""
     case, blocks = inputs.case, []
     for q, kv_len, pages in zip(inputs.q[0].split(list(case.q_lens)), case.kv_lens, inputs.page_table, strict=True):
@@ -116,32 +126,30 @@ def _formula(inputs: _Inputs) -> Tensor:
     return torch.cat(blocks)
 
 
-def _paged(inputs: _Inputs) -> Call:
-    # As wide as an engine's table, which spans the model's whole context.
+def paged(inputs: Inputs, caches: Sequence[Sequence[Tensor]] | None = None, **changes: Any) -> Call:
+    """The call as an engine makes it, unless `caches` replaces the sets of K and V, or `changes` other arguments."""
+    k, v = caches or (inputs.k, inputs.v)
     spare_pages = _MAX_CONTEXT // inputs.page_size - inputs.page_table.shape[1]
-    page_table = torch.nn.functional.pad(inputs.page_table, (0, spare_pages))
-    return lambda i: pyops.paged_sink_attention(
-        inputs.q[i],
-        inputs.k[i],
-        inputs.v[i],
-        page_table,
-        inputs.kv_lens,
-        inputs.sinks,
-        q_offsets=inputs.q_offsets,
-        max_q_len=inputs.max_q_len,
-        max_kv_len=inputs.max_kv_len,
-        window=inputs.case.window,
-        out=inputs.out[i],
-    )
+    arguments = {
+        "page_table": torch.nn.functional.pad(inputs.page_table, (0, spare_pages)),  # Spans the whole context.
+        "kv_lens": inputs.kv_lens,
+        "sinks": inputs.sinks,
+        "q_offsets": inputs.q_offsets,
+        "max_q_len": inputs.max_q_len,
+        "max_kv_len": inputs.max_kv_len,
+        "window": inputs.case.window,
+        **changes,
+    }
+    return lambda i: pyops.paged_sink_attention(inputs.q[i], k[i], v[i], out=inputs.out[i], **arguments)
 
 
-def _dense(inputs: _Inputs) -> Call:
+def _dense(inputs: Inputs) -> Call:
     q, out = ([packed.unflatten(0, (inputs.batch, -1)) for packed in sets] for sets in (inputs.q, inputs.out))
     k, v = inputs.k, inputs.v
     return lambda i: pyops.sink_attention(q[i], k[i], v[i], inputs.sinks, window=inputs.case.window, out=out[i])
 
 
-def _fa3(inputs: _Inputs, num_splits: int) -> Call:
+def _fa3(inputs: Inputs, num_splits: int) -> Call:
     """With `num_splits=0` it chooses. Its schedule is made ahead and not timed, as an engine makes one a step."""
     get_scheduler_metadata, forward = vllm.flash_attention_3()
     case = inputs.case
@@ -185,7 +193,7 @@ def _fa3(inputs: _Inputs, num_splits: int) -> Call:
     )
 
 
-def _triton(inputs: _Inputs) -> Call:
+def _triton(inputs: Inputs) -> Call:
     unified_attention, case = vllm.unified_attention(), inputs.case
     max_split_rows, num_segments = 64, 16
     partial_max = torch.empty(max_split_rows, case.num_q_heads, num_segments, device=inputs.device)
@@ -217,7 +225,7 @@ def _triton(inputs: _Inputs) -> Call:
     )
 
 
-def _xqa(inputs: _Inputs) -> Call:
+def _xqa(inputs: Inputs) -> Call:
     case = inputs.case
     decode = flashinfer.xqa_decode(case.head_dim, case.num_q_heads // case.num_kv_heads, case.window is not None)
     shared = inputs.page_table, inputs.kv_lens, inputs.sinks.float()
@@ -238,12 +246,12 @@ def _prefills(kind: str, window: int | None) -> list[Attention]:
     ]
 
 
-PREFILL = _prefills("window", _WINDOW) + _prefills("full", None)
+PREFILL = _prefills("window", WINDOW) + _prefills("full", None)
 
 DECODE = [
-    *(Attention(f"window decode {batch}", [1] * batch, [1000] * batch, _WINDOW) for batch in (1, 16, 64, 256)),
-    Attention("window decode 64 page 1", [1] * 64, [1000] * 64, _WINDOW, page_size=1),
-    Attention("window decode 32 q4", [4] * 32, [1000] * 32, _WINDOW),
+    *(Attention(f"window decode {batch}", [1] * batch, [1000] * batch, WINDOW) for batch in (1, 16, 64, 256)),
+    Attention("window decode 64 page 1", [1] * 64, [1000] * 64, WINDOW, page_size=1),
+    Attention("window decode 32 q4", [4] * 32, [1000] * 32, WINDOW),
     *(
         Attention(f"full decode {batch}x{kv_len}", [1] * batch, [kv_len] * batch)
         for batch, kv_len in [(1, 4096), (1, 32768), (1, 131072), (16, 4096), (64, 4096)]

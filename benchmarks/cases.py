@@ -11,6 +11,7 @@ DTYPE = torch.bfloat16
 
 # A contender, ready to run on the input set with the given index.
 Call = Callable[[int], Any]
+Contenders = dict[str, Callable[[], Call]]
 
 
 @dataclass
@@ -24,7 +25,7 @@ class Workload:
     """
 
     num_sets: int
-    contenders: dict[str, Callable[[], Call]]
+    contenders: Contenders
     error: Callable[[Call], float]
 
 

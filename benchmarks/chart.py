@@ -13,11 +13,10 @@ from benchmarks.results import OURS, Results, Row
 
 _TIE = 0.02
 _COLOURS = {"pyops is faster": "#2a78c2", f"within {_TIE:.0%}": "#9aa0a6", "pyops is slower": "#e07b1a"}
+# The sections that the chart shows. The rest are in the table only.
 _TITLES = {
     "prefill": "Paged attention: prefill",
     "decode": "Paged attention: decode",
-    "dense": "Dense attention",
-    "head128": "Paged attention: heads of 128",
     "norm": "RMSNorm",
     "route": "Top-k routing",
 }
@@ -29,7 +28,7 @@ _Line = str | Row
 
 def _columns(sections: dict[str, list[Row]]) -> list[list[_Line]]:
     """One column, or two of about equal length if one would be long. A section is never split."""
-    blocks: list[list[_Line]] = [[_TITLES.get(section, section), *rows] for section, rows in sections.items()]
+    blocks: list[list[_Line]] = [[_TITLES[section], *rows] for section, rows in sections.items()]
     lines = [line for block in blocks for line in block]
     if len(lines) <= 24 or len(blocks) == 1:
         return [lines]
@@ -53,7 +52,7 @@ def _draw_column(axes: Axes, lines: Sequence[_Line], num_lines: int, log_range: 
     for y, line in enumerate(lines):
         if isinstance(line, Row):
             _draw_row(axes, y, line)
-    labels = [line if isinstance(line, str) else line.case.removeprefix(f"{line.section} ") for line in lines]
+    labels = [line if isinstance(line, str) else line.case for line in lines]
     axes.set_yticks(range(len(lines)), labels, fontsize=9)
     for line, label in zip(lines, axes.get_yticklabels(), strict=True):
         label.set_fontweight("bold" if isinstance(line, str) else "normal")
@@ -67,7 +66,7 @@ def _draw_column(axes: Axes, lines: Sequence[_Line], num_lines: int, log_range: 
 
 def draw(results: Results, *paths: Path) -> bool:
     """Writes the chart in the formats that the paths' suffixes name. False if no case has a ratio to show."""
-    sections = {section: rows for section, rows in results.sections.items() if section != "host"}
+    sections = {section: rows for section, rows in results.sections.items() if section in _TITLES}
     logs = [math.log2(row.ratio) for rows in sections.values() for row in rows if row.ratio is not None]
     if not logs:
         return False

@@ -37,6 +37,8 @@ def eager_calls(device: torch.device) -> dict[str, Callable[[], object]]:
         calls[name] = call
         calls[f"{name} with out="] = partial(call, out=torch.empty_like(result))
     calls["topk_route"] = partial(pyops.topk_route, randn(1, 32), 4)
+    qkv, cos_sin, place = randn(1, 80, 64).split([64, 8, 8], dim=1), torch.zeros(1024, 64, device=device), kv_lens - 1
+    calls["rope_append_kv"] = partial(pyops.rope_append_kv, *qkv, place, cos_sin, k_cache, v_cache, place)
     return calls
 
 

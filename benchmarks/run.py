@@ -8,7 +8,7 @@ from importlib import metadata
 import torch
 
 import pyops
-from benchmarks import attention, host, norm, routing
+from benchmarks import attention, cliffs, host, norm, options, rope, routing
 from benchmarks.cases import Case
 from benchmarks.measure import measure, record_failure
 from benchmarks.peers import TESTED_VERSIONS
@@ -19,6 +19,8 @@ CASES: dict[str, Sequence[Case]] = {
     "decode": attention.DECODE,
     "dense": attention.DENSE,
     "head128": attention.HEAD_128,
+    "cliffs": cliffs.CLIFFS,
+    "options": [*options.OPTIONS, *rope.ROPE],
     "norm": norm.NORM,
     "route": routing.ROUTE,
 }

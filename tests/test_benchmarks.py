@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
@@ -18,7 +19,9 @@ from benchmarks.attention import Attention
 from benchmarks.cases import Workload, count_sets, row_error
 from benchmarks.measure import TOLERANCE, GraphTimer, measure
 from benchmarks.norm import AddRmsNorm, RmsNorm
+from benchmarks.options import BatchInvariant, Fp8, Unhinted
 from benchmarks.results import Results, Row, merge
+from benchmarks.rope import RopeAppendKv
 from benchmarks.routing import TopkRoute
 
 CPU = torch.device("cpu")
@@ -32,6 +35,7 @@ SMALL_CASES = [
     replace(MIXED, name="head size 128", head_dim=128),
     Attention("decode", [1, 1], [200, 17], window=128, **HEADS),
     Attention("dense", [5, 5], [40, 40], window=16, page_size=None, **HEADS),
+    RopeAppendKv(17),
     RmsNorm(3),
     AddRmsNorm(3),
     TopkRoute(32, 500),  # Enough bf16 rows for some to tie.
@@ -68,7 +72,7 @@ def test_torch_passes_the_check_again_after_timed_calls(case):
 @pytest.mark.parametrize(
     "mistake",
     [
-        lambda op, args, options: op(*args[:-1], None, **options),
+        lambda op, args, options: op(*args, **options | {"sinks": None}),
         lambda op, args, options: op(*args, **options | {"window": 129}),
         lambda op, args, options: op(*args, **options | {"window": 127}),
         lambda op, args, options: op(*args, **options | {"out": None}),
@@ -79,6 +83,30 @@ def test_the_check_notices_wrong_attention(monkeypatch, mistake):
     op = pyops.paged_sink_attention
     monkeypatch.setattr(pyops, "paged_sink_attention", lambda *args, **options: mistake(op, args, options))
     assert error_of(Attention("decode", [1], [1000], window=128)) > 2 * TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("option", "has_option"),
+    [
+        (Unhinted, lambda k_cache, options: options["max_kv_len"] is None),
+        (Fp8, lambda k_cache, options: k_cache.dtype == torch.float8_e4m3fn),
+        (BatchInvariant, lambda k_cache, options: options.get("batch_invariant", False)),
+    ],
+    ids=["unhinted", "fp8", "batch invariant"],
+)
+def test_only_pyops_has_the_option_and_all_pass_the_check(monkeypatch, option, has_option):
+    spy = mock.Mock(wraps=pyops.paged_sink_attention)
+    monkeypatch.setattr(pyops, "paged_sink_attention", spy)
+    workload = option("mixed", MIXED.q_lens, MIXED.kv_lens, **HEADS).workload(CPU)
+    for name, prepare in workload.contenders.items():
+        assert workload.error(prepare()) < TOLERANCE / 2
+        assert has_option(spy.call_args.args[1], spy.call_args.kwargs) == (name == "pyops")
+
+
+def test_the_check_notices_keys_that_were_not_appended(monkeypatch):
+    op = pyops.rope_append_kv
+    monkeypatch.setattr(pyops, "rope_append_kv", lambda *args: op(*args[:5], args[5].clone(), *args[6:]))
+    assert error_of(RopeAppendKv(3)) == math.inf
 
 
 def test_the_check_notices_a_residual_that_was_not_updated(monkeypatch):
@@ -113,6 +141,8 @@ def test_work_is_counted_over_visible_keys():
     [
         ("window prefill 1x8192", 50.3, False),
         ("full prefill 1x8192", 696, True),
+        ("fp8 full decode 1x131072", 44.7, False),
+        ("rope_append_kv 8192", 56.6, False),
         ("add_rms_norm 8192", 62.9, False),
         ("topk E128 8192", 0.786, False),
         ("rms_norm 1", 0.5, False),
@@ -131,10 +161,10 @@ def test_input_sets_outgrow_the_cache(nbytes, num_sets):
 
 def test_host_calls_are_valid_and_use_their_out():
     calls = host.eager_calls(CPU)
-    assert len(calls) == 13
+    assert len(calls) == 14
     for name, call in calls.items():
         result = call()
-        assert name.endswith("out=") == (result is call.keywords.get("out"))
+        assert name.endswith("out=") == (result is call.keywords.get("out", ...))
 
 
 # Running a case
@@ -241,6 +271,7 @@ def results():
             Row("prefill", "loss", 1, 79_000_000_000, {"fa3": [200, 200], "pyops": [400, 400]}),
             Row("prefill", "alone", 1, 0, {"pyops": [1, 1]}, failures={"fa3": "RuntimeError: no kernel"}),
             Row("prefill", "broken", 1, 0, {"fa3": [2, 2]}, failures={"pyops": "ArithmeticError: wrong"}),
+            Row("cliffs", "uncharted", 1, 0, {"fa3": [3, 3], "pyops": [1, 1]}),
             Row("host", "quick", samples_us={"torch.add": [4, 4], "pyops": [12, 12]}),
             Row("host", "tardy", samples_us={"torch.add": [4, 4], "pyops": [16, 16]}),
         ],
@@ -289,6 +320,7 @@ def test_rendering_needs_no_torch(results, tmp_path):
     parser = ElementTree.XMLParser(target=ElementTree.TreeBuilder(insert_comments=True))
     labels = {node.text.strip() for node in ElementTree.parse(output / "results.svg", parser).iter(ElementTree.Comment)}
     assert labels >= {"2.00x fast", "0.50x fa3", "no peer ran", "pyops failed"}
+    assert labels.isdisjoint({"uncharted", "quick"})
 
 
 # The command

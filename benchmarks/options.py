@@ -1,0 +1,52 @@
+"""What `paged_sink_attention`'s options cost or save. `pyops` has the option, and its peers are pyops without it."""
+
+from functools import partial
+
+import torch
+
+from benchmarks.attention import WINDOW, Attention, Inputs, paged
+from benchmarks.cases import Contenders
+
+
+class Unhinted(Attention):
+    """No `max_kv_len`, on a table as wide as the whole context: how engines capture graphs."""
+
+    def contenders(self, inputs: Inputs) -> Contenders:
+        return {
+            "hinted": partial(paged, inputs),
+            "narrow table": partial(paged, inputs, page_table=inputs.page_table),
+            "pyops": partial(paged, inputs, max_kv_len=None),
+        }
+
+
+class Fp8(Attention):
+    """Both caches hold the same values, so one formula checks both."""
+
+    cache_dtype = torch.float8_e4m3fn
+
+    def contenders(self, inputs: Inputs) -> Contenders:
+        scale = 0.25  # A power of two rounds nothing.
+        caches = [[(cache / scale).to(self.cache_dtype) for cache in sets] for sets in (inputs.k, inputs.v)]
+        scales = dict.fromkeys(("k_scale", "v_scale"), torch.tensor([scale], device=inputs.device))
+        return {"bf16": partial(paged, inputs), "pyops": partial(paged, inputs, caches, **scales)}
+
+
+class BatchInvariant(Attention):
+    def contenders(self, inputs: Inputs) -> Contenders:
+        return {"default": partial(paged, inputs), "pyops": partial(paged, inputs, batch_invariant=True)}
+
+
+def _decodes(option: type[Attention], prefix: str, *sizes: tuple[int, int]) -> list[Attention]:
+    return [option(f"{prefix} full decode {batch}x{n}", [1] * batch, [n] * batch) for batch, n in sizes]
+
+
+OPTIONS = [
+    Unhinted("unhinted window decode 16", [1] * 16, [1000] * 16, WINDOW),
+    *_decodes(Unhinted, "unhinted", (1, 4096), (64, 400), (16, 4096)),
+    *_decodes(Fp8, "fp8", (1, 131072), (16, 4096), (64, 4096)),
+    Fp8("fp8 full prefill 1x8192", [8192], [8192]),
+    BatchInvariant("invariant window decode 64", [1] * 64, [1000] * 64, WINDOW),
+    *_decodes(BatchInvariant, "invariant", (1, 32768), (64, 4096)),
+    BatchInvariant("invariant window prefill 1x8192", [8192], [8192], WINDOW),
+    BatchInvariant("invariant full prefill 1x8192", [8192], [8192]),
+]
