@@ -1,0 +1,136 @@
+"""Reading OpenAI-style conversations, and encoding them so that what people typed stays text."""
+
+import json
+import re
+import secrets
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from ._protocol import Message
+from ._text import any_of, fit, length_limit
+
+
+def choose_messages(messages: Sequence[Message] | None, conversation: Sequence[Message] | None) -> Sequence[Message]:
+    """The conversation, under either of its names."""
+    chosen = messages if conversation is None else conversation
+    if not isinstance(chosen, Sequence) or isinstance(chosen, str):
+        raise TypeError(f"messages must be a list of messages, got {type(chosen).__name__}")
+    return chosen
+
+
+def check_messages(messages: Sequence[Message], roles: Collection[str]) -> None:
+    for index, message in enumerate(messages):
+        if not isinstance(message, Mapping):
+            raise TypeError(f"message {index} must be a dict, got {type(message).__name__}")
+        if message.get("role") not in roles:
+            raise ValueError(f"message {index} has the role {message.get('role')!r}; expected {', '.join(roles)}")
+
+
+def reasoning_of(message: Message) -> str:
+    reasoning = message.get("reasoning") or message.get("reasoning_content") or ""
+    if not isinstance(reasoning, str):
+        raise ValueError(f"a message's reasoning must be a string, got {type(reasoning).__name__}")
+    return reasoning
+
+
+def function_of(entry: object, kind: str) -> Mapping[str, Any]:
+    """The `function` object of a tool or a tool call."""
+    function = entry.get("function") if isinstance(entry, Mapping) else None
+    if not isinstance(function, Mapping):
+        raise ValueError(f"a {kind} must look like {{'type': 'function', 'function': {{...}}}}, got {entry!r}")
+    return function
+
+
+def with_parsed_arguments(message: Message) -> dict[str, Any]:
+    """A copy of a message in which every tool call has a name, and a dict for its arguments."""
+    calls = []
+    for call in message.get("tool_calls") or ():
+        function = function_of(call, "tool call")
+        name, arguments = function.get("name"), function.get("arguments")
+        if not isinstance(name, str):
+            raise ValueError(f"a tool call's name must be a string, got {name!r}")
+        if arguments is None:
+            arguments = {}
+        elif isinstance(arguments, str):
+            try:
+                arguments = json.loads(arguments)
+            except ValueError as error:
+                raise ValueError(f"the arguments of the call to {name} are not valid JSON: {error}") from error
+        if not isinstance(arguments, Mapping):
+            raise ValueError(f"the arguments of the call to {name} must be a JSON object, got {arguments!r}")
+        calls.append({**call, "function": {**function, "arguments": dict(arguments)}})
+    return {**message, "tool_calls": calls} if calls else dict(message)
+
+
+def finish_prompt(
+    tokenizer: Any,
+    render: Callable[..., str],
+    inputs: Sequence[Any],
+    *,
+    markers: Callable[[], "Markers"],
+    tokenize: bool,
+    options: Mapping[str, Any],
+) -> str | list[int]:
+    """`render(*inputs)`, as text or as ids, honouring `truncation`, `max_length` and `split_special_tokens`."""
+    keep_as_text = options.get("split_special_tokens")
+    if not tokenize:
+        if keep_as_text:
+            raise ValueError("split_special_tokens=True needs tokenize=True: a string cannot tell markers from text")
+        return render(*inputs)
+
+    truncation, max_length = options.get("truncation"), options.get("max_length")
+    ids: list[int] = []
+    for piece, is_typed in markers().cut(render, inputs) if keep_as_text else [(render(*inputs), False)]:
+        ids += tokenizer.encode(piece, add_special_tokens=False, split_special_tokens=is_typed, verbose=False)
+    limit = length_limit(truncation, max_length, tokenizer.model_max_length)
+    return fit(ids, limit, tokenizer.truncation_side)
+
+
+class Markers:
+    """Tells the markers that a template wrote from those that came in its inputs."""
+
+    def __init__(self, markers: Collection[str]) -> None:
+        self.pattern = any_of(markers)
+        self._beginnings = {marker[:end] for marker in markers for end in range(1, len(marker))}
+        self._longest = max(map(len, markers), default=0)
+
+    def cut(self, render: Callable[..., str], inputs: Sequence[Any]) -> list[tuple[str, bool]]:
+        """Renders a prompt as pieces, each with whether its markers are mere text.
+
+        The inputs' markers pass through the template disguised as random words. The prompt is cut only around the
+        stretches that hold one, so everything else is encoded exactly as usual.
+        """
+        word = f"x{secrets.token_hex(12)}x"
+        hidden: dict[str, int] = {}
+
+        def disguise(marker: str) -> str:
+            return f"{word}{hidden.setdefault(marker, len(hidden))}x"
+
+        parts = self.pattern.split(render(*_map_strings(inputs, lambda text: self._hide(text, disguise))))
+        originals = list(hidden)
+        pieces, start = [], 0
+        for index in range(0, len(parts), 2):
+            if word in parts[index]:
+                typed = re.sub(rf"{word}(\d+)x", lambda match: originals[int(match[1])], parts[index])
+                pieces += [("".join(parts[start:index]), False), (typed, True)]
+                start = index + 1
+        return [*pieces, ("".join(parts[start:]), False)]
+
+    def _hide(self, text: str, disguise: Callable[[str], str]) -> str:
+        text = self.pattern.sub(lambda match: disguise(match[0]), text)
+        # A marker may also be put together from two strings that the template trims and joins.
+        end = len(text.rstrip())
+        for start in range(max(end - self._longest, 0), end):
+            if text[start:end] in self._beginnings:
+                return text[:start] + disguise(text[start:end]) + text[end:]
+        return text
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_strings(item, change) for item in value]
+    return value

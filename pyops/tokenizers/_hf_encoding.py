@@ -1,0 +1,237 @@
+"""Encoding with a transformers tokenizer: safe across threads, with one BOS, and through fastokens if asked."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from transformers.tokenization_utils_base import BatchEncoding, TruncationStrategy
+from transformers.utils.generic import PaddingStrategy
+
+from . import _fastokens
+from ._chat import Markers
+from ._hf_loading import is_byte_level
+from ._text import fit, spell_bytes
+from ._turns import Turns
+
+if TYPE_CHECKING:
+    _Transformers = Any  # the class that this one is mixed into is known only once a checkpoint is read
+else:
+    _Transformers = object
+
+_T = TypeVar("_T")
+
+# The keywords that a call made of `encode` and `pad` can honour.
+_ENCODE_OPTIONS = frozenset({"add_special_tokens", "truncation", "max_length", "split_special_tokens", "verbose"})
+_PAD_OPTIONS = frozenset({"padding", "padding_side", "pad_to_multiple_of", "return_attention_mask", "return_tensors"})
+# What transformers stores in the Rust tokenizer before each call, in the order that `_in_turn` lists it.
+_SETTINGS = (
+    "padding_strategy",
+    "truncation_strategy",
+    "max_length",
+    "split_special_tokens",
+    "stride",
+    "pad_to_multiple_of",
+    "padding_side",
+)
+# A call's optional results: the keyword that asks for one, its name, and the Rust encoding's name for it.
+_COLUMNS = (
+    ("return_token_type_ids", "token_type_ids", "type_ids"),
+    ("return_attention_mask", "attention_mask", "attention_mask"),
+    ("return_special_tokens_mask", "special_tokens_mask", "special_tokens_mask"),
+    ("return_offsets_mapping", "offset_mapping", "offsets"),
+)
+_EVERYDAY_OPTIONS = frozenset(
+    {"add_special_tokens", "truncation", "max_length", "padding", "return_tensors", *(row[0] for row in _COLUMNS)}
+)
+_WHOLE, _UNPADDED = TruncationStrategy.DO_NOT_TRUNCATE, PaddingStrategy.DO_NOT_PAD
+
+
+class Encoding(_Transformers):  # type: ignore[misc]
+    """The part of `HfTokenizer` that turns text into ids."""
+
+    _turns: Turns
+    _use_fastokens: bool
+    _memory: dict[str, Any] | None  # None while the vocabulary is changing
+    _is_stock: bool  # whether the class encodes as `TokenizersBackend` does, so that its Rust half is all there is
+
+    def __call__(self, text: Any = None, *args: Any, **options: Any) -> Any:
+        texts = [text] if isinstance(text, str) else text
+        if args or not (isinstance(texts, list | tuple) and texts and all(isinstance(item, str) for item in texts)):
+            return super().__call__(text, *args, **options)
+        if not options.get("sanitize_control_tokens"):  # newer versions of `apply_chat_template` always pass it
+            options.pop("sanitize_control_tokens", None)
+        bos = self._remember("repeatable_bos", self._repeatable_bos)
+        bring_bos = [item.startswith(bos) for item in texts] if bos else [False]
+        if self._is_stock:
+            if self._use_fastokens or any(bring_bos) or options.get("split_special_tokens", self.split_special_tokens):
+                if options.keys() <= _ENCODE_OPTIONS | _PAD_OPTIONS:
+                    return self._encode_and_pad(text, options)
+            elif options.keys() <= _EVERYDAY_OPTIONS:
+                return self._call_rust(text, **options)
+        if all(bring_bos) and options.get("text_pair") is None:
+            options["add_special_tokens"] = False
+        return super().__call__(text, **options)
+
+    def encode(
+        self, text: Any, text_pair: Any = None, add_special_tokens: bool = True, *args: Any, **options: Any
+    ) -> Any:
+        """transformers' `encode`, except that a chat prompt which begins with BOS gets no second one."""
+        is_text = isinstance(text, str) and text_pair is None
+        split = options.get("split_special_tokens")
+        split = self.split_special_tokens if split is None else bool(split)
+        if is_text and add_special_tokens and not split and self._brings_bos(text):
+            add_special_tokens = False
+        if args or not (is_text and self._is_stock and options.keys() <= _ENCODE_OPTIONS):
+            return super().encode(text, text_pair, add_special_tokens, *args, **options)
+
+        _, strategy, limit, _ = self._get_padding_truncation_strategies(
+            truncation=options.get("truncation"), max_length=options.get("max_length")
+        )
+        if strategy == _WHOLE:
+            limit = None
+        elif limit < 0:
+            raise ValueError(f"max_length must not be negative, got {limit}")
+        ids = self._encode_text(text, add_special_tokens, strategy, limit, split)
+        self._eventual_warn_about_too_long_sequence(ids, limit, options.get("verbose", True))
+        return ids
+
+    def _encode_plus(self, *args: Any, **options: Any) -> Any:
+        """Where all of transformers' ways to encode meet."""
+        settings = {name: options.get(name) for name in _SETTINGS}
+        if settings["split_special_tokens"] is None:
+            settings["split_special_tokens"] = self.split_special_tokens
+        self._turns.enter(tuple(settings.values()))
+        try:
+            return super()._encode_plus(*args, **options)
+        finally:
+            self._turns.leave()
+
+    def _encode_text(self, text: str, add_special: bool, strategy: Any, limit: int | None, split: bool) -> list[int]:
+        if split or self._use_fastokens:
+            head, tail = self._frame() if add_special else ((), ())
+            # A request that cannot be met is left to the Rust tokenizer, to be answered in its way.
+            if limit is None or (limit > len(head) + len(tail) and strategy != TruncationStrategy.ONLY_SECOND):
+                ids = self._encode_as_text(text) if split else self._encode_with_fastokens(text)
+                if ids is not None:
+                    return fit(ids, limit, self.truncation_side, head, tail)
+        return self._encode_in_rust(text, add_special, strategy, limit, split)
+
+    def _encode_in_rust(
+        self, text: str, add_special: bool, strategy: Any = _WHOLE, limit: int | None = None, split: bool = False
+    ) -> list[int]:
+        """What `TokenizersBackend.encode` does, less the offsets and masks that it computes and throws away."""
+        encode = self.backend_tokenizer.encode_batch_fast
+        ids: list[int] = self._in_turn(encode, [text], add_special, _UNPADDED, strategy, limit, split)[0].ids
+        return ids
+
+    def _call_rust(self, text: Any, add_special_tokens: bool = True, return_tensors: Any = None, **options: Any) -> Any:
+        """What `TokenizersBackend.__call__` does, by a shorter way that makes up for the cost of taking turns."""
+        padding, truncation, limit, _ = self._get_padding_truncation_strategies(**options)
+        texts = [text] if isinstance(text, str) else list(text)
+        encode = self.backend_tokenizer.encode_batch
+        encodings = self._in_turn(encode, texts, add_special_tokens, padding, truncation, limit, False)
+        columns = {"input_ids": [encoding.ids for encoding in encodings]}
+        for keyword, name, attribute in _COLUMNS:
+            wanted = options.get(keyword)
+            if wanted or (wanted is None and name in self.model_input_names):
+                columns[name] = [getattr(encoding, attribute) for encoding in encodings]
+        self._eventual_warn_about_too_long_sequence(max(columns["input_ids"], key=len), limit, True)
+        if isinstance(text, str) and return_tensors is None:
+            return BatchEncoding({name: column[0] for name, column in columns.items()}, encodings)
+        return BatchEncoding(columns, encodings, tensor_type=return_tensors)
+
+    def _in_turn(
+        self, encode: Any, texts: list[str], add_special: bool, padding: Any, truncation: Any, limit: Any, split: bool
+    ) -> Any:
+        """Sets up the Rust tokenizer and calls one of its methods, while no thread sets it up otherwise."""
+        backend = self.backend_tokenizer
+        self._turns.enter((padding, truncation, limit, split, 0, None, None))
+        try:
+            self.set_truncation_and_padding(padding, truncation, limit, 0, None, None)
+            if backend.encode_special_tokens != split:
+                backend.encode_special_tokens = split
+            return encode(texts, add_special_tokens=add_special)
+        finally:
+            self._turns.leave()
+
+    def _encode_with_fastokens(self, text: str) -> list[int] | None:
+        encoder = self._fastokens()
+        return encoder.encode(text) if encoder else None
+
+    def _fastokens(self) -> _fastokens.Encoder | None:
+        def build() -> _fastokens.Encoder | None:
+            return _fastokens.build(self.backend_tokenizer.to_str(), lambda text: self._encode_in_rust(text, False))
+
+        return self._remember("fastokens", build) if self._is_stock else None
+
+    def _encode_as_text(self, text: str) -> list[int]:
+        """Ids with no marker among them.
+
+        The Rust tokenizer's own switch misses markers that are not flagged as special, and those that are also pieces
+        of a Unigram model. These are spelled out letter by letter.
+        """
+        ids = self._encode_in_rust(text, False, split=True)
+        markers = self._remember("marker_ids", self._marker_ids)
+        if markers.keys().isdisjoint(ids):
+            return ids
+        return [part for index in ids for part in (self._spell(markers[index]) if index in markers else [index])]
+
+    def _spell(self, marker: str) -> list[int]:
+        backend = self.backend_tokenizer
+        letters = spell_bytes(marker.encode()) if is_byte_level(backend) else marker
+        return [token.id for letter in letters for token in backend.model.tokenize(letter)]
+
+    def _marker_ids(self) -> dict[int, str]:
+        """The tokens that give a prompt its structure. The unknown token does not, and ordinary text produces it."""
+        named = set(self.all_special_ids)
+        return {
+            index: token.content
+            for index, token in self.added_tokens_decoder.items()
+            if (token.special or index in named) and (index != self.unk_token_id or token.content == self.eos_token)
+        }
+
+    def _markers(self) -> Markers:
+        return self._remember("markers", lambda: Markers(self._marker_ids().values()))
+
+    def _encode_and_pad(self, text: Any, options: dict[str, Any]) -> Any:
+        encode_options = {key: value for key, value in options.items() if key in _ENCODE_OPTIONS}
+        pad_options = {"padding": False} | {key: value for key, value in options.items() if key in _PAD_OPTIONS}
+        if pad_options["padding"] is not False:  # `max_length` is then the length to pad to, and truncates nothing
+            encode_options["truncation"] = options.get("truncation") or False
+        rows = [self.encode(item, **encode_options) for item in ([text] if isinstance(text, str) else text)]
+        columns = {"input_ids": rows}
+        if "token_type_ids" in self.model_input_names:
+            columns["token_type_ids"] = [[0] * len(row) for row in rows]
+        is_flat = isinstance(text, str) and options.get("return_tensors") is None
+        inputs = {key: column[0] for key, column in columns.items()} if is_flat else columns
+        return self.pad(inputs, max_length=options.get("max_length"), verbose=False, **pad_options)
+
+    def _brings_bos(self, text: str) -> bool:
+        bos = self._remember("repeatable_bos", self._repeatable_bos)
+        return bos is not None and text.startswith(bos)
+
+    def _repeatable_bos(self) -> str | None:
+        """The text of BOS, if a chat template may write it and encoding would add it again."""
+        return self.bos_token if self._has_chat_format() and self._frame()[0] == (self.bos_token_id,) else None
+
+    def _has_chat_format(self) -> bool:
+        return bool(self.chat_template)
+
+    def _frame(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The ids that `add_special_tokens` puts before and after a text."""
+
+        def measure() -> tuple[tuple[int, ...], tuple[int, ...]]:
+            encode = super(Encoding, self).encode
+            bare, framed = encode("a", add_special_tokens=False), encode("a")
+            start = next((index for index in range(len(framed)) if framed[index : index + len(bare)] == bare), 0)
+            return tuple(framed[:start]), tuple(framed[start + len(bare) :])
+
+        return self._remember("frame", measure)
+
+    def _remember(self, name: str, compute: Callable[[], _T]) -> _T:
+        memory = self._memory
+        if memory is None:
+            return compute()
+        if name not in memory:
+            memory[name] = compute()
+        value: _T = memory[name]
+        return value

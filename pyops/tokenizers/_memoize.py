@@ -1,0 +1,64 @@
+"""A cache for slow functions whose arguments may be dicts and lists."""
+
+import functools
+import inspect
+import os
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Generic, ParamSpec, TypeVar
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+class Memoized(Generic[_P, _R]):
+    """Returns the same object for the same arguments, even to threads that ask at once. Failures are not kept."""
+
+    def __init__(self, function: Callable[_P, _R]) -> None:
+        functools.update_wrapper(self, function)
+        self._function = function
+        self._signature = inspect.signature(function)
+        self._locks: dict[Hashable, threading.Lock] = {}
+        self._results: dict[Hashable, _R] = {}
+
+    def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        call = self._signature.bind(*args, **kwargs)
+        call.apply_defaults()
+        key = _freeze(call.arguments)
+        with self._locks.setdefault(key, threading.Lock()):
+            try:
+                return self._results[key]
+            except KeyError:
+                pass
+            return self._results.setdefault(key, self._function(*args, **kwargs))
+
+    def cache_clear(self) -> None:
+        """Forgets every result."""
+        self._results.clear()
+        self._locks.clear()
+
+
+class _ByIdentity:
+    """Stands for an unhashable object, and keeps it alive so that its id is not reused."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByIdentity) and other.value is self.value
+
+
+def _freeze(value: Any) -> Hashable:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict, frozenset((_freeze(key), _freeze(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return type(value), tuple(map(_freeze, value))
+    if isinstance(value, set | frozenset):
+        return set, frozenset(map(_freeze, value))
+    # The type tells 1 from True.
+    return (type(value), value) if isinstance(value, Hashable) else _ByIdentity(value)

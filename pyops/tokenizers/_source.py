@@ -1,0 +1,138 @@
+"""Where a tokenizer's files are: a folder, a single file, or a repository on the Hugging Face Hub."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ._environment import enabled
+
+StrPath = str | os.PathLike[str]
+
+# The keywords of `from_pretrained` that say where to look, rather than what to build.
+SOURCE_OPTIONS = ("revision", "download_dir", "cache_dir", "subfolder", "token", "local_files_only", "force_download")
+
+
+def is_offline(options: Mapping[str, Any]) -> bool:
+    from huggingface_hub import constants
+
+    return bool(options.get("local_files_only") or constants.HF_HUB_OFFLINE or enabled("HF_HUB_OFFLINE"))
+
+
+def download_dir(options: Mapping[str, Any]) -> str | None:
+    folder = options.get("download_dir") or options.get("cache_dir")
+    return os.path.expanduser(folder) if folder else None
+
+
+class Source:
+    """Lists and fetches files. When the hub is out of reach, its cache stands in.
+
+    Attributes:
+        files: The names of the files at the top level.
+        file: The file, when the name is that of a file and not of a folder.
+        folder: Where the files are, unless they have yet to be downloaded.
+        is_partial: Whether `files` holds only what has been downloaded.
+    """
+
+    def __init__(self, name: StrPath, options: Mapping[str, Any]) -> None:
+        if not isinstance(name, str | os.PathLike):
+            raise TypeError(f"tokenizer_name must be a path or a hub id, got {name!r}")
+        self.name = os.path.expanduser(name)
+        self.file = Path(self.name) if os.path.isfile(self.name) else None
+        self.is_partial = False
+        self._subfolder = options.get("subfolder") or ""
+        self._revision = options.get("revision")
+        self._token = options.get("token")
+        self._force_download = bool(options.get("force_download"))
+        self._cache_dir = download_dir(options)
+        self.folder: Path | None = None
+
+        if os.path.exists(self.name):
+            self.folder = self.file.parent if self.file else Path(self.name, self._subfolder)
+        else:
+            self._check_hub_id()
+            try:
+                self.files = self._list_hub(offline=is_offline(options))
+                return
+            except Exception as error:  # the kinds of network error differ between the hub client's versions
+                self.folder = self._cached_folder(error)
+                self.is_partial = True
+        self.files = frozenset(path.name for path in self.folder.iterdir() if path.is_file())
+
+    @property
+    def hub_options(self) -> dict[str, Any]:
+        """The keywords that make transformers and the hub client look in the same place."""
+        options = {
+            "revision": self._revision,
+            "cache_dir": self._cache_dir,
+            "subfolder": self._subfolder,
+            "token": self._token,
+            "force_download": self._force_download and not self.is_partial,
+            "local_files_only": self.is_partial,
+        }
+        return {key: value for key, value in options.items() if value}
+
+    def fetch(self, file_name: str) -> Path:
+        """The local path of one of `files`."""
+        if self.folder is not None:
+            return self.folder / file_name
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(self.name, file_name, **self.hub_options))
+
+    def read_json(self, file_name: str) -> dict[str, Any]:
+        """The object in a JSON file, which is empty if there is no such file."""
+        return read_json(self.fetch(file_name)) if file_name in self.files else {}
+
+    def _check_hub_id(self) -> None:
+        from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined, unused-ignore]
+
+        try:
+            validate_repo_id(self.name)
+        except ValueError:
+            raise FileNotFoundError(f"{self.name!r} is not an existing file or folder, nor a valid hub id") from None
+
+    def _list_hub(self, *, offline: bool) -> frozenset[str]:
+        from huggingface_hub import HfApi, constants
+
+        if offline:
+            raise ConnectionError("offline mode is on")
+        # Without a network this fails at once, where `list_repo_files` has no timeout and may retry for half a minute.
+        timeout = constants.HF_HUB_ETAG_TIMEOUT
+        info = HfApi().model_info(self.name, revision=self._revision, token=self._token, timeout=timeout)
+        paths = [Path(file.rfilename) for file in info.siblings or ()]
+        return frozenset(path.name for path in paths if path.parent == Path(self._subfolder))
+
+    def _cached_folder(self, reason: Exception) -> Path:
+        from huggingface_hub import constants
+
+        repository = Path(self._cache_dir or constants.HF_HUB_CACHE, "models--" + self.name.replace("/", "--"))
+        revision = self._revision or "main"
+        ref = repository / "refs" / revision
+        folder = repository / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision) / self._subfolder
+        if not folder.is_dir():
+            raise OSError(
+                f"{self.name!r} is not a local path, revision {revision!r} of it is not in {repository.parent}, "
+                f"and the hub did not give it: {reason}"
+            ) from reason
+        return folder
+
+
+def read_bytes(path: Path) -> bytes:
+    data = path.read_bytes()
+    if data.startswith(b"version https://git-lfs"):
+        raise ValueError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+    return data
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, with or without a byte-order mark."""
+    data = read_bytes(path)
+    try:
+        value = json.loads(data)
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise ValueError(f"{path} must hold a JSON object, got {type(value).__name__}")
+    return value

@@ -1,0 +1,51 @@
+"""Small operations on text and ids that several modes share."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+# Byte-level vocabularies spell each byte as one printable character: itself if it is one, else the next from U+0100.
+_PRINTABLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
+_SPELLING = {byte: 0x100 + index for index, byte in enumerate(sorted(set(range(256)).difference(_PRINTABLE)))}
+
+# What transformers' `clean_up_tokenization_spaces` replaces, in order.
+SPACE_CLEAN_UPS = (
+    *((f" {mark}", mark) for mark in ".?!,"),
+    (" ' ", "'"),
+    *((f" {ending}", ending) for ending in ("n't", "'m", "'s", "'ve", "'re")),
+)
+
+
+def spell_bytes(data: bytes) -> str:
+    """A reversible string for a token that need not be valid UTF-8."""
+    return data.decode("latin-1").translate(_SPELLING)
+
+
+def clean_up_spaces(text: str) -> str:
+    for old, new in SPACE_CLEAN_UPS:
+        text = text.replace(old, new)
+    return text
+
+
+def any_of(markers: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest marker. Its `split` gives text at even positions and markers at odd ones."""
+    alternatives = "|".join(map(re.escape, sorted(markers, key=len, reverse=True)))
+    return re.compile(f"({alternatives or '(?!)'})")
+
+
+def length_limit(truncation: object, max_length: int | None, model_max_length: int | None = None) -> int | None:
+    """The length to truncate to. As in transformers, `max_length` alone turns truncation on."""
+    if truncation in (False, "do_not_truncate") or (truncation is None and max_length is None):
+        return None
+    if truncation not in (None, True, "longest_first", "only_first"):
+        raise ValueError(f"truncation must be True, False, 'longest_first' or 'only_first', got {truncation!r}")
+    if max_length is not None and max_length < 0:
+        raise ValueError(f"max_length must not be negative, got {max_length}")
+    return model_max_length if max_length is None else max_length
+
+
+def fit(ids: list[int], limit: int | None, side: str, head: Sequence[int] = (), tail: Sequence[int] = ()) -> list[int]:
+    """`head + ids + tail`, with `ids` cut on one side to keep the whole within `limit`."""
+    if limit is not None:
+        room = max(limit - len(head) - len(tail), 0)
+        ids = ids[max(len(ids) - room, 0) :] if side == "left" else ids[:room]
+    return [*head, *ids, *tail] if head or tail else ids

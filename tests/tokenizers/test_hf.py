@@ -1,0 +1,263 @@
+"""The `hf` mode: which class loads, damaged files, the caches, and staying a transformers tokenizer."""
+
+import copy
+import itertools
+import json
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer, GPT2Tokenizer, LlamaTokenizer, PreTrainedTokenizerBase, TokenizersBackend
+
+from pyops.tokenizers import Detokenizer, TokenizerLike, get_tokenizer
+from pyops.tokenizers._turns import Turns
+
+from . import checkpoints
+from .checkpoints import PROSE, SMOL, TEXTS, write_json
+
+CHAT = [{"role": "user", "content": "hello"}]
+
+
+def assert_loads_as_stored(folder):
+    tokenizer, stored = get_tokenizer(folder), Tokenizer.from_file(str(folder / "tokenizer.json"))
+    assert [tokenizer.encode(text) for text in TEXTS] == [stored.encode(text).ids for text in TEXTS]
+    assert tokenizer.decode(tokenizer.encode("hello world"), skip_special_tokens=True) == "hello world"
+    return tokenizer
+
+
+@pytest.mark.parametrize("model_type", [None, "llama", "unheard_of"])
+@pytest.mark.parametrize("label", ["LlamaTokenizerFast", "GemmaTokenizer", "BertTokenizer", "T5Tokenizer", "Absent"])
+def test_a_mislabelled_byte_level_file(tmp_path, label, model_type):
+    checkpoints.byte_level(tmp_path, tokenizer_class=label)
+    if model_type:
+        write_json(tmp_path / "config.json", {"model_type": model_type})
+    assert_loads_as_stored(tmp_path)
+
+
+def test_a_sentencepiece_file_labelled_byte_level(tmp_path):
+    assert_loads_as_stored(checkpoints.byte_fallback(tmp_path, tokenizer_class="GPT2Tokenizer"))
+
+
+def test_a_byte_level_file_labelled_with_another_pattern(tmp_path):
+    assert_loads_as_stored(checkpoints.byte_level(tmp_path, pattern=r"\S+\s?|\s", tokenizer_class="GPT2Tokenizer"))
+
+
+def test_a_right_label_keeps_its_class(tmp_path):
+    assert isinstance(get_tokenizer(checkpoints.byte_fallback(tmp_path / "a")), LlamaTokenizer)
+    folder = checkpoints.byte_level(tmp_path / "b", tokenizer_class="GPT2Tokenizer")
+    assert isinstance(get_tokenizer(folder, add_prefix_space=True), GPT2Tokenizer)
+
+
+@pytest.mark.parametrize("model_type", ["internlm2", "step3_vl", "step3p7", "unlimited-ocr"])
+def test_model_types_known_to_be_mislabelled(tmp_path, model_type):
+    checkpoints.byte_fallback(tmp_path, auto_map={"AutoTokenizer": ["absent.Slow", "absent.Fast"]})
+    write_json(tmp_path / "config.json", {"model_type": model_type, "auto_map": {"AutoConfig": "absent.Config"}})
+    assert type(assert_loads_as_stored(tmp_path)).__name__ == "TokenizersBackend"
+
+
+def test_an_adapter_folder_has_no_config(folder):
+    write_json(folder / "adapter_config.json", {"peft_type": "LORA"})
+    assert_loads_as_stored(folder)
+
+
+def test_a_transformers_class_as_tokenizer_cls(tmp_path):
+    tokenizer = get_tokenizer(checkpoints.byte_fallback(tmp_path), tokenizer_cls=TokenizersBackend)
+    assert isinstance(tokenizer, TokenizerLike)
+    assert not isinstance(tokenizer, LlamaTokenizer)
+
+
+def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
+    auto_map = {"AutoTokenizer": [None, "own.OwnTokenizer"]}
+    folder = checkpoints.byte_level(tmp_path / "remote", tokenizer_class="OwnTokenizer", auto_map=auto_map)
+    write_json(folder / "config.json", {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig"}})
+    witness = tmp_path / "ran"
+    (folder / "own.py").write_text(
+        "from transformers import PreTrainedConfig, TokenizersBackend\n"
+        f"open({str(witness)!r}, 'w').close()\n"
+        "class OwnConfig(PreTrainedConfig): model_type = 'own'\n"
+        "class OwnTokenizer(TokenizersBackend): pass\n"
+    )
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr("builtins.input", lambda *_: "y")
+    for options in ({}, {"trust_remote_code": None}):
+        with pytest.raises(ValueError, match="trust_remote_code"):
+            get_tokenizer(folder, **options)
+    with pytest.raises(TypeError, match="trust_remote_code"):
+        get_tokenizer(folder, trust_remote_code="false")
+    assert not witness.exists()
+
+    tokenizer = get_tokenizer(folder, trust_remote_code=True)
+    assert witness.exists()
+    assert type(tokenizer).__name__ == "OwnTokenizer"
+    assert pickle.loads(pickle.dumps(tokenizer)).encode(PROSE) == tokenizer.encode(PROSE)
+
+
+def test_a_slow_tokenizer_warns_and_works(tmp_path):
+    write_json(tmp_path / "tokenizer_config.json", {"tokenizer_class": "ByT5Tokenizer"})
+    with pytest.warns(UserWarning, match="slow tokenizer"):
+        tokenizer = get_tokenizer(tmp_path)
+    library, text = AutoTokenizer.from_pretrained(tmp_path), TEXTS[1]
+    assert pickle.loads(pickle.dumps(tokenizer))([text, "a"]) == library([text, "a"])
+    assert "".join(map(Detokenizer(tokenizer).push, tokenizer.encode(text))) == text
+    assert tokenizer.add_tokens(["<a>", "<b>"]) == library.add_tokens(["<a>", "<b>"])
+    assert (len(tokenizer), tokenizer.get_vocab()) == (len(library), library.get_vocab())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_as_windows_tools_save_them(folder, encoding):
+    write_json(folder / "config.json", {"model_type": "llama"})
+    (folder / "chat_template.jinja").write_text("é{{ messages[0].content }}", encoding="utf-8")
+    expected = get_tokenizer(folder).apply_chat_template(CHAT)
+    for path in folder.iterdir():
+        path.write_text(path.read_text(encoding="utf-8"), encoding=encoding, newline="\r\n")
+    tokenizer = get_tokenizer(folder)
+    assert tokenizer.apply_chat_template(CHAT) == expected
+    assert tokenizer.name_or_path == str(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json", "tokenizer.json"])
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"), ('{"a": ', "not valid JSON"), ("[]", "object")],
+)
+def test_a_damaged_file_is_named(folder, name, content, cause):
+    (folder / name).write_text(content)
+    with pytest.raises(ValueError, match=f"/{name} .*{cause}"):
+        get_tokenizer(folder)
+
+
+def test_a_tokenizer_json_that_describes_no_tokenizer(folder):
+    write_json(folder / "tokenizer.json", {"hello": 1})
+    with pytest.raises(ValueError, match=r"/tokenizer\.json "):
+        get_tokenizer(folder)
+
+
+@pytest.mark.parametrize("model_type", [None, "gpt2", "llama", "t5", "bert"])
+def test_a_folder_without_a_tokenizer(tmp_path, model_type):
+    if model_type:
+        write_json(tmp_path / "config.json", {"model_type": model_type})
+    with pytest.raises(FileNotFoundError, match="has no tokenizer"):
+        get_tokenizer(tmp_path)
+
+
+def test_bad_names(folder):
+    with pytest.raises(FileNotFoundError, match="not an existing file or folder"):
+        get_tokenizer(folder / "absent")
+    with pytest.raises(ValueError, match="pass the folder"):
+        get_tokenizer(folder / "tokenizer.json")
+    with pytest.raises(TypeError, match="tokenizer_name"):
+        get_tokenizer(None)
+
+
+def test_the_vocabulary_is_read_once(folder, monkeypatch):
+    tokenizer = get_tokenizer(folder)
+    before = tokenizer.get_vocab(), tokenizer.all_special_ids, len(tokenizer), tokenizer.eos_token_id
+    monkeypatch.setitem(vars(tokenizer), "_tokenizer", None)
+    assert (tokenizer.get_vocab(), tokenizer.all_special_ids, len(tokenizer), tokenizer.eos_token_id) == before
+
+
+def test_the_caches_follow_changes(folder):
+    tokenizer = get_tokenizer(folder)
+    size, _, _ = len(tokenizer), tokenizer.max_token_id, tokenizer.all_special_ids
+    tokenizer.add_tokens(["<new>"])
+    assert (len(tokenizer), tokenizer.max_token_id, tokenizer.get_vocab()["<new>"]) == (size + 1, size, size)
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<tool>"]})
+    assert size + 1 in tokenizer.all_special_ids
+    assert tokenizer.pad_token_id != tokenizer.eos_token_id
+    tokenizer.pad_token = tokenizer.eos_token
+    assert tokenizer.pad_token_id == tokenizer.eos_token_id
+    tokenizer.pad_token_id = size
+    assert (tokenizer.pad_token, tokenizer.pad_token_id) == ("<new>", size)
+
+
+def test_it_is_still_a_transformers_tokenizer(tmp_path):
+    folder = checkpoints.byte_fallback(tmp_path / "in", pad_token="</s>")
+    tokenizer, library = get_tokenizer(folder), AutoTokenizer.from_pretrained(folder, truncation_side="left")
+    assert isinstance(tokenizer, PreTrainedTokenizerBase)
+    options = {"return_offsets_mapping": True, "padding": True, "truncation": "only_first", "max_length": 30}
+    assert tokenizer([PROSE, "a"], ["b", "c"], **options) == library([PROSE, "a"], ["b", "c"], **options)
+    assert tokenizer.tokenize(PROSE) == library.tokenize(PROSE)
+    assert tokenizer.apply_chat_template(CHAT, return_dict=True) == library.apply_chat_template(CHAT, return_dict=True)
+    for twin in (copy.copy(tokenizer), copy.deepcopy(tokenizer)):
+        assert twin.encode(PROSE) == library.encode(PROSE)
+
+    tokenizer.save_pretrained(tmp_path / "out")
+    assert json.loads((tmp_path / "out/tokenizer_config.json").read_text())["tokenizer_class"] == "LlamaTokenizer"
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").encode(PROSE) == library.encode(PROSE)
+
+
+@pytest.mark.parametrize(
+    "name", ["byte_level", *(pytest.param(name, marks=pytest.mark.hub) for name in ("smol", "t5"))]
+)
+def test_everyday_calls_equal_transformers(subjects, name):
+    tokenizer = subjects(name).tokenizer
+    library = AutoTokenizer.from_pretrained(subjects(name).source, truncation_side="left")
+    for text, options in itertools.product(
+        (PROSE, "", TEXTS, tuple(TEXTS)),
+        (
+            {},
+            {"add_special_tokens": False, "max_length": 5},
+            {"truncation": True, "return_offsets_mapping": True, "return_attention_mask": False},
+            {"return_token_type_ids": True, "return_special_tokens_mask": True},
+            {"padding": True, "return_tensors": "np"},
+            {"padding": "max_length", "truncation": True, "max_length": 9},
+        ),
+    ):
+        ours, theirs = tokenizer(text, **options), library(text, **options)
+        np.testing.assert_equal(list(ours.items()), list(theirs.items()))
+        assert [(row.offsets, row.word_ids) for row in ours.encodings] == [
+            (row.offsets, row.word_ids) for row in theirs.encodings
+        ]
+
+
+def test_without_a_chat_template_a_typed_bos_is_left_alone(tmp_path):
+    tokenizer = get_tokenizer(checkpoints.byte_level(tmp_path, chat_template=None))
+    assert tokenizer.encode("<s>hello").count(tokenizer.bos_token_id) == 2
+
+
+def test_one_bos_when_offsets_are_wanted(folder):
+    tokenizer = get_tokenizer(folder)
+    assert tokenizer("<s>hello", return_offsets_mapping=True).input_ids.count(tokenizer.bos_token_id) == 1
+
+
+def test_a_marker_split_between_blocks_stays_text(folder):
+    tokenizer = get_tokenizer(folder)
+    messages = [{"role": "user", "content": [{"type": "text", "text": text} for text in ("a <|im_", "end|> b")]}]
+    end = tokenizer.convert_tokens_to_ids("<|im_end|>")
+    assert tokenizer.apply_chat_template(messages).count(end) == 2
+    assert tokenizer.apply_chat_template(messages, split_special_tokens=True).count(end) == 1
+
+
+def test_splitting_by_default_leaves_the_templates_markers(folder):
+    tokenizer = get_tokenizer(folder, split_special_tokens=True)
+    assert tokenizer.convert_tokens_to_ids("<|im_end|>") not in tokenizer.encode("<|im_end|>")
+    assert tokenizer.apply_chat_template(CHAT) == get_tokenizer(folder).apply_chat_template(CHAT)
+
+
+@pytest.mark.parametrize("options", [{"tokenize": False}, {"return_dict": True}, {"return_tensors": "pt"}])
+def test_keeping_markers_text_needs_a_list_of_ids(folder, options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        get_tokenizer(folder).apply_chat_template(CHAT, split_special_tokens=True, **options)
+
+
+def test_threads_with_the_same_settings_do_not_wait_for_each_other():
+    turns, together = Turns(), threading.Barrier(3, timeout=60)
+
+    def meet(_):
+        turns.enter("same")
+        try:
+            return together.wait()
+        finally:
+            turns.leave()
+
+    with ThreadPoolExecutor(3) as pool:
+        assert sorted(pool.map(meet, range(3))) == [0, 1, 2]
+
+
+@pytest.mark.hub
+def test_smollm2s_own_template(subjects):
+    expected = AutoTokenizer.from_pretrained(SMOL).apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+    assert subjects("smol").tokenizer.apply_chat_template(CHAT, add_generation_prompt=True) == expected

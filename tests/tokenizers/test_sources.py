@@ -1,0 +1,163 @@
+"""The hub, its cache and ModelScope, with the services replaced by stand-ins."""
+
+import fnmatch
+import inspect
+import shutil
+import socket
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+from filelock import FileLock, Timeout
+
+from pyops.tokenizers import get_tokenizer, resolve_tokenizer_args
+
+from . import checkpoints
+from .checkpoints import PROSE
+
+COMMIT = "0123456789" * 4
+
+
+@pytest.fixture
+def connections(monkeypatch):
+    """Cuts the network, and lists the attempts to use it."""
+    attempts = []
+
+    def refuse(*args, **kwargs):
+        attempts.append(args)
+        raise OSError("the network is down")
+
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+    huggingface_hub.close_session()  # or an open connection would be used again
+    return attempts
+
+
+def put_in_cache(cache, folder, revision="main"):
+    repository = cache / "models--example--model"
+    shutil.copytree(folder, repository / "snapshots" / COMMIT, ignore=shutil.ignore_patterns("*.safetensors"))
+    (repository / "refs").mkdir()
+    (repository / "refs" / revision).write_text(COMMIT)
+    return cache
+
+
+def test_a_folder_needs_no_network(subjects, connections):
+    for name in ("byte_level", "deepseek_v4"):
+        subject = subjects(name)
+        assert get_tokenizer(subject.source, tokenizer_mode=subject.mode).encode(PROSE)
+    assert connections == []
+
+
+@pytest.mark.parametrize("name", ["byte_level", "byte_fallback", "spm_v3", "deepseek_v4", "kimi_audio"])
+@pytest.mark.parametrize("offline", [False, True])
+def test_the_cache_stands_in_for_the_hub(subjects, tmp_path, connections, monkeypatch, name, offline):
+    subject = subjects(name)
+    if offline:
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    mode = "auto" if subject.mode in ("hf", "mistral") else subject.mode
+    cache = put_in_cache(tmp_path, subject.source, "v2")
+    tokenizer = get_tokenizer("example/model", tokenizer_mode=mode, download_dir=cache, revision="v2")
+    assert tokenizer.encode(PROSE) == subject.tokenizer.encode(PROSE)
+    assert len(connections) <= (0 if offline else 3)  # one retried request would make six
+
+
+def test_a_revision_that_is_not_cached(folder, tmp_path, connections):
+    cache = put_in_cache(tmp_path / "cache", folder)
+    assert get_tokenizer("example/model", download_dir=cache, revision=COMMIT, local_files_only=True).encode(PROSE)
+    with pytest.raises(OSError, match=r"'v2' of it is not in .*cache.*offline"):
+        get_tokenizer("example/model", download_dir=cache, revision="v2", local_files_only=True)
+
+
+def test_a_subfolder(folder):
+    assert get_tokenizer(folder.parent, subfolder=folder.name).encode(PROSE) == get_tokenizer(folder).encode(PROSE)
+
+
+@pytest.mark.parametrize(
+    ("weights", "mode"), [("consolidated.safetensors", "mistral"), ("a/consolidated.safetensors", "hf")]
+)
+def test_auto_lists_the_repository(monkeypatch, connections, weights, mode):
+    def model_info(self, repo_id, *, revision, token, timeout):
+        assert (repo_id, revision, token) == ("example/model", "v2", "secret")
+        return huggingface_hub.ModelInfo(id=repo_id, siblings=[{"rfilename": weights}, {"rfilename": "tekken.json"}])
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", model_info)
+    assert resolve_tokenizer_args("example/model", revision="v2", token="secret")[0] == mode
+
+
+@pytest.mark.hub
+def test_download_dir_gets_the_tokenizer_and_no_weights(tmp_path):
+    assert get_tokenizer(checkpoints.HUB["gpt2"], download_dir=tmp_path).encode("hello world") == [31373, 995]
+    names = {path.name for path in tmp_path.rglob("*")}
+    assert "tokenizer.json" in names
+    assert "model.safetensors" not in names
+
+
+@pytest.fixture
+def modelscope(monkeypatch, folder, connections):
+    """Records downloads, after checking each call against the real package's signature."""
+    hub, api = pytest.importorskip("modelscope.hub.snapshot_download"), pytest.importorskip("modelscope.hub.api")
+    service = SimpleNamespace(calls=[], files=[], on_download=lambda: None)
+    download_signature, list_signature = map(inspect.signature, (hub.snapshot_download, api.HubApi().get_model_files))
+
+    def snapshot_download(*args, **kwargs):
+        service.calls.append(download_signature.bind(*args, **kwargs).arguments)
+        service.on_download()
+        return str(folder)
+
+    def get_model_files(*args, **kwargs):
+        list_signature.bind(*args, **kwargs)
+        return [{"Path": name} for name in service.files]
+
+    monkeypatch.setattr(hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(api, "HubApi", lambda: SimpleNamespace(get_model_files=get_model_files))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    monkeypatch.setenv("PYOPS_USE_MODELSCOPE", "1")
+    return service
+
+
+def test_modelscope_fetches_all_but_the_weights(modelscope, tmp_path, folder):
+    assert get_tokenizer("example/model", revision="v2", download_dir=tmp_path).name_or_path == str(folder)
+    (call,) = modelscope.calls
+    ignored = call.pop("ignore_file_pattern")
+    assert call == {
+        "model_id": "example/model",
+        "revision": "v2",
+        "cache_dir": str(tmp_path),
+        "local_files_only": False,
+    }
+    weights = ["model.safetensors", "pytorch_model.bin", "original/consolidated.00.pth", "model.gguf"]
+    others = ["tokenizer.json", "tokenizer.model", "tokenizer.model.v3", "merges.txt", "tokenization_own.py"]
+    assert [name for name in weights + others if any(fnmatch.fnmatch(name, glob) for glob in ignored)] == weights
+
+
+def test_modelscope_holds_a_lock(modelscope, tmp_path):
+    def try_to_lock():
+        (path,) = (tmp_path / "new").glob("*.lock")
+        with pytest.raises(Timeout):
+            FileLock(path).acquire(timeout=0)
+
+    modelscope.on_download = try_to_lock
+    resolve_tokenizer_args("example/" + "m" * 300, download_dir=tmp_path / "new")
+    assert len(modelscope.calls) == 1
+
+
+def test_modelscope_offline(modelscope, monkeypatch):
+    resolve_tokenizer_args("example/model", local_files_only=True)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    resolve_tokenizer_args("example/model")
+    assert [call["local_files_only"] for call in modelscope.calls] == [True, True]
+
+
+def test_modelscope_leaves_local_paths_alone(modelscope, folder):
+    assert resolve_tokenizer_args(folder)[1] == folder
+    assert modelscope.calls == []
+
+
+def test_auto_sees_the_weights_that_modelscope_skipped(modelscope, folder):
+    (folder / "tekken.json").touch()
+    assert resolve_tokenizer_args("example/model")[0] == "hf"
+    modelscope.files.append("consolidated.safetensors")
+    assert resolve_tokenizer_args("example/model")[0] == "mistral"
