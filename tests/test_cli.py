@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 import pyops
 from pyops import _library
-from pyops._commands import CommandError, machine, text
+from pyops._commands import CommandError, machine
 from pyops.cli import main
 from tests.integrations.recording import GRANITE
 from tests.integrations.tiny_models import FAMILIES, tiny_model
@@ -176,11 +176,10 @@ def test_available_memory(tmp_path, files, expected):
     assert machine.available_memory_bytes(tmp_path) == expected
 
 
-def test_streaming_holds_back_partial_characters():
-    tokenizer = byte_tokenizer()
-    detokenizer = text.Detokenizer(tokenizer, tokenizer.encode("prompt 🌶!"))
-    pieces = [detokenizer.push(token_id) for token_id in tokenizer.encode("ďá 🌶")]
-    assert [*pieces, detokenizer.finish()] == ["", "ď", "", "á", " ", "", "", "", "🌶", ""]
+def test_a_mislabelled_tokenizer_gives_the_same_reply(generate, checkpoint, tmp_path):
+    path = shutil.copytree(checkpoint, tmp_path / "model") / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"tokenizer_class": "LlamaTokenizerFast"}))
+    assert generate(path.parent, "hello world").reply == generate(checkpoint, "hello world").reply
 
 
 @pytest.mark.parametrize(

@@ -14,12 +14,13 @@ from transformers import PreTrainedConfig
 from transformers.generation.streamers import BaseStreamer
 
 from pyops._commands import CommandError, loading, machine, note, text
+from pyops.tokenizers import Detokenizer
 
 
 class _Printer(BaseStreamer):
     """Prints each token as `generate` hands it over, and notes when."""
 
-    def __init__(self, detokenizer: text.Detokenizer) -> None:
+    def __init__(self, detokenizer: Detokenizer) -> None:
         self._detokenizer = detokenizer
         self._start: float | None = None
         self.arrivals_s: list[float] = []
@@ -96,7 +97,7 @@ def run(args: argparse.Namespace) -> None:
     room = _room_for_reply(prompt_ids, config)
     limit = min(args.max_new_tokens, room)
 
-    printer = _Printer(text.Detokenizer(tokenizer, prompt_ids))
+    printer = _Printer(Detokenizer(tokenizer, prompt_ids))
     try:
         model = loading.load_model(args.model, config, device, dtype)
         input_ids = torch.tensor([prompt_ids], device=device)
