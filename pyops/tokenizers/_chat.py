@@ -91,7 +91,8 @@ class Markers:
 
     def __init__(self, markers: Collection[str]) -> None:
         self.pattern = any_of(markers)
-        self._beginnings = {marker[:end] for marker in markers for end in range(1, len(marker))}
+        # Not of markers that begin like words: the last letter of "user" must reach the template as it is.
+        self._beginnings = {text[:end] for text in markers if not text[:1].isalnum() for end in range(1, len(text))}
         self._longest = max(map(len, markers), default=0)
 
     def cut(self, render: Callable[..., str], inputs: Sequence[Any]) -> list[tuple[str, bool]]:

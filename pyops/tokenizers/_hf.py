@@ -161,8 +161,7 @@ def _adopt(original: Any, mode_class: type, use_fastokens: bool) -> HfTokenizer:
     vars(original).update(_turns=Turns(), _use_fastokens=use_fastokens, _memory={})
     original.__class__ = _mix(mode_class, original.__class__)
     tokenizer: HfTokenizer = original
-    if use_fastokens:
-        tokenizer._fastokens()  # built now, so that the first request does not wait for it
+    tokenizer._fastokens()  # built now, so that the first request does not wait for it
     return tokenizer
 
 

@@ -53,21 +53,29 @@ class Encoding(_Transformers):  # type: ignore[misc]
     _memory: dict[str, Any] | None  # None while the vocabulary is changing
     _is_stock: bool  # whether the class encodes as `TokenizersBackend` does, so that its Rust half is all there is
 
-    def __call__(self, text: Any = None, *args: Any, **options: Any) -> Any:
-        texts = [text] if isinstance(text, str) else text
-        if args or not (isinstance(texts, list | tuple) and texts and all(isinstance(item, str) for item in texts)):
-            return super().__call__(text, *args, **options)
+    def __call__(self, text: Any = None, text_pair: Any = None, *args: Any, **options: Any) -> Any:
+        texts = _as_batch(text)
+        if args or not texts:
+            return super().__call__(text, text_pair, *args, **options)
+        is_single = isinstance(text, str)
+        split = options.get("split_special_tokens", self.split_special_tokens)
+        if text_pair is not None:
+            pairs = _as_batch(text_pair) if text_pair and isinstance(text_pair, str) == is_single else []
+            if self._is_stock and not split and len(pairs) == len(texts) and options.keys() <= _EVERYDAY_OPTIONS:
+                return self._call_rust(list(zip(texts, pairs, strict=True)), is_single, **options)
+            return super().__call__(text, text_pair, **options)
+
         if not options.get("sanitize_control_tokens"):  # newer versions of `apply_chat_template` always pass it
             options.pop("sanitize_control_tokens", None)
         bos = self._remember("repeatable_bos", self._repeatable_bos)
         bring_bos = [item.startswith(bos) for item in texts] if bos else [False]
         if self._is_stock:
-            if self._use_fastokens or any(bring_bos) or options.get("split_special_tokens", self.split_special_tokens):
+            if self._fastokens() or any(bring_bos) or split:
                 if options.keys() <= _ENCODE_OPTIONS | _PAD_OPTIONS:
                     return self._encode_and_pad(text, options)
             elif options.keys() <= _EVERYDAY_OPTIONS:
-                return self._call_rust(text, **options)
-        if all(bring_bos) and options.get("text_pair") is None:
+                return self._call_rust(texts, is_single, **options)
+        if all(bring_bos):
             options["add_special_tokens"] = False
         return super().__call__(text, **options)
 
@@ -106,7 +114,7 @@ class Encoding(_Transformers):  # type: ignore[misc]
             self._turns.leave()
 
     def _encode_text(self, text: str, add_special: bool, strategy: Any, limit: int | None, split: bool) -> list[int]:
-        if split or self._use_fastokens:
+        if split or self._fastokens():
             head, tail = self._frame() if add_special else ((), ())
             # A request that cannot be met is left to the Rust tokenizer, to be answered in its way.
             if limit is None or (limit > len(head) + len(tail) and strategy != TruncationStrategy.ONLY_SECOND):
@@ -123,10 +131,16 @@ class Encoding(_Transformers):  # type: ignore[misc]
         ids: list[int] = self._in_turn(encode, [text], add_special, _UNPADDED, strategy, limit, split)[0].ids
         return ids
 
-    def _call_rust(self, text: Any, add_special_tokens: bool = True, return_tensors: Any = None, **options: Any) -> Any:
+    def _call_rust(
+        self,
+        texts: list[Any],
+        is_single: bool,
+        add_special_tokens: bool = True,
+        return_tensors: Any = None,
+        **options: Any,
+    ) -> Any:
         """What `TokenizersBackend.__call__` does, by a shorter way that makes up for the cost of taking turns."""
         padding, truncation, limit, _ = self._get_padding_truncation_strategies(**options)
-        texts = [text] if isinstance(text, str) else list(text)
         encode = self.backend_tokenizer.encode_batch
         encodings = self._in_turn(encode, texts, add_special_tokens, padding, truncation, limit, False)
         columns = {"input_ids": [encoding.ids for encoding in encodings]}
@@ -135,12 +149,12 @@ class Encoding(_Transformers):  # type: ignore[misc]
             if wanted or (wanted is None and name in self.model_input_names):
                 columns[name] = [getattr(encoding, attribute) for encoding in encodings]
         self._eventual_warn_about_too_long_sequence(max(columns["input_ids"], key=len), limit, True)
-        if isinstance(text, str) and return_tensors is None:
+        if is_single and return_tensors is None:
             return BatchEncoding({name: column[0] for name, column in columns.items()}, encodings)
         return BatchEncoding(columns, encodings, tensor_type=return_tensors)
 
     def _in_turn(
-        self, encode: Any, texts: list[str], add_special: bool, padding: Any, truncation: Any, limit: Any, split: bool
+        self, encode: Any, texts: list[Any], add_special: bool, padding: Any, truncation: Any, limit: Any, split: bool
     ) -> Any:
         """Sets up the Rust tokenizer and calls one of its methods, while no thread sets it up otherwise."""
         backend = self.backend_tokenizer
@@ -158,10 +172,13 @@ class Encoding(_Transformers):  # type: ignore[misc]
         return encoder.encode(text) if encoder else None
 
     def _fastokens(self) -> _fastokens.Encoder | None:
+        if not (self._use_fastokens and self._is_stock):
+            return None
+
         def build() -> _fastokens.Encoder | None:
             return _fastokens.build(self.backend_tokenizer.to_str(), lambda text: self._encode_in_rust(text, False))
 
-        return self._remember("fastokens", build) if self._is_stock else None
+        return self._remember("fastokens", build)
 
     def _encode_as_text(self, text: str) -> list[int]:
         """Ids with no marker among them.
@@ -235,3 +252,10 @@ class Encoding(_Transformers):  # type: ignore[misc]
             memory[name] = compute()
         value: _T = memory[name]
         return value
+
+
+def _as_batch(text: object) -> list[str]:
+    """The texts of a call; none if it was given anything but a string or a list of them."""
+    if isinstance(text, str):
+        return [text]
+    return list(text) if isinstance(text, list | tuple) and all(isinstance(item, str) for item in text) else []

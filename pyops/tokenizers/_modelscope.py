@@ -1,5 +1,7 @@
 """Fetching a tokenizer from ModelScope."""
 
+import contextlib
+import functools
 import hashlib
 import os
 import tempfile
@@ -20,24 +22,33 @@ def download(model_id: str, options: Mapping[str, Any]) -> str:
 
     hub = _import("modelscope.hub.snapshot_download")
     folder = download_dir(options)
+    fetch = functools.partial(
+        hub.snapshot_download,
+        model_id=model_id,
+        revision=options.get("revision"),
+        cache_dir=folder,
+        ignore_file_pattern=[f"*.{suffix}" for suffix in _WEIGHT_SUFFIXES],
+    )
     with FileLock(_lock_path(model_id, folder), mode=0o666):
-        return str(
-            hub.snapshot_download(
-                model_id=model_id,
-                revision=options.get("revision"),
-                cache_dir=folder,
-                local_files_only=is_offline(options),
-                ignore_file_pattern=[f"*.{suffix}" for suffix in _WEIGHT_SUFFIXES],
-            )
-        )
+        if is_offline(options):
+            return str(fetch(local_files_only=True))
+        try:
+            return str(fetch(local_files_only=False))
+        except Exception:  # modelscope's network errors are of no one kind. An earlier download may stand in.
+            with contextlib.suppress(Exception):
+                return str(fetch(local_files_only=True))
+            raise
 
 
 def list_files(model_id: str, options: Mapping[str, Any]) -> frozenset[str] | None:
-    """A repository's files, weights included; None offline."""
+    """A repository's files, weights included, or None if the service is out of reach."""
     if is_offline(options):
         return None
     api = _import("modelscope.hub.api").HubApi()
-    entries = api.get_model_files(model_id, revision=options.get("revision") or "master")
+    try:
+        entries = api.get_model_files(model_id, revision=options.get("revision") or "master")
+    except Exception:
+        return None
     return frozenset(entry["Path"] for entry in entries)
 
 

@@ -106,6 +106,7 @@ def test_added_tokens_reach_it(folder, monkeypatch):
 def test_other_vocabularies_still_work(pairs, name):
     fast, usual = pairs(name)
     assert fast(TEXTS) == usual(TEXTS)
+    assert name != "t5" or fast(TEXTS).encodings  # still one parallel batch of the tokenizers library
 
 
 def test_a_vocabulary_on_which_it_disagrees_is_refused(subjects, caplog):

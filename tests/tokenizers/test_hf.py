@@ -195,8 +195,8 @@ def test_it_is_still_a_transformers_tokenizer(tmp_path):
 def test_everyday_calls_equal_transformers(subjects, name):
     tokenizer = subjects(name).tokenizer
     library = AutoTokenizer.from_pretrained(subjects(name).source, truncation_side="left")
-    for text, options in itertools.product(
-        (PROSE, "", TEXTS, tuple(TEXTS)),
+    for texts, options in itertools.product(
+        ([PROSE], [""], [TEXTS], [tuple(TEXTS)], [PROSE, "a"], [PROSE, ""], [TEXTS, TEXTS[::-1]]),
         (
             {},
             {"add_special_tokens": False, "max_length": 5},
@@ -206,7 +206,7 @@ def test_everyday_calls_equal_transformers(subjects, name):
             {"padding": "max_length", "truncation": True, "max_length": 9},
         ),
     ):
-        ours, theirs = tokenizer(text, **options), library(text, **options)
+        ours, theirs = tokenizer(*texts, **options), library(*texts, **options)
         np.testing.assert_equal(list(ours.items()), list(theirs.items()))
         assert [(row.offsets, row.word_ids) for row in ours.encodings] == [
             (row.offsets, row.word_ids) for row in theirs.encodings

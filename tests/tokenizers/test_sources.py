@@ -5,6 +5,7 @@ import inspect
 import shutil
 import socket
 from types import SimpleNamespace
+from unittest import mock
 
 import huggingface_hub
 import pytest
@@ -149,6 +150,15 @@ def test_modelscope_offline(modelscope, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     resolve_tokenizer_args("example/model")
     assert [call["local_files_only"] for call in modelscope.calls] == [True, True]
+
+
+def test_modelscope_out_of_reach(modelscope, folder):
+    down = ConnectionError("the network is down")
+    modelscope.on_download = mock.Mock(side_effect=[down, None, down, ValueError("not cached")])
+    assert resolve_tokenizer_args("example/model")[1] == str(folder)
+    assert [call["local_files_only"] for call in modelscope.calls] == [False, True]
+    with pytest.raises(ConnectionError):
+        resolve_tokenizer_args("example/model")
 
 
 def test_modelscope_leaves_local_paths_alone(modelscope, folder):
