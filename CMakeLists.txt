@@ -25,7 +25,9 @@ add_library(pyops SHARED
   csrc/bindings/argument.cpp
   csrc/bindings/attention.cpp
   csrc/bindings/build_info.cpp
+  csrc/bindings/kv_cache.cpp
   csrc/bindings/norm.cpp
+  csrc/bindings/rope_append_kv.cpp
   csrc/bindings/routing.cpp)
 target_include_directories(pyops PRIVATE csrc)
 target_include_directories(pyops SYSTEM PRIVATE "${TORCH_DIR}/include")
@@ -68,12 +70,21 @@ add_library(kernels OBJECT
   csrc/attention/attention.cu
   csrc/attention/decode.cu
   csrc/attention/prefill.cu
+  csrc/attention/rope_append_kv.cu
   csrc/common/counters.cu
   csrc/moe/topk_route.cu
   csrc/norm/rms_norm.cu)
 target_include_directories(kernels PRIVATE csrc)
-target_compile_options(kernels PRIVATE ${architecture_flags} --expt-relaxed-constexpr -Xptxas=--warn-on-spills
-  $<$<BOOL:${PYOPS_STRICT}>:-Xptxas=--warning-as-error>)
+target_compile_options(kernels PRIVATE --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
+get_target_property(portable_sources kernels SOURCES)
+set_source_files_properties(${portable_sources} PROPERTIES COMPILE_OPTIONS "${architecture_flags}")
+
+if(architectures MATCHES "90a")
+  target_sources(kernels PRIVATE csrc/attention/prefill_hopper.cu)
+  set_source_files_properties(csrc/attention/prefill_hopper.cu PROPERTIES
+    COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+  set_source_files_properties(csrc/attention/attention.cu PROPERTIES COMPILE_DEFINITIONS PYOPS_WITH_HOPPER)
+endif()
 
 set_target_properties(pyops PROPERTIES CUDA_RUNTIME_LIBRARY Static)
 target_link_libraries(pyops PRIVATE kernels CUDA::cudart_static)

@@ -6,6 +6,11 @@ function(pyops_parse_architectures requested names flags)
   string(REPLACE "Hopper" "9.0a" requested "${requested}")
   string(REPLACE "Blackwell" "10.0;12.0" requested "${requested}")
   string(REGEX MATCHALL "[^ ,;]+" requested "${requested}")
+  # An H100 runs 9.0 and 9.0a alike, but only the second has its faster kernels.
+  if("9.0+PTX" IN_LIST requested)
+    list(APPEND requested 9.0a)
+  endif()
+  list(TRANSFORM requested REPLACE "^9\\.0$" "9.0a")
   list(REMOVE_DUPLICATES requested)
 
   set(found_names "")

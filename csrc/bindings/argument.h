@@ -21,6 +21,7 @@ using Sizes = std::span<const int64_t>;
 template <typename... Parts>
 [[noreturn, gnu::cold]] void refuse(const Parts&... parts) {
   std::ostringstream message;
+  message << "pyops: ";  // Python knows a refusal by this, where torch has dropped the exception's type
   (message << ... << parts);
   throw std::invalid_argument(message.str());
 }

@@ -1,7 +1,9 @@
 #include "attention/attention.h"
 
+#include <algorithm>
 #include <cmath>
 
+#include "bindings/kv_cache.h"
 #include "bindings/op.h"
 
 namespace pyops {
@@ -14,10 +16,10 @@ namespace {
 
 using OptionalTensor = std::optional<Tensor>;
 
-// A tensor of three dimensions is a single run of tokens.
-HeadTensor head_tensor(const Argument& tensor) {
-  const auto stride = [&](int from_end) { return tensor.strides.rbegin()[from_end] * tensor.element_bytes; };
-  return {static_cast<char*>(tensor.data), tensor.rank() == 4 ? stride(3) : 0, stride(2), stride(1)};
+IntVector last_dimension(const Argument& ints) {
+  const int64_t stride = ints.sizes.back() > 1 ? ints.strides.back() : 0;
+  if (stride > kMaxLength) refuse(ints.name, " must have a last stride of at most ", kMaxLength, ", got ", stride);
+  return {static_cast<const char*>(ints.data), static_cast<uint32_t>(stride * ints.element_bytes)};
 }
 
 IntVector int_vector(const std::optional<Argument>& vector, const Argument& q, int64_t size, const char* meaning) {
@@ -25,43 +27,33 @@ IntVector int_vector(const std::optional<Argument>& vector, const Argument& q, i
   vector->expect_device_of(q);
   vector->expect_dtype({ScalarType::Int});
   vector->expect_shape({size}, meaning);
-  return {static_cast<const int32_t*>(vector->data), vector->strides[0]};
-}
-
-int bounded(int64_t count, const char* what) {
-  if (count > kMaxLength) refuse(what, " must be at most ", kMaxLength, ", got ", count);
-  return static_cast<int>(count);
+  return last_dimension(*vector);
 }
 
 int clamp_length(int64_t length) { return static_cast<int>(std::min<int64_t>(length, kMaxLength)); }
 
-// Checks and describes what dense and paged attention share. The ranks of q and k are already checked.
-AttentionParams describe_heads(const Argument& q, const Argument& k, const Argument& v,
-                               const std::optional<Argument>& sinks, std::optional<int64_t> window,
-                               std::optional<double> scale, const Argument& out, const std::optional<Argument>& lse) {
-  const int64_t head_dim = q.sizes.back(), num_q_heads = q.sizes.rbegin()[1], num_kv_heads = k.sizes[2];
-
-  if (q.device_type == aoti_torch_device_type_cuda()) q.expect_dtype({ScalarType::BFloat16, ScalarType::Half});
-  q.expect_float();
-  if (head_dim != 64 && head_dim != 128) refuse("q must have a head dim of 64 or 128, got shape ", describe(q.sizes));
-  k.expect_device_of(q);
-  k.expect_dtype({q.scalar_type});
-  k.expect_shape({k.sizes[0], k.sizes[1], num_kv_heads, head_dim}, "the head dim of q");
-  if (num_kv_heads == 0 || num_q_heads == 0 || num_q_heads % num_kv_heads != 0) {
-    refuse("q must have a whole number of heads per head of ", k.name, ", got ", num_q_heads, " and ", num_kv_heads);
+// Checks and describes what every layout of the keys shares.
+AttentionParams describe_attention(const Argument& q, const KvCache& cache, int64_t batch,
+                                   const OptionalTensor& sinks_tensor, std::optional<int64_t> window,
+                                   std::optional<double> scale, const Tensor& out_tensor,
+                                   const OptionalTensor& lse_tensor) {
+  const int64_t num_q_heads = q.sizes.rbegin()[1];
+  if (num_q_heads == 0 || num_q_heads % cache.num_heads != 0) {
+    refuse("q must have a whole number of heads per KV head, got ", num_q_heads, " on ", cache.num_heads);
   }
-  v.expect_like(k);
+  const Argument out("out", out_tensor);
   out.expect_like(q);
-  for (const Argument* tensor : {&q, &k, &v, &out}) tensor->expect_vector_rows();
+  out.expect_vector_rows();
   out.expect_writable();
   out.expect_same_as_or_apart_from(q);
-  out.expect_apart_from(k);
-  out.expect_apart_from(v);
+  if (out.numel > 0 && (out.data == cache.k.data || out.data == cache.v.data)) {
+    refuse("out must not share memory with the keys or values");
+  }
   if (window && *window < 1) refuse("window must be at least 1, or None, got ", *window);
   if (scale && !std::isfinite(static_cast<float>(*scale))) refuse("scale must be finite, got ", *scale);
 
   AttentionParams params{};
-  if (sinks) {
+  if (const auto sinks = optional_argument("sinks", sinks_tensor)) {
     sinks->expect_device_of(q);
     sinks->expect_float();
     sinks->expect_shape({num_q_heads}, "one per query head");
@@ -69,7 +61,7 @@ AttentionParams describe_heads(const Argument& q, const Argument& k, const Argum
     params.sinks_stride = sinks->strides[0];
     params.sinks_dtype = sinks->dtype();
   }
-  if (lse) {
+  if (const auto lse = optional_argument("lse", lse_tensor)) {
     lse->expect_device_of(q);
     lse->expect_dtype({ScalarType::Float});
     lse->expect_shape(q.sizes.first(q.rank() - 1), "q without its last dimension");
@@ -77,17 +69,33 @@ AttentionParams describe_heads(const Argument& q, const Argument& k, const Argum
     params.lse = static_cast<float*>(lse->data);
   }
   params.q = head_tensor(q);
-  params.k = head_tensor(k);
-  params.v = head_tensor(v);
   params.out = head_tensor(out);
-  params.num_tokens = bounded(q.numel / head_dim, "the tokens of q times its heads") / num_q_heads;
+  params.num_tokens = bounded(q.numel / cache.head_dim, "the tokens of q times its heads") / num_q_heads;
+  params.batch = bounded(batch * cache.num_heads, "the batch times the KV heads") / cache.num_heads;
+  params.cache = cache;
   params.dtype = q.dtype();
-  params.head_dim = static_cast<int>(head_dim);
-  params.num_kv_heads = static_cast<int>(num_kv_heads);
-  params.group_size = Divisor(clamp_length(num_q_heads / num_kv_heads));
+  params.group_size = Divisor(clamp_length(num_q_heads / cache.num_heads));
   params.window = clamp_length(window.value_or(kMaxLength));
-  params.scale = static_cast<float>(scale ? *scale : 1 / std::sqrt(head_dim));
+  params.scale = static_cast<float>(scale ? *scale : 1 / std::sqrt(cache.head_dim));
   return params;
+}
+
+// Divides a run of tokens among the sequences: by q_offsets, or one each.
+void describe_packed_queries(AttentionParams& params, const Argument& q, const OptionalTensor& q_offsets,
+                             std::optional<int64_t> max_q_len) {
+  if (max_q_len && *max_q_len < 0) refuse("max_q_len must not be negative, got ", *max_q_len);
+  if (q_offsets) {
+    params.q_offsets = int_vector(Argument("q_offsets", *q_offsets), q, params.batch + 1, "the batch + 1");
+    params.max_q_len = std::max<int64_t>(1, std::min<int64_t>(max_q_len.value_or(kMaxLength), params.num_tokens));
+    return;
+  }
+  if (params.num_tokens != params.batch) {
+    refuse("q must have one token per row of page_table when q_offsets is None: expected ", params.batch, ", got ",
+           params.num_tokens);
+  }
+  params.q_len = params.max_q_len = 1;
+  params.q.outer_stride = params.q.token_stride;
+  params.out.outer_stride = params.out.token_stride;
 }
 
 AttentionParams sink_attention(const Tensor& q_tensor, const Tensor& k_tensor, const Tensor& v,
@@ -100,9 +108,8 @@ AttentionParams sink_attention(const Tensor& q_tensor, const Tensor& k_tensor, c
   const int64_t batch = q.sizes[0];
   k.expect_shape({batch, k.sizes[1], k.sizes[2], k.sizes[3]}, "the batch of q");
 
-  AttentionParams params = describe_heads(q, k, {"v", v}, optional_argument("sinks", sinks), window, scale,
-                                          {"out", out}, optional_argument("lse", lse));
-  params.batch = bounded(batch, "the batch of q");
+  const KvCache cache = describe_keys(q, k, {"v", v}, false);
+  AttentionParams params = describe_attention(q, cache, batch, sinks, window, scale, out, lse);
   params.q_len = params.max_q_len = clamp_length(q.sizes[1]);
   params.kv_capacity = bounded(k.sizes[1], "the length of k");
   params.kv_starts = int_vector(optional_argument("kv_starts", kv_starts), q, batch, "one per sequence");
@@ -110,52 +117,66 @@ AttentionParams sink_attention(const Tensor& q_tensor, const Tensor& k_tensor, c
   return params;
 }
 
+// Keys packed like the queries: every sequence has the same one page, and its own range in it.
+AttentionParams packed_sink_attention(const Tensor& q_tensor, const Tensor& k_tensor, const Tensor& v,
+                                      const Tensor& kv_starts, const Tensor& kv_ends_tensor,
+                                      const OptionalTensor& sinks, const Tensor& q_offsets,
+                                      std::optional<int64_t> max_q_len, std::optional<int64_t> window,
+                                      std::optional<double> scale, const OptionalTensor& k_scales,
+                                      const OptionalTensor& v_scales, const Tensor& out, const OptionalTensor& lse) {
+  const Argument q("q", q_tensor), k("k", k_tensor), kv_ends("kv_ends", kv_ends_tensor);
+  q.expect_rank(3, "[tokens, q_heads, dim]");
+  k.expect_rank(3, "[keys, kv_heads, dim]");
+  kv_ends.expect_rank(1, "[batch]");
+  const int64_t batch = kv_ends.sizes[0];
+
+  KvCache cache = describe_keys(q, k, {"v", v}, true);
+  describe_scales(cache, q, {k_scales}, {v_scales});
+  AttentionParams params = describe_attention(q, cache, batch, sinks, window, scale, out, lse);
+  describe_packed_queries(params, q, q_offsets, max_q_len);
+  params.kv_capacity = bounded(k.sizes[0], "the length of k");
+  params.kv_starts = int_vector(Argument("kv_starts", kv_starts), q, batch, "one per sequence");
+  params.kv_ends = int_vector(kv_ends, q, batch, "one per sequence");
+  return params;
+}
+
 AttentionParams paged_sink_attention(const Tensor& q_tensor, const Tensor& k_cache, const Tensor& v_cache,
                                      const Tensor& page_table, const Tensor& kv_lens, const OptionalTensor& sinks,
                                      const OptionalTensor& q_offsets, std::optional<int64_t> max_q_len,
-                                     std::optional<int64_t> window, std::optional<double> scale, const Tensor& out,
-                                     const OptionalTensor& lse) {
-  const Argument q("q", q_tensor), k("k_cache", k_cache), table("page_table", page_table);
+                                     std::optional<int64_t> window, std::optional<double> scale,
+                                     const OptionalTensor& k_scales, std::optional<double> k_scale,
+                                     const OptionalTensor& v_scales, std::optional<double> v_scale,
+                                     bool batch_invariant, const Tensor& out, const OptionalTensor& lse) {
+  const Argument q("q", q_tensor), table("page_table", page_table);
   q.expect_rank(3, "[tokens, q_heads, dim]");
-  k.expect_rank(4, "[pages, page_size, kv_heads, dim]");
-  const int64_t num_pages = k.sizes[0], page_size = k.sizes[1];
-  if (page_size == 0) refuse("k_cache must have a page size of at least 1, got shape ", describe(k.sizes));
+  const KvCache cache = describe_cache(q, k_cache, v_cache, {k_scales, k_scale}, {v_scales, v_scale});
   table.expect_device_of(q);
   table.expect_dtype({ScalarType::Int});
   table.expect_rank(2, "[batch, max_pages]");
   const int64_t batch = table.sizes[0];
-  if (max_q_len && *max_q_len < 0) refuse("max_q_len must not be negative, got ", *max_q_len);
 
-  AttentionParams params = describe_heads(q, k, {"v_cache", v_cache}, optional_argument("sinks", sinks), window, scale,
-                                          {"out", out}, optional_argument("lse", lse));
-  params.batch = bounded(batch, "the batch of page_table");
+  AttentionParams params = describe_attention(q, cache, batch, sinks, window, scale, out, lse);
   params.kv_ends = int_vector(Argument("kv_lens", kv_lens), q, batch, "one per row of page_table");
-  params.q_offsets = int_vector(optional_argument("q_offsets", q_offsets), q, batch + 1, "the rows of page_table + 1");
-  if (q_offsets) {
-    params.max_q_len = std::min(clamp_length(max_q_len.value_or(kMaxLength)), params.num_tokens);
-  } else {
-    if (params.num_tokens != batch) {
-      refuse("q must have one token per row of page_table when q_offsets is None: expected ", batch, ", got ",
-             params.num_tokens);
-    }
-    params.q_len = params.max_q_len = 1;
-    params.q.outer_stride = params.q.token_stride;
-    params.out.outer_stride = params.out.token_stride;
-  }
-  params.page_table = {static_cast<const int32_t*>(table.data), table.strides[1]};
-  params.page_table_row_stride = table.strides[0];
-  params.num_pages = static_cast<int>(std::min<int64_t>(num_pages, INT32_MAX));
-  params.page_size = Divisor(bounded(page_size, "the page size of k_cache"));
-  params.kv_capacity = num_pages == 0 ? 0 : clamp_length(clamp_length(table.sizes[1]) * page_size);
+  describe_packed_queries(params, q, q_offsets, max_q_len);
+  params.page_table = last_dimension(table);
+  params.page_table_row_bytes = table.strides[0] * table.element_bytes;
+  params.kv_capacity =
+      cache.num_pages == 0 ? 0 : clamp_length(int64_t{clamp_length(table.sizes[1])} * cache.page_size.value);
+  params.batch_invariant = batch_invariant;
   return params;
 }
 
 PYOPS_DEFINE_OP(sink_attention,
                 "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? kv_starts, Tensor? kv_ends, int? window, "
                 "float? scale, Tensor(a!) out, Tensor(b!)? lse")
+PYOPS_DEFINE_OP(packed_sink_attention,
+                "Tensor q, Tensor k, Tensor v, Tensor kv_starts, Tensor kv_ends, Tensor? sinks, Tensor q_offsets, "
+                "SymInt? max_q_len, int? window, float? scale, Tensor? k_scales, Tensor? v_scales, Tensor(a!) out, "
+                "Tensor(b!)? lse")
 PYOPS_DEFINE_OP(paged_sink_attention,
                 "Tensor q, Tensor k_cache, Tensor v_cache, Tensor page_table, Tensor kv_lens, Tensor? sinks, "
-                "Tensor? q_offsets, SymInt? max_q_len, int? window, float? scale, Tensor(a!) out, Tensor(b!)? lse")
+                "Tensor? q_offsets, SymInt? max_q_len, int? window, float? scale, Tensor? k_scales, float? k_scale, "
+                "Tensor? v_scales, float? v_scale, bool batch_invariant, Tensor(a!) out, Tensor(b!)? lse")
 
 }  // namespace
 }  // namespace pyops

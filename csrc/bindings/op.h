@@ -36,7 +36,7 @@ class CudaCall final : public ScratchAllocator {
     AtenTensorHandle handle;
     if (aoti_torch_empty_strided(1, &size, &stride, aoti_torch_dtype_uint8(), aoti_torch_device_type_cuda(), device_,
                                  &handle) != AOTI_TORCH_SUCCESS) {
-      throw std::runtime_error("pyops: out of memory for " + std::to_string(bytes) + " bytes of scratch");
+      throw std::runtime_error("pyops is out of memory for " + std::to_string(bytes) + " bytes of scratch");
     }
     return scratch_.emplace_back(handle).data_ptr();
   }
@@ -68,7 +68,7 @@ struct Op<describe> {
           "pyops was not compiled for this GPU (see `pyops info`). It needs compute capability 8.0 or later; "
           "reinstall it with TORCH_CUDA_ARCH_LIST set to this GPU's.");
     }
-    throw std::runtime_error(std::string("pyops: a kernel launch failed: ") + cudaGetErrorString(status));
+    throw std::runtime_error(std::string("pyops could not launch a kernel: ") + cudaGetErrorString(status));
 #else
     throw std::runtime_error(
         "pyops was built without its CUDA kernels. Put nvcc on PATH or set CUDA_HOME, then rebuild it from its source "

@@ -44,7 +44,8 @@ def rope_append_kv(
         k: `[tokens, kv_heads, dim]`. `q`, `k` and `v` may be slices of one fused projection.
         v: like `k`.
         positions: int32 or int64 `[tokens]`: rows of `cos_sin`.
-        cos_sin: fp32 `[positions, dim]`: `dim / 2` cosines, then as many sines.
+        cos_sin: fp32 `[positions, dim]`: `dim / 2` cosines, then as many sines. Rows are
+            aligned like those of `q`.
         k_cache: `[pages, page_size, kv_heads, dim]`, in the dtype of `q` or `float8_e4m3fn`.
         v_cache: like `k_cache`.
         slots: int32 or int64 `[tokens]`, each `page * page_size + offset`. Those in range must differ.
@@ -53,6 +54,5 @@ def rope_append_kv(
         v_scale: likewise, for values.
     """
     if torch.is_grad_enabled():
-        forbid_backward((q,), ())
-        forbid_backward((k_cache, v_cache), (k, v, cos_sin))
+        forbid_backward((q,), (k, v, cos_sin))  # whatever reads the caches reads q too
     _rope_append_kv(q, k, v, positions, cos_sin, k_cache, v_cache, slots, *split_scales(k_scale, v_scale))

@@ -100,13 +100,21 @@ def test_norms_in_place(device):
 
 def _layer(x, residual, weight, dense, paged, rope):
     """Every op, with ordinary torch ops before and after, none of which rounds."""
-    normed = pyops.add_rms_norm(-x, residual, weight, 1e-5)
+    normed = pyops.add_rms_norm(x * 2, residual, weight, 1e-5)
     routing = pyops.topk_route(pyops.rms_norm(normed, weight, 1e-5)[:, :32], 4)
     dense_out, lse = pyops.sink_attention(**dense, return_lse=True)
-    qkv = (-normed).view(len(x), -1, 64)
+    qkv = (normed * 2).view(len(x), -1, 64)
     pyops.rope_append_kv(*qkv.split([2, 1, 1], dim=1), **rope)
-    results = -normed, residual, routing.weights, routing.ids + 1, -dense_out, lse, pyops.paged_sink_attention(**paged)
-    return *results, -qkv, rope["k_cache"], rope["v_cache"]
+    results = (
+        normed * 2,
+        residual,
+        routing.weights,
+        routing.ids + 1,
+        dense_out * 2,
+        lse,
+        pyops.paged_sink_attention(**paged),
+    )
+    return *results, qkv * 2, rope["k_cache"], rope["v_cache"]
 
 
 def _layer_inputs(device, n):

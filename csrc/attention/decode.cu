@@ -1,0 +1,254 @@
+// Decode attention: few rows, and keys from a handful to a whole context. One launch, whatever the lengths.
+//
+// A column is one tile of rows of one KV head, in every sequence. A block works in one column.
+//
+// Where no sequence can be long, a block takes a whole sequence. Otherwise the grid is one wave of workers. Each lays
+// the batch's keys end to end and takes an equal share, so one long sequence among short ones costs only its keys, and
+// the host needs to know no lengths. Only a worker's first and last sequences can be shared with others, so scratch
+// memory depends on the GPU and not on the cache.
+
+#include "attention/decode_block.cuh"
+#include "attention/kernels.cuh"
+#include "common/counters.h"
+
+namespace pyops {
+namespace {
+
+constexpr int kMaxShortKeys = 512;
+constexpr int kUnitKeys = 128;     // the grain in which workers share keys
+constexpr int kMinShareUnits = 2;  // below this, merging costs more than sharing saves
+
+struct Schedule {
+  Divisor num_columns;
+  Divisor num_kv_heads;
+  Divisor num_workers;  // in a column
+  int max_q_len;
+  int ring_bytes;
+  void* partials;      // [columns][2 * workers][rows] of PartialRow
+  uint32_t* counters;  // [columns][workers]
+};
+
+template <typename Shape>
+struct Worker {
+  const AttentionParams& p;
+  const Schedule& schedule;
+  const int index = schedule.num_columns.quotient(blockIdx.x);
+  const int column = schedule.num_columns.remainder(blockIdx.x);
+  const int kv_head = schedule.num_kv_heads.remainder(column);
+  const int first_row = schedule.num_kv_heads.quotient(column) * Shape::kRows;
+
+  PYOPS_DEVICE bool serves_whole_call() const { return schedule.max_q_len == p.max_q_len; }
+
+  PYOPS_DEVICE Tile tile_of(const Sequence& sequence) const {
+    Tile tile(p, sequence, kv_head, first_row, Shape::kRows);
+    if (sequence.q_len > schedule.max_q_len) tile.num_rows = 0;
+    return tile;
+  }
+
+  // A sequence with more queries than the caller promised gets NaN, not whatever the output held.
+  PYOPS_DEVICE void poison_if_too_long(const Sequence& sequence) const {
+    if (sequence.q_len <= p.max_q_len || !serves_whole_call() || column != 0) return;
+    fill_tokens<Shape::kHeadDim>(p, sequence.q_begin, sequence.q_begin + sequence.q_len, ~0u, NAN, threadIdx.x,
+                                 Shape::kThreads);
+  }
+
+  PYOPS_DEVICE void clear(const Padding& padding) const {
+    if (serves_whole_call()) padding.clear<Shape::kHeadDim>(p, Shape::kThreads);
+  }
+
+  // Where sequence `index` has its queries if all before it have as many as they may.
+  PYOPS_DEVICE void prefetch_queries() const {
+    constexpr int kPerRow = Shape::kHeadDim / 32;
+    const int row = first_row + threadIdx.x / kPerRow, token = p.group_size.quotient(row);
+    const int64_t packed_token = token + (p.q_offsets ? int64_t{index} * p.max_q_len : 0);
+    if (row >= first_row + Shape::kRows || token >= p.max_q_len || packed_token >= p.num_tokens) return;
+    const int head = kv_head * p.group_size.value + p.group_size.remainder(row);
+    prefetch_l2(p.q.at(index, packed_token, head) + threadIdx.x % kPerRow * 64);
+  }
+
+  // A sequence as one lane sees it, while its warp looks through the batch.
+  struct Candidate {
+    Tile tile;
+    int units;  // at least one for a tile with no keys, which has zeros to write, or for one too long, which has NaN
+  };
+
+  PYOPS_DEVICE Candidate candidate(int number) const {
+    const Sequence sequence(p, min(number, p.batch - 1));
+    const Tile tile = tile_of(sequence);
+    const int key_units = max(1, ceil_div<unsigned>(tile.key_end - tile.key_begin, kUnitKeys));
+    return {tile, number >= p.batch ? 0 : tile.num_rows > 0 ? key_units : sequence.q_len > p.max_q_len};
+  }
+
+  // For the sequence that has the units first..last, when each worker has `share`. Its parts lie from slot
+  // 2 * first_worker on, short of the next split sequence's, which starts at this one's last worker or later.
+  PYOPS_DEVICE Split split_of(unsigned first, unsigned last, unsigned share) const {
+    const int first_worker = first / share, last_worker = last / share;
+    const int slot = column * schedule.num_workers.value + first_worker;
+    return {.part = index - first_worker,
+            .num_parts = last_worker - first_worker + 1,
+            .parts = static_cast<PartialRow<Shape::kHeadDim>*>(schedule.partials) + slot * 2 * Shape::kRows,
+            .counter = schedule.counters + slot};
+  }
+};
+
+template <typename T, typename Shape>
+__global__ void __launch_bounds__(Shape::kThreads, 1)
+    short_decode_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ Schedule schedule) {
+  const Worker<Shape> worker{p, schedule};
+  warm_up(p, p.q.data);
+  worker.prefetch_queries();
+  SequenceSource source(p, worker.index);
+  for (const char** address : {&source.q_begin, &source.q_end, &source.kv_end}) *address = settled(*address);
+  wait_for_earlier_kernels();
+
+  const Padding padding(p);
+  const Sequence sequence(p, source);
+  const Tile tile = worker.tile_of(sequence);
+  if (tile.num_rows > 0) {
+    decode_tile<T, Shape, 1>(p, tile, tile.key_begin, tile.key_end, schedule.ring_bytes, [] { return Split{}; });
+  } else {
+    worker.poison_if_too_long(sequence);
+  }
+  worker.clear(padding);
+}
+
+// An SM has room for twice kBlocksPerSm, so that the next launch's blocks can wait beside these, evenly spread.
+template <typename T, typename Shape, int kBlocksPerSm>
+__global__ void __launch_bounds__(Shape::kThreads, 2 * kBlocksPerSm)
+    long_decode_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ Schedule schedule) {
+  constexpr int kMergeLoads = Shape::kThreads * kBlocksPerSm > 128 ? 8 : 17;
+  static_assert(kUnitKeys % Shape::kStepKeys == 0);
+  const Worker<Shape> worker{p, schedule};
+  const int lane = threadIdx.x % 32;
+  warm_up(p, p.q.data);
+  warm_up(schedule, p.q.data);
+  wait_for_earlier_kernels();
+
+  // Every warp works out the same schedule, 32 sequences at a time, which spares a barrier.
+  const Padding padding(p);
+  auto own = worker.candidate(lane);
+  int total = own.units;
+#pragma unroll 2
+  for (int next = 32; next < p.batch; next += 32) total += worker.candidate(next + lane).units;
+  worker.clear(padding);
+  total = __reduce_add_sync(kAllLanes, total);
+  const int share = max(kMinShareUnits, schedule.num_workers.quotient(total + schedule.num_workers.value - 1));
+  const int begin = worker.index * share, end = min(begin + share, total);
+  if (begin >= end) return;
+
+  // The lanes hold the sequences from `next`, and `passed` counts the units before those.
+  for (int next = 0, passed = 0;; own = worker.candidate(next + lane)) {
+    const int own_end = lanes_running_sum(own.units);
+    const unsigned in_share = __ballot_sync(kAllLanes, own.units > 0 && passed + own_end > begin);
+    const int chosen = in_share ? __ffs(in_share) - 1 : 31;
+    const auto from_chosen = [&](int value) { return __shfl_sync(kAllLanes, value, chosen); };
+    passed += from_chosen(own_end);
+    next += chosen + 1;
+    if (!in_share) continue;
+
+    const int first_unit = passed - from_chosen(own.units);
+    Tile tile = own.tile;
+    tile.sequence = next - 1;
+    for (int* field : {&tile.q_begin, &tile.first_position, &tile.num_rows, &tile.key_begin, &tile.key_end})
+      *field = from_chosen(*field);
+    const auto key_at = [&](int unit) { return min(tile.key_begin + (unit - first_unit) * kUnitKeys, tile.key_end); };
+    if (tile.num_rows > 0) {
+      decode_tile<T, Shape, kMergeLoads>(p, tile, key_at(max(begin, first_unit)), key_at(min(end, passed)),
+                                         schedule.ring_bytes,
+                                         [&] { return worker.split_of(first_unit, passed - 1, share); });
+    } else {
+      worker.poison_if_too_long(Sequence(p, tile.sequence));
+    }
+    if (passed >= end) return;
+    __syncthreads();  // shared memory is free again
+  }
+}
+
+struct Launch {
+  const AttentionParams& p;
+  int max_q_len;
+  int num_columns;
+  ScratchAllocator& scratch;
+  Queue queue;
+
+  template <typename Shape>
+  static constexpr int ring_bytes(int num_stages) {
+    constexpr int kPartialBytes = Shape::kRows * sizeof(PartialRow<Shape::kHeadDim>);
+    return std::max(num_stages * Shape::kStepBytes, ceil_div(kPartialBytes, kPanelRowBytes) * kPanelRowBytes);
+  }
+
+  template <auto kKernel, typename Shape>
+  Status run(int num_workers) const {
+    constexpr int kMaxSharedBytes = Shape::kRings * ring_bytes<Shape>(Shape::kStages);
+    static_assert(kMaxSharedBytes + Shape::kRows * sizeof(RowTarget) <= kPortableSharedBytes);
+    if (int64_t{num_workers} * num_columns > INT32_MAX) return cudaErrorInvalidConfiguration;
+    const unsigned num_blocks = num_workers * num_columns;
+    const int max_steps = ceil_div(max_visible_keys(p, max_q_len), Shape::kRings * Shape::kStepKeys);
+    Schedule schedule{.num_columns = Divisor(num_columns),
+                      .num_kv_heads = Divisor(p.cache.num_heads),
+                      .num_workers = Divisor(num_workers),
+                      .max_q_len = max_q_len,
+                      .ring_bytes = ring_bytes<Shape>(std::min(Shape::kStages, max_steps))};
+    if (Shape::kLong) {
+      schedule.partials = scratch.allocate(num_blocks * 2 * Shape::kRows * sizeof(PartialRow<Shape::kHeadDim>));
+      PYOPS_TRY(find_counters(queue, &schedule.counters));
+    }
+    return launch_kernel<kKernel, kMaxSharedBytes>({num_blocks, Shape::kThreads, Shape::kRings * schedule.ring_bytes},
+                                                   queue, p, schedule);
+  }
+
+  template <typename T, typename Shape>
+  Status run_short() const {
+    return run<short_decode_kernel<T, Shape>, Shape>(p.batch);
+  }
+
+  template <typename T, typename Shape, int kBlocksPerSm>
+  Status run_long(int num_sms) const {
+    // Memory is the limit, so a few workers fewer cost nothing, and can spare sequences of one length their splits.
+    const int most = std::min(num_sms * kBlocksPerSm, kNumCounters) / num_columns;
+    int even = most;
+    while (p.batch % even != 0 && even % p.batch != 0) --even;
+    return run<long_decode_kernel<T, Shape, kBlocksPerSm>, Shape>(even * 8 >= most * 7 ? even : most);
+  }
+};
+
+// About 64 KB of rings on an SM keep memory busy; more only lengthens its queues.
+template <typename T, int kHeadDim, bool kFp8, int kRows>
+Status launch(const AttentionParams& p, int max_q_len, ScratchAllocator& scratch, Queue queue) {
+  const int num_columns = ceil_div(max_q_len * p.group_size.value, kRows) * p.cache.num_heads;
+  const Launch launch{p, max_q_len, num_columns, scratch, queue};
+  const int num_sms = std::min(device_attribute<cudaDevAttrMultiProcessorCount>(queue.device), kNumCounters);
+  const int max_keys = max_visible_keys(p, max_q_len);
+  const bool units_fit = int64_t{p.batch} * (max_keys / kUnitKeys + 1) <= kMaxLength;
+  const bool is_long = max_keys > kMaxShortKeys && num_columns <= num_sms && units_fit;
+
+  if constexpr (kRows == 32) {
+    // One step holds what the rows see through a window of 128.
+    if (!is_long) return launch.run_short<T, DecodeShape<kHeadDim, kFp8, 32, false, 4, 144, 1>>();
+    return launch.run_long<T, DecodeShape<kHeadDim, kFp8, 32, true, 4, 64, kFp8 ? 4 : 2>, 128 / kHeadDim>(num_sms);
+  } else {
+    constexpr int kStepKeys = 2048 / kHeadDim;
+    if (!is_long) return launch.run_short<T, DecodeShape<kHeadDim, kFp8, 8, false, 4, kStepKeys, 2>>();
+    if constexpr (kFp8) {  // twice the warps, to widen twice the values
+      return launch.run_long<T, DecodeShape<kHeadDim, true, 8, true, 8, kStepKeys, 2>, 1>(num_sms);
+    } else if (int64_t{p.batch} * num_columns > num_sms) {  // a second block loads while the first changes sequence
+      return launch.run_long<T, DecodeShape<kHeadDim, false, 8, true, 4, kStepKeys, 1>, 2>(num_sms);
+    } else {  // fewer blocks leave fewer parts to merge
+      return launch.run_long<T, DecodeShape<kHeadDim, false, 8, true, 4, kStepKeys, 2>, 1>(num_sms);
+    }
+  }
+}
+
+}  // namespace
+
+Status launch_decode(const AttentionParams& params, int max_q_len, ScratchAllocator& scratch, Queue queue) {
+  return visit_head_type(params.dtype, params.cache.head_dim, [&]<typename T>(T, auto head_dim) {
+    return visit_bool(params.cache.is_fp8, [&](auto is_fp8) {
+      return max_q_len * params.group_size.value <= 8
+                 ? launch<T, head_dim, is_fp8, 8>(params, max_q_len, scratch, queue)
+                 : launch<T, head_dim, is_fp8, 32>(params, max_q_len, scratch, queue);
+    });
+  });
+}
+
+}  // namespace pyops

@@ -1,0 +1,166 @@
+// Prefill attention for sm_80 and later: out = softmax(scale * Q K^T, sink) V, causal, within a window.
+//
+// A block owns one tile, and each of its four warps 32 rows of it (16 at head dim 128). The block walks the tile's keys
+// a step at a time through a ring in shared memory, with one barrier a step. It starts at the first key that the tile
+// can see, so a window's cost does not depend on the context.
+
+#include "attention/kernels.cuh"
+#include "attention/prefill_rows.cuh"
+
+namespace pyops {
+namespace {
+
+constexpr int kThreads = 128;
+
+constexpr int kKeys = 48;  // in a step. Three steps cover what a tile sees through a window of 128.
+constexpr int kStages = 3;
+
+template <int kHeadDim>
+struct Shape {
+  static constexpr int kSlabs = 128 / kHeadDim;  // of 16 rows, in a warp
+  static constexpr int kWarpRows = 16 * kSlabs;
+  static constexpr int kRows = kWarpRows * kThreads / 32;
+  using Loader = KeyLoader<kHeadDim, kKeys, kThreads>;
+  static constexpr int kStageBytes = 2 * Loader::kTileBytes;
+  static constexpr int kWarpQBytes = kWarpRows * kHeadDim * 2;
+  static constexpr int kSharedBytes = kStages * kStageBytes + kThreads / 32 * kWarpQBytes;
+  static_assert(kSharedBytes + sizeof(RowTable<kRows>) <= kPortableSharedBytes);
+};
+
+template <typename T, int kHeadDim, bool kFp8, typename S = Shape<kHeadDim>>
+__global__ void __launch_bounds__(kThreads, 2)
+    prefill_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ TileOrder<S::kRows> order) {
+  using Loader = typename S::Loader;
+  using Rows = PrefillRows<T, kHeadDim, S::kWarpRows * kPanelRowBytes>;
+  extern __shared__ __align__(128) char shared[];
+  const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  const int first_row = warp * S::kWarpRows;
+  const uint32_t ring = shared_address(shared);
+  const uint32_t staging = ring + kStages * S::kStageBytes + warp * S::kWarpQBytes;
+  constexpr int kSlabBytes = 16 * kPanelRowBytes;
+
+  warm_up(p, p.q.data);
+  wait_for_earlier_kernels();
+  const Padding padding(p);
+  const Tile tile = blockIdx.x < order.count ? order(p, blockIdx.x) : Tile{};
+  padding.clear<kHeadDim>(p, kThreads);
+  if (tile.num_rows == 0) return;
+
+  // Steps at fixed positions make a row's sums independent of which rows share its tile.
+  const int first_key = p.batch_invariant ? tile.key_begin / kKeys * kKeys : tile.key_begin;
+  const int num_steps = tile.key_end > tile.key_begin ? ceil_div(tile.key_end - first_key, kKeys) : 0;
+  const auto look_up = [&](Loader& loader, int step) {
+    if (step < num_steps) loader.look_up(p, tile, first_key + step * kKeys);
+  };
+  const auto load = [&](const Loader& loader, int step, int stage) {
+    const uint32_t destination = ring + stage * S::kStageBytes;
+    if (step < num_steps) kFp8 ? loader.load_fp8_spread(p, tile, destination) : loader.load(p, tile, destination);
+    commit_copies();
+  };
+
+  // Fill all but one stage of the ring. Q comes first, and needs no page id.
+  Loader loaders[kStages];
+#pragma unroll
+  for (int step = 0; step < kStages; ++step) look_up(loaders[step], step);
+  load_queries<kHeadDim, S::kWarpRows, 32>(p, tile, first_row, staging);
+  commit_copies();
+#pragma unroll
+  for (int step = 0; step < kStages - 1; ++step) load(loaders[step], step, step);
+  Loader& loader = loaders[kStages - 1];
+
+  __shared__ RowTable<S::kRows> table;
+  if (lane < S::kWarpRows) table.describe(p, tile, first_row + lane);
+  const TilePlan plan(p, tile);
+  Rows rows[S::kSlabs];
+  wait_for_copies<kStages - 1>();
+  __syncwarp();
+#pragma unroll
+  for (int slab = 0; slab < S::kSlabs; ++slab) rows[slab].load_q(staging + slab * kSlabBytes, plan.negate_q);
+
+  int stage = 0;
+#pragma unroll 1
+  for (int step = 0; step < num_steps; ++step) {
+    const uint32_t keys = ring + stage * S::kStageBytes;
+    wait_for_copies<kStages - 2>();
+    if constexpr (kFp8) Loader::template widen<T>(keys);
+    __syncthreads();  // this step has landed, and every warp has left the last one's stage
+    load(loader, step + kStages - 1, stage == 0 ? kStages - 1 : stage - 1);
+    look_up(loader, step + kStages);
+    stage = stage == kStages - 1 ? 0 : stage + 1;
+    if (first_row >= tile.num_rows) continue;
+
+    // scores = Q K^T. One ldmatrix brings 16 keys by 16 columns.
+    const uint32_t fragment = chunk_address(keys, lane % 16, lane / 16);
+    const auto fragment_address = [&](int group, int columns) {
+      return skip_chunks(fragment, columns % 4 * 2) + columns / 4 * Loader::kPanelBytes + group * kSlabBytes;
+    };
+    float scores[S::kSlabs][kKeys / 8][4] = {};
+#pragma unroll
+    for (int columns = 0; columns < kHeadDim / 16; ++columns) {
+#pragma unroll
+      for (int group = 0; group < kKeys / 16; ++group) {
+        uint32_t k[4];
+        load_matrices(k, fragment_address(group, columns));
+#pragma unroll
+        for (int slab = 0; slab < S::kSlabs; ++slab) {
+          mma<T>(scores[slab][group * 2], rows[slab].q[columns], k[0], k[2]);
+          mma<T>(scores[slab][group * 2 + 1], rows[slab].q[columns], k[1], k[3]);
+        }
+      }
+    }
+
+    if (const int key = first_key + step * kKeys; plan.needs_mask(key, kKeys)) {
+#pragma unroll
+      for (int slab = 0; slab < S::kSlabs; ++slab)
+        Rows::mask(scores[slab], table.positions + first_row + slab * 16, key, p.window);
+    }
+#pragma unroll
+    for (int slab = 0; slab < S::kSlabs; ++slab) rows[slab].raise_peaks(scores[slab], plan.scale, step == 0);
+
+    // out += 2^scores V. A group's exponentials overlap the products of the group before.
+#pragma unroll
+    for (int group = 0; group < kKeys / 16; ++group) {
+      uint32_t terms[S::kSlabs][4];
+#pragma unroll
+      for (int slab = 0; slab < S::kSlabs; ++slab)
+        rows[slab].exponentiate(scores[slab], group, plan.scale, terms[slab], rows[slab].sums);
+#pragma unroll
+      for (int columns = 0; columns < kHeadDim / 16; ++columns) {
+        uint32_t v[4];
+        load_matrices_transposed(v, fragment_address(group, columns) + Loader::kTileBytes);
+#pragma unroll
+        for (int slab = 0; slab < S::kSlabs; ++slab) {
+          mma<T>(rows[slab].out[columns * 2], terms[slab], v[0], v[1]);
+          mma<T>(rows[slab].out[columns * 2 + 1], terms[slab], v[2], v[3]);
+        }
+      }
+    }
+  }
+
+  __syncwarp();
+#pragma unroll
+  for (int slab = 0; slab < S::kSlabs; ++slab) {
+    const uint32_t slab_staging = staging + slab * kSlabBytes;
+    rows[slab].store(table.targets + first_row + slab * 16, plan.v_scale, p.lse, slab_staging,
+                     [&](int slice, const auto& quarters) { Rows::stage_by_words(slab_staging, slice, quarters); });
+  }
+}
+
+template <typename T, int kHeadDim, bool kFp8>
+Status launch(const AttentionParams& params, int decoded_q_len, Queue queue) {
+  using S = Shape<kHeadDim>;
+  const TileOrder<S::kRows> order(params, decoded_q_len);
+  const LaunchShape shape{static_cast<unsigned>(std::max(order.count, 1)), kThreads, S::kSharedBytes};
+  return launch_kernel<prefill_kernel<T, kHeadDim, kFp8>, S::kSharedBytes>(shape, queue, params, order);
+}
+
+}  // namespace
+
+Status launch_prefill(const AttentionParams& params, int decoded_q_len, Queue queue) {
+  return visit_head_type(params.dtype, params.cache.head_dim, [&]<typename T>(T, auto head_dim) {
+    return visit_bool(params.cache.is_fp8,
+                      [&](auto is_fp8) { return launch<T, head_dim, is_fp8>(params, decoded_q_len, queue); });
+  });
+}
+
+}  // namespace pyops

@@ -1,0 +1,271 @@
+// Prefill attention for Hopper: out = softmax(scale * Q K^T, sink) V, causal, within a window.
+//
+// One block stays on each SM and draws tiles of 192 rows from a shared counter, longest first. Its last warpgroup, the
+// producer, finds each tile, describes its rows, and fills two rings in shared memory: one of queries, and one of keys
+// with their values. It runs ahead across tiles, which is what keeps memory busy under a window, where a tile is a
+// single step. Three consumer warpgroups own 64 rows each, so that one's exponentials overlap the others' products.
+
+#include "attention/kernels.cuh"
+#include "attention/prefill_rows.cuh"
+#include "common/counters.h"
+#include "common/ring.cuh"
+
+namespace pyops {
+namespace {
+
+constexpr int kConsumerThreads = 3 * kWarpgroupThreads;
+constexpr int kThreads = kConsumerThreads + kWarpgroupThreads;
+constexpr int kRows = kHopperTileRows;
+constexpr int kProducerBarrier = 1;
+static_assert(kRows == kConsumerThreads / 32 * 16);
+
+// While a lane's terms of a row add up to no more than this, they are safe in fp16 and the peak can stay as it is.
+constexpr float kMaxTotal = 512;
+
+// A block's shared memory, for steps of kKeys keys.
+template <int kHeadDim_, int kKeys_>
+struct Shared {
+  static constexpr int kHeadDim = kHeadDim_, kKeys = kKeys_;
+  using Loader = KeyLoader<kHeadDim, kKeys, kWarpgroupThreads>;
+  static constexpr int kQSlots = kHeadDim == 64 ? 3 : 2;
+  static constexpr int kKvSlots = kHeadDim == 64 && kKeys == 128 ? 4 : 3;
+
+  char q[kQSlots][kRows * kHeadDim * 2];  // a slot later stages its tile's result
+  char kv[kKvSlots][2 * Loader::kTileBytes];
+  RowTable<kRows> tables[kQSlots];
+  TilePlan plans[kQSlots];
+  Ring<kQSlots> q_ring;
+  Ring<kKvSlots> kv_ring;
+  int next_index[2];
+};
+
+template <typename S>
+PYOPS_DEVICE void produce(const AttentionParams& p, const TileOrder<kRows>& order, uint32_t* counter, S& shared) {
+  const int thread = threadIdx.x % kWarpgroupThreads;
+  Cursor<S::kQSlots> q_at;
+  Cursor<S::kKvSlots> kv_at;
+  const auto announce = [&](const TilePlan& plan) {
+    if (thread == 0) shared.plans[q_at.slot] = plan;
+    shared.q_ring.filled(q_at).arrive();
+    shared.q_ring.filled(q_at).arrive_after_copies();
+    q_at.advance();
+  };
+
+  for (int index = blockIdx.x, turn = 0; index < order.count; turn ^= 1) {
+    const Tile tile = order(p, index);
+    const int key_end = tile.num_rows > 0 ? tile.key_end : tile.key_begin;
+
+    // Each tile draws the index of another, along with its last step: late, so that blocks which are free sooner come
+    // first, yet soon enough to hide the latency.
+    typename S::Loader loader;
+    uint32_t ticket;
+    const auto look_up = [&](int key) {
+      if (key < key_end) loader.look_up(p, tile, key);
+      if (thread == 0 && key + S::kKeys >= key_end) ticket = take_ticket(counter, order.count);
+    };
+    look_up(tile.key_begin);
+
+    if (tile.num_rows > 0) {
+      shared.q_ring.wait_until_empty(q_at);
+#pragma unroll 1
+      for (int row = thread; row < kRows; row += kWarpgroupThreads) shared.tables[q_at.slot].describe(p, tile, row);
+      const TilePlan plan(p, tile);
+      load_queries<S::kHeadDim, kRows, kWarpgroupThreads>(p, tile, 0, shared_address(shared.q[q_at.slot]));
+      announce(plan);
+    }
+#pragma unroll 1
+    for (int key = tile.key_begin; key < key_end; kv_at.advance()) {
+      shared.kv_ring.wait_until_empty(kv_at);
+      loader.load(p, tile, shared_address(shared.kv[kv_at.slot]));
+      shared.kv_ring.filled(kv_at).arrive_after_copies();
+      if ((key += S::kKeys) < key_end) look_up(key);
+    }
+
+    if (thread == 0) shared.next_index[turn] = gridDim.x + ticket;
+    sync_named(kProducerBarrier, kWarpgroupThreads);
+    index = shared.next_index[turn];
+  }
+
+  shared.q_ring.wait_until_empty(q_at);
+  announce(TilePlan{});  // of no tile: the end
+  commit_copies();
+  wait_for_copies<0>();
+}
+
+// A consumer warp's rows, and the two products of its warpgroup.
+template <typename T, typename S>
+struct Consumer : PrefillRows<T, S::kHeadDim, kRows * kPanelRowBytes> {
+  using Scores = float[S::kKeys / 8][4];
+  static constexpr int kPanelBytes = S::Loader::kPanelBytes;
+
+  // Finding the largest score is a sixth of a step's instructions, and it seldom moves the peak. So long runs of keys
+  // skip it, and go back only if the terms turn out large. That keeps the scores alive, so it takes them in halves.
+  static constexpr bool kOptimistic = S::kKeys == 128;
+  static constexpr int kParts = kOptimistic ? 2 : 1;
+  static constexpr int kGroups = S::kKeys / 16 / kParts;
+
+  PYOPS_DEVICE void multiply_keys(SharedMatrix keys, Scores& scores) {
+    constexpr int kColumns = S::kKeys == 160 ? 80 : S::kKeys;  // of one wgmma
+    wgmma_begin();
+#pragma unroll
+    for (int first = 0; first < S::kKeys; first += kColumns) {
+      const SharedMatrix part = keys + first * kPanelRowBytes;
+      wgmma<T, kColumns, false, false>(&scores[first / 8], this->q[0], part);
+#pragma unroll
+      for (int i = 1; i < S::kHeadDim / 16; ++i) {
+        wgmma<T, kColumns, true, false>(&scores[first / 8], this->q[i], part + (i % 4 * 32 + i / 4 * kPanelBytes));
+      }
+    }
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin_registers(scores);
+  }
+
+  PYOPS_DEVICE void wait_for_out() {
+    wgmma_wait<0>();
+    pin_registers(this->out);
+  }
+
+  // Starts out += 2^scores V for one part of a step.
+  template <int kPart>
+  PYOPS_DEVICE void multiply_values(SharedMatrix values, const Scores& scores, float scale) {
+    uint32_t terms[kGroups][4];
+    float totals[2];
+    const auto exponentiate = [&] {
+      totals[0] = totals[1] = -0.f;
+#pragma unroll
+      for (int i = 0; i < kGroups; ++i) this->exponentiate(scores, kPart * kGroups + i, scale, terms[i], totals);
+    };
+    exponentiate();
+    if (kOptimistic && __any_sync(kAllLanes, fmaxf(totals[0], totals[1]) > kMaxTotal)) {
+      if (kPart > 0) wait_for_out();
+      this->raise_peaks(scores, scale, false, kPart * kGroups * 2);
+      if (kPart > 0) pin_registers(this->out);
+      exponentiate();
+    }
+    this->sums[0] += totals[0], this->sums[1] += totals[1];
+
+    if (kPart == 0) pin_registers(this->out);
+    pin_registers(terms);
+    wgmma_begin();
+#pragma unroll
+    for (int i = 0; i < kGroups; ++i) {
+      const SharedMatrix group = values + (kPart * kGroups + i) * 16 * kPanelRowBytes;
+#pragma unroll
+      for (int panel = 0; panel < S::kHeadDim / 64; ++panel) {
+        wgmma<T, 64, true, true>(&this->out[panel * 8], terms[i], group + panel * kPanelBytes);
+      }
+    }
+    wgmma_commit();
+  }
+};
+
+template <typename T, typename S>
+PYOPS_DEVICE void consume(const AttentionParams& p, S& shared) {
+  using Rows = Consumer<T, S>;
+  constexpr bool kQStays = S::kKeys / 2 + S::kHeadDim * 3 / 4 <= 112;  // if it fits beside both accumulators
+  const int first_row = __shfl_sync(kAllLanes, threadIdx.x / 32, 0) * 16;
+  Cursor<S::kKvSlots> kv_at;
+
+  for (Cursor<S::kQSlots> q_at;; q_at.advance()) {
+    shared.q_ring.wait_until_full(q_at);
+    const TilePlan plan = shared.plans[q_at.slot];
+    if (!plan.exists) return;
+    const RowTable<kRows>& table = shared.tables[q_at.slot];
+    const uint32_t staging = shared_address(shared.q[q_at.slot]) + first_row * kPanelRowBytes;
+    Rows rows;
+    if constexpr (kQStays) rows.load_q(staging, plan.negate_q);
+
+#pragma unroll 1
+    for (int key = plan.key_begin; key < plan.key_end; key += S::kKeys, kv_at.advance()) {
+      const SharedMatrix keys = SharedMatrix::at(shared_address(shared.kv[kv_at.slot]));
+      const SharedMatrix values = keys + S::Loader::kTileBytes;
+      const bool is_first = key == plan.key_begin, needs_mask = plan.needs_mask(key, S::kKeys);
+      if constexpr (!kQStays) rows.load_q(staging, plan.negate_q), pin_registers(rows.q);
+      shared.kv_ring.wait_until_full(kv_at);
+      fence_shared_for_wgmma();
+
+      typename Rows::Scores scores;
+      rows.multiply_keys(keys, scores);
+      if (!Rows::kOptimistic || is_first || needs_mask) {
+        if (needs_mask) Rows::mask(scores, table.positions + first_row, key, p.window);
+        rows.raise_peaks(scores, plan.scale, is_first);
+      }
+      rows.template multiply_values<0>(values, scores, plan.scale);
+      if constexpr (Rows::kParts == 2) rows.template multiply_values<1>(values, scores, plan.scale);
+      rows.wait_for_out();
+      shared.kv_ring.release(kv_at);
+    }
+
+    __syncwarp();
+    rows.store(table.targets + first_row, shared.plans[q_at.slot].v_scale, p.lse, staging,
+               [&](int slice, const auto& quarters) { store_matrices(Rows::slice_address(staging, slice), quarters); });
+    shared.q_ring.release(q_at);
+  }
+}
+
+// A block's first tile takes two dependent loads to find. Meanwhile, this brings in the queries that it has if the
+// batch's last sequence fills the first wave, and otherwise most likely a neighbour's.
+template <int kHeadDim>
+PYOPS_DEVICE void prefetch_queries(const AttentionParams& p, const TileOrder<kRows>& order) {
+  const int number = order.number_of(blockIdx.x);
+  const int sequence = p.q_offsets ? 0 : order.tiles_per_sequence.quotient(number);
+  const int within = number - (p.q_offsets ? p.batch - 1 : sequence * order.tiles_per_sequence.value);
+  const int row = within * kRows + threadIdx.x;
+  if (threadIdx.x >= kRows || row < 0 || row >= (p.q_offsets ? p.num_tokens : p.q_len) * p.group_size.value) return;
+  const int head = order.num_kv_heads.remainder(blockIdx.x) * p.group_size.value + p.group_size.remainder(row);
+  const char* query = p.q.at(sequence, p.group_size.quotient(row), head);
+#pragma unroll
+  for (int offset = 0; offset < kHeadDim * 2; offset += 64) prefetch_l2(query + offset);
+}
+
+template <typename T, typename S>
+__global__ void __launch_bounds__(kThreads, 1)
+    prefill_hopper_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ TileOrder<kRows> order,
+                          uint32_t* counter) {
+  extern __shared__ __align__(1024) char memory[];
+  S& shared = *reinterpret_cast<S*>(memory);
+  if (threadIdx.x == 0) {
+    shared.q_ring.init(2 * kWarpgroupThreads, kConsumerThreads / 32);  // a thread's copies, and its part of the table
+    shared.kv_ring.init(kWarpgroupThreads, kConsumerThreads / 32);
+  }
+  prefetch_queries<S::kHeadDim>(p, order);
+  warm_up(p, p.q.data);
+  __syncthreads();
+  wait_for_earlier_kernels();
+
+  if (__shfl_sync(kAllLanes, threadIdx.x, 0) >= kConsumerThreads) {
+    shrink_registers<32>();
+    produce(p, order, counter, shared);
+  } else {
+    grow_registers<160>();
+    Padding(p).clear<S::kHeadDim>(p, kConsumerThreads);
+    consume<T>(p, shared);
+  }
+}
+
+template <typename T, typename S>
+Status launch(const AttentionParams& params, int decoded_q_len, Queue queue) {
+  static_assert(sizeof(S) <= 227 * 1024);
+  uint32_t* counter;
+  PYOPS_TRY(find_counters(queue, &counter));
+  const TileOrder<kRows> order(params, decoded_q_len);
+  const unsigned num_blocks = std::min(order.count, device_attribute<cudaDevAttrMultiProcessorCount>(queue.device));
+  return launch_kernel<prefill_hopper_kernel<T, S>, sizeof(S)>({num_blocks, kThreads, sizeof(S)}, queue, params, order,
+                                                               counter);
+}
+
+}  // namespace
+
+Status launch_prefill_hopper(const AttentionParams& params, int decoded_q_len, Queue queue) {
+  // Steps of 160 keys cost a tenth more for each, but fit some windows much better: one covers a window of 128.
+  const int keys = max_visible_keys(params, ceil_div(kRows, params.group_size.value));
+  const bool wide_steps_fit = ceil_div(keys, 160) * 176 < ceil_div(keys, 128) * 128;
+  return visit_16_bit_type(params.dtype, [&]<typename T>(T) {
+    if (params.cache.head_dim == 128) return launch<T, Shared<128, 64>>(params, decoded_q_len, queue);
+    return wide_steps_fit ? launch<T, Shared<64, 160>>(params, decoded_q_len, queue)
+                          : launch<T, Shared<64, 128>>(params, decoded_q_len, queue);
+  });
+}
+
+}  // namespace pyops

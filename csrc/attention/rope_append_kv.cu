@@ -1,0 +1,77 @@
+// Rotary embedding of Q and K, and the cache write of K and V:
+//
+//   (a, b) = a head's two halves   ->   (a cos - b sin, b cos + a sin), in fp32 and rounded once
+//
+// A token's heads are numbered through Q, then K, then V. A thread owns eight columns of each half of one head.
+
+#include "attention/kernels.cuh"
+#include "attention/rope_append_kv.h"
+
+namespace pyops {
+namespace {
+
+constexpr int kThreads = 128;
+
+// Saturates at 448, where a plain conversion would give NaN.
+PYOPS_DEVICE uint2 quantize(const float (&values)[8], float scale) {
+  uint32_t pairs[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    pairs[i] = __nv_cvt_float2_to_fp8x2({values[i * 2] / scale, values[i * 2 + 1] / scale}, __NV_SATFINITE, __NV_E4M3);
+  }
+  return {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
+}
+
+template <typename T, int kHeadDim>
+__global__ void __launch_bounds__(kThreads)
+    rope_append_kv_kernel(const __grid_constant__ RopeParams p, Divisor num_heads) {
+  constexpr int kOctets = kHeadDim / 16;  // in half a head
+  const int row = blockIdx.x * (kThreads / kOctets) + threadIdx.x / kOctets, octet = threadIdx.x % kOctets;
+  const int token = num_heads.quotient(row), number = num_heads.remainder(row);
+  const bool is_q = number < p.num_q_heads, is_v = number >= p.num_q_heads + p.cache.num_heads;
+  const int head = is_q ? number : number - p.num_q_heads - (is_v ? p.cache.num_heads : 0);
+  char* source = (is_q ? p.q : is_v ? p.v : p.k).at(0, token, head);
+  wait_for_earlier_kernels();
+  if (token >= p.num_tokens) return;
+
+  using Values = Vector<T, 8>;
+  const int64_t position = p.positions[token], slot = p.slots[token];
+  const Values a = load_vector(reinterpret_cast<const Values*>(source) + octet);
+  const Values b = load_vector(reinterpret_cast<const Values*>(source) + octet + kOctets);
+  const int page_size = p.cache.page_size.value;
+  if (position < 0 || position >= p.num_positions || slot < 0 || slot >= int64_t{p.cache.num_pages} * page_size) return;
+
+  const auto* angles = reinterpret_cast<const Vector<float, 8>*>(p.cos_sin + position * p.cos_sin_stride);
+  const Vector<float, 8> cos = load_vector(angles + octet), sin = load_vector(angles + octet + kOctets);
+  float halves[2][8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const float x = a.values[i], y = b.values[i];
+    halves[0][i] = is_v ? x : fmaf(x, cos.values[i], -y * sin.values[i]);
+    halves[1][i] = is_v ? y : fmaf(y, cos.values[i], x * sin.values[i]);
+  }
+
+  char* target = is_q ? source : (is_v ? p.cache.v : p.cache.k).at(slot / page_size, slot % page_size, head);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if (is_q || !p.cache.is_fp8) {
+      store_vector(reinterpret_cast<Values*>(target) + octet + half * kOctets, round_to<T>(halves[half]));
+    } else {
+      const float scale = (is_v ? p.cache.v_scale : p.cache.k_scale)[head];
+      reinterpret_cast<uint2*>(target)[octet + half * kOctets] = quantize(halves[half], scale);
+    }
+  }
+}
+
+}  // namespace
+
+Status launch_rope_append_kv(const RopeParams& params, Queue queue) {
+  if (params.num_tokens == 0) return cudaSuccess;
+  const int num_heads = params.num_q_heads + 2 * params.cache.num_heads;
+  return visit_head_type(params.dtype, params.cache.head_dim, [&]<typename T>(T, auto head_dim) {
+    const unsigned num_blocks = ceil_div(params.num_tokens * num_heads, kThreads * 16 / head_dim);
+    return launch_kernel<rope_append_kv_kernel<T, head_dim>>({num_blocks, kThreads}, queue, params, Divisor(num_heads));
+  });
+}
+
+}  // namespace pyops

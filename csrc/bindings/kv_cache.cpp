@@ -1,0 +1,74 @@
+#include "bindings/kv_cache.h"
+
+#include <cmath>
+
+namespace pyops {
+namespace {
+
+HeadScale describe_scale(const char* name, ScaleArgument scale, const Argument& q, const KvCache& cache) {
+  if (!scale.tensor && !scale.number) return {.value = 1};
+  if (!cache.is_fp8) refuse(name, " is for a float8_e4m3fn cache: with any other it must be None");
+  if (scale.number) {
+    const auto value = static_cast<float>(*scale.number);
+    if (!std::isfinite(value) || value <= 0) refuse(name, " must be positive and finite, got ", *scale.number);
+    return {.value = value};
+  }
+  const Argument tensor(name, *scale.tensor);
+  tensor.expect_device_of(q);
+  tensor.expect_dtype({ScalarType::Float});
+  if (tensor.numel != 1) tensor.expect_shape({cache.num_heads}, "one per KV head, unless it has one element");
+  return {.data = static_cast<const float*>(tensor.data), .stride = tensor.numel == 1 ? 0 : tensor.strides[0]};
+}
+
+}  // namespace
+
+HeadTensor head_tensor(const Argument& tensor) {
+  const auto stride = [&](int from_end) { return tensor.strides.rbegin()[from_end] * tensor.element_bytes; };
+  return {static_cast<char*>(tensor.data), tensor.rank() == 4 ? stride(3) : 0, stride(2), stride(1)};
+}
+
+int bounded(int64_t count, const char* what) {
+  if (count > kMaxLength) refuse(what, " must be at most ", kMaxLength, ", got ", count);
+  return static_cast<int>(count);
+}
+
+KvCache describe_keys(const Argument& q, const Argument& k, const Argument& v, bool may_be_fp8) {
+  const int64_t head_dim = q.sizes.back(), num_heads = k.sizes.rbegin()[1];
+  if (q.device_type == aoti_torch_device_type_cuda()) q.expect_dtype({ScalarType::BFloat16, ScalarType::Half});
+  q.expect_float();
+  if (head_dim != 64 && head_dim != 128) refuse("q must have a head dim of 64 or 128, got shape ", describe(q.sizes));
+  k.expect_device_of(q);
+  k.expect_dtype({q.scalar_type, may_be_fp8 ? ScalarType::Float8_e4m3fn : q.scalar_type});
+  if (k.sizes.back() != head_dim)
+    refuse(k.name, " must have the head dim of q, ", head_dim, ", got shape ", describe(k.sizes));
+  if (num_heads == 0) refuse(k.name, " must have at least one head, got shape ", describe(k.sizes));
+  v.expect_like(k);
+  for (const Argument* tensor : {&q, &k, &v}) tensor->expect_vector_rows();
+  return {.k = head_tensor(k),
+          .v = head_tensor(v),
+          .k_scale = {.value = 1},
+          .v_scale = {.value = 1},
+          .num_pages = INT32_MAX,
+          .num_heads = bounded(num_heads, "the number of KV heads"),
+          .head_dim = static_cast<int>(head_dim),
+          .is_fp8 = k.scalar_type == ScalarType::Float8_e4m3fn};
+}
+
+void describe_scales(KvCache& cache, const Argument& q, ScaleArgument k_scale, ScaleArgument v_scale) {
+  cache.k_scale = describe_scale("k_scale", k_scale, q, cache);
+  cache.v_scale = describe_scale("v_scale", v_scale, q, cache);
+}
+
+KvCache describe_cache(const Argument& q, const Tensor& k_cache, const Tensor& v_cache, ScaleArgument k_scale,
+                       ScaleArgument v_scale) {
+  const Argument k("k_cache", k_cache);
+  k.expect_rank(4, "[pages, page_size, kv_heads, dim]");
+  if (k.sizes[1] == 0) refuse("k_cache must have a page size of at least 1, got shape ", describe(k.sizes));
+  KvCache cache = describe_keys(q, k, {"v_cache", v_cache}, true);
+  cache.num_pages = static_cast<int>(std::min<int64_t>(k.sizes[0], INT32_MAX));
+  cache.page_size = Divisor(bounded(k.sizes[1], "the page size of k_cache"));
+  describe_scales(cache, q, k_scale, v_scale);
+  return cache;
+}
+
+}  // namespace pyops

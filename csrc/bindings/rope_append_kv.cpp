@@ -1,0 +1,63 @@
+#include "attention/rope_append_kv.h"
+
+#include "bindings/kv_cache.h"
+#include "bindings/op.h"
+
+namespace pyops {
+
+inline Status launch(const RopeParams& params, CudaCall& call) { return launch_rope_append_kv(params, call.queue()); }
+
+namespace {
+
+IndexVector index_vector(const Argument& vector, const Argument& q) {
+  vector.expect_device_of(q);
+  vector.expect_dtype({ScalarType::Int, ScalarType::Long});
+  vector.expect_shape({q.sizes[0]}, "one per token");
+  return {vector.data, vector.strides[0], vector.scalar_type == ScalarType::Long};
+}
+
+RopeParams rope_append_kv(const Tensor& q_tensor, const Tensor& k_tensor, const Tensor& v_tensor,
+                          const Tensor& positions, const Tensor& cos_sin_tensor, const Tensor& k_cache,
+                          const Tensor& v_cache, const Tensor& slots, const std::optional<Tensor>& k_scales,
+                          std::optional<double> k_scale, const std::optional<Tensor>& v_scales,
+                          std::optional<double> v_scale) {
+  const Argument q("q", q_tensor), k("k", k_tensor), v("v", v_tensor), cos_sin("cos_sin", cos_sin_tensor);
+  q.expect_rank(3, "[tokens, q_heads, dim]");
+  const int64_t num_tokens = q.sizes[0], num_q_heads = q.sizes[1];
+  const KvCache cache = describe_cache(q, k_cache, v_cache, {k_scales, k_scale}, {v_scales, v_scale});
+  k.expect_shape({num_tokens, cache.num_heads, cache.head_dim}, "the tokens of q and the heads of k_cache");
+  describe_keys(q, k, v, false);
+  bounded(num_tokens * (num_q_heads + 2 * cache.num_heads), "the tokens times the heads of q, k and v");
+
+  const Argument k_slots("k_cache", k_cache), v_slots("v_cache", v_cache);
+  for (const Argument* written : {&q, &k_slots, &v_slots}) written->expect_writable();
+  v_slots.expect_apart_from(k_slots);
+  k.expect_apart_from(q);
+  v.expect_apart_from(q);
+
+  cos_sin.expect_device_of(q);
+  cos_sin.expect_dtype({ScalarType::Float});
+  cos_sin.expect_rank(2, "[positions, dim]");
+  cos_sin.expect_shape({cos_sin.sizes[0], cache.head_dim}, "the head dim of q");
+  cos_sin.expect_vector_rows();
+
+  return {.q = head_tensor(q),
+          .k = head_tensor(k),
+          .v = head_tensor(v),
+          .positions = index_vector({"positions", positions}, q),
+          .slots = index_vector({"slots", slots}, q),
+          .cos_sin = static_cast<const float*>(cos_sin.data),
+          .cos_sin_stride = cos_sin.strides[0],
+          .num_positions = cos_sin.sizes[0],
+          .cache = cache,
+          .num_tokens = static_cast<int>(num_tokens),
+          .num_q_heads = static_cast<int>(num_q_heads),
+          .dtype = q.dtype()};
+}
+
+PYOPS_DEFINE_OP(rope_append_kv,
+                "Tensor(a!) q, Tensor k, Tensor v, Tensor positions, Tensor cos_sin, Tensor(b!) k_cache, "
+                "Tensor(c!) v_cache, Tensor slots, Tensor? k_scales, float? k_scale, Tensor? v_scales, float? v_scale")
+
+}  // namespace
+}  // namespace pyops

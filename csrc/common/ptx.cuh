@@ -1,0 +1,175 @@
+// Every line of inline assembly that the portable kernels use. All need sm_80 unless they say otherwise.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#define PYOPS_DEVICE __device__ __forceinline__
+
+namespace pyops {
+
+constexpr unsigned kAllLanes = 0xffffffff;
+
+// ---- Programmatic dependent launch (sm_90; nothing before it) ----
+
+// Waits until the stream's earlier kernels have finished and their writes are visible, then lets the next kernel's
+// blocks take their places. Every block calls this before it touches a tensor. The signal comes after the wait, so
+// that a neighbour which reads early can rely on everything but our own output.
+PYOPS_DEVICE void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Safe before the wait: L2 is where the earlier kernels' writes land too.
+PYOPS_DEVICE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Makes the compiler work out an address here, and not where it is first used.
+PYOPS_DEVICE const char* settled(const char* address) {
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
+// A kernel's first use of each 64 bytes of its parameters misses the constant cache. Called before the wait, this
+// takes those misses while the previous kernel still runs. The prefetch, of any valid address, only keeps the reads
+// alive.
+template <typename Params>
+PYOPS_DEVICE void warm_up(const Params& params, const void* address) {
+  const auto* words = reinterpret_cast<const uint32_t*>(&params);
+  uint32_t mixed = words[sizeof(Params) / 4 - 1];
+#pragma unroll
+  for (size_t i = 0; i < sizeof(Params) / 4 - 1; i += 16) mixed ^= words[i];
+  if (mixed == 0x9e3779b9) prefetch_l2(address);
+}
+
+// ---- Memory ----
+
+PYOPS_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// cp.async: 16 aligned bytes from global to shared memory, past L1.
+PYOPS_DEVICE void copy_async(uint32_t destination, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source) : "memory");
+}
+
+// The same, and L2 fetches the whole 256 bytes around them: for rows too short to use memory well on their own.
+PYOPS_DEVICE void copy_async_with_neighbours(uint32_t destination, const void* source) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(destination), "l"(source) : "memory");
+}
+
+PYOPS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but this thread's latest kPending groups. Other threads' copies need a barrier as well.
+template <int kPending>
+PYOPS_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// For a pointer that came through shared memory or a shuffle, which the compiler no longer knows to be global.
+template <typename V>
+PYOPS_DEVICE void store_global(void* address, V value) {
+  __builtin_assume(__isGlobal(address));
+  *static_cast<V*>(address) = value;
+}
+
+PYOPS_DEVICE void store_shared(uint32_t address, uint32_t value) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
+}
+
+PYOPS_DEVICE void store_shared_vector(uint32_t address, uint4 v) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+               : "memory");
+}
+
+PYOPS_DEVICE uint4 load_shared_vector(uint32_t address) {
+  uint4 v;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(address)
+               : "memory");
+  return v;
+}
+
+// atom.inc: numbers `total` callers from 0, and the last leaves the counter at 0 again.
+PYOPS_DEVICE uint32_t take_ticket(uint32_t* counter, uint32_t total) { return atomicInc(counter, total - 1); }
+
+// The same, telling only whether this caller was the last. After a block barrier it releases the block's writes, and
+// the last caller acquires all the others'.
+PYOPS_DEVICE bool arrive_last(uint32_t* counter, uint32_t total) {
+  uint32_t before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(total - 1)
+               : "memory");
+  return before == total - 1;
+}
+
+// ---- Tensor cores ----
+// A warp holds an 8x8 matrix of 16-bit values in one register a lane: row lane / 4, columns 2 * (lane % 4) and the
+// next.
+
+// ldmatrix: four such matrices. Lanes 8i to 8i + 7 give the addresses of matrix i's 16-byte rows.
+PYOPS_DEVICE void load_matrices(uint32_t (&m)[4], uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(row_address)
+               : "memory");
+}
+
+PYOPS_DEVICE void load_matrices_transposed(uint32_t (&m)[4], uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(row_address)
+               : "memory");
+}
+
+// movmatrix
+PYOPS_DEVICE uint32_t transpose_matrix(uint32_t m) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(m));
+  return m;
+}
+
+// mma.m16n8k16: c[16x8] += a[16x16] * b[16x8].
+// a is its four 8x8 quarters, down then across. b0 and b1 are the halves of b transposed: a row per column of c.
+// c[0..1] lie in row lane / 4, at columns 2 * (lane % 4) and the next; c[2..3] eight rows below.
+template <typename T>
+PYOPS_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define PYOPS_MMA(type)                                                               \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, __half>) {
+    PYOPS_MMA("f16");
+  } else {
+    PYOPS_MMA("bf16");
+  }
+#undef PYOPS_MMA
+}
+
+// ---- Arithmetic ----
+
+// 2^x to 2 ulp in one instruction. Results below 2^-126 become 0.
+PYOPS_DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Likewise 1 / x and log2(x), for x that is not subnormal.
+PYOPS_DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+PYOPS_DEVICE float fast_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+}  // namespace pyops

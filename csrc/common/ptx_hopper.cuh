@@ -1,0 +1,141 @@
+// Inline assembly that needs sm_90a.
+#pragma once
+
+#include "common/ptx.cuh"
+
+namespace pyops {
+
+constexpr int kWarpgroupThreads = 128;
+
+// setmaxnreg: every warp of a warpgroup must make the same call.
+template <int kRegisters>
+PYOPS_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+PYOPS_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// bar.sync among `num_threads` of a block. Barrier 0 is __syncthreads().
+PYOPS_DEVICE void sync_named(int barrier, int num_threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(num_threads) : "memory");
+}
+
+// stmatrix: the reverse of load_matrices.
+PYOPS_DEVICE void store_matrices(uint32_t row_address, const uint32_t (&m)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address), "r"(m[0]),
+               "r"(m[1]), "r"(m[2]), "r"(m[3])
+               : "memory");
+}
+
+// mbarrier, in shared memory. Its phase flips each time that `count` arrivals have come.
+class Barrier {
+ public:
+  PYOPS_DEVICE void init(int count) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(count) : "memory");
+  }
+
+  PYOPS_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // Arrives once this thread's copy_async calls so far have landed.
+  PYOPS_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // Waits for the phase of this parity to end. On a new barrier, parity 1 counts as ended.
+  PYOPS_DEVICE void wait(uint32_t parity) {
+    asm volatile(
+        "{ .reg .pred ended;\n"
+        "again: mbarrier.try_wait.parity.shared.b64 ended, [%0], %1;\n"
+        "@!ended bra again; }" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+
+ private:
+  uint64_t state_;
+};
+
+// wgmma reads shared memory through the asynchronous proxy. This orders ordinary writes, cp.async's too, before it.
+PYOPS_DEVICE void fence_shared_for_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Before a wgmma whose registers other instructions have touched.
+PYOPS_DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+PYOPS_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+PYOPS_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// The compiler does not know that wgmma is asynchronous. This keeps uses of its registers on their side of a wait.
+template <int kOctets>
+PYOPS_DEVICE void pin_registers(float (&accumulator)[kOctets][4]) {
+#pragma unroll
+  for (auto& c : accumulator) asm volatile("" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])::"memory");
+}
+
+template <int kCount>
+PYOPS_DEVICE void pin_registers(uint32_t (&operands)[kCount][4]) {
+#pragma unroll
+  for (auto& a : operands) asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])::"memory");
+}
+
+// Describes a shared matrix of 128-byte rows with the 128-byte swizzle, whose panel starts on 1024 bytes.
+// Groups of eight rows lie 1024 bytes apart.
+struct SharedMatrix {
+  uint32_t low;
+
+  PYOPS_DEVICE static SharedMatrix at(uint32_t address) { return {(address & 0x3ffff) >> 4}; }
+  PYOPS_DEVICE SharedMatrix operator+(int bytes) const { return {low + (bytes >> 4)}; }
+  PYOPS_DEVICE uint64_t descriptor() const { return low | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62; }
+};
+
+// clang-format off
+#define PYOPS_OCTET(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+#define PYOPS_8_OCTETS(i) PYOPS_OCTET(i), PYOPS_OCTET(i + 1), PYOPS_OCTET(i + 2), PYOPS_OCTET(i + 3), \
+                          PYOPS_OCTET(i + 4), PYOPS_OCTET(i + 5), PYOPS_OCTET(i + 6), PYOPS_OCTET(i + 7)
+#define PYOPS_32_REGISTERS "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+                           "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define PYOPS_WGMMA(shape, type, operands, ...)                                                        \
+  asm volatile("wgmma.mma_async.sync.aligned." shape ".f32." type "." type " " operands ";"            \
+               : __VA_ARGS__                                                                           \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(int{kAdd}), "n"(int{kRowsAreK}))
+#define PYOPS_WGMMA_OF_T(shape, ...)                                               \
+  if constexpr (std::is_same_v<T, __half>) PYOPS_WGMMA(shape, "f16", __VA_ARGS__); \
+  else PYOPS_WGMMA(shape, "bf16", __VA_ARGS__)
+
+// wgmma.m64nNk16: c[64 x kN] = a[64 x 16] * b[16 x kN], plus c if kAdd. Each warp holds 16 rows of a and c, laid out
+// as for mma. The rows of b in shared memory run over N, or with kRowsAreK over the 16.
+template <typename T, int kN, bool kAdd, bool kRowsAreK>
+PYOPS_DEVICE void wgmma(float (*c)[4], const uint32_t (&a)[4], SharedMatrix b) {
+  if constexpr (kN == 64) {
+    PYOPS_WGMMA_OF_T("m64n64k16", "{" PYOPS_32_REGISTERS "}, {%32, %33, %34, %35}, %36, %37, 1, 1, %38",
+                     PYOPS_8_OCTETS(0));
+  } else if constexpr (kN == 80) {
+    PYOPS_WGMMA_OF_T("m64n80k16", "{" PYOPS_32_REGISTERS ", %32, %33, %34, %35, %36, %37, %38, %39}, "
+                     "{%40, %41, %42, %43}, %44, %45, 1, 1, %46",
+                     PYOPS_8_OCTETS(0), PYOPS_OCTET(8), PYOPS_OCTET(9));
+  } else {
+    static_assert(kN == 128);
+    PYOPS_WGMMA_OF_T("m64n128k16", "{" PYOPS_32_REGISTERS ", "
+                     "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+                     "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
+                     "{%64, %65, %66, %67}, %68, %69, 1, 1, %70",
+                     PYOPS_8_OCTETS(0), PYOPS_8_OCTETS(8));
+  }
+}
+// clang-format on
+
+#undef PYOPS_WGMMA_OF_T
+#undef PYOPS_WGMMA
+#undef PYOPS_32_REGISTERS
+#undef PYOPS_8_OCTETS
+#undef PYOPS_OCTET
+
+}  // namespace pyops

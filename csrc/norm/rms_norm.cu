@@ -1,0 +1,216 @@
+// RMSNorm, with or without the residual add:
+//
+//   h = round(residual + x), stored in residual; or just x
+//   out = h * rsqrt(mean(h^2) + eps) * weight
+//
+// A block owns a row. Thread t owns its 16-byte vectors t, t + threads, and so on, and the number of threads depends
+// on the width alone. Both kernels sum in that one order, so a row's bits never depend on its batch, its strides
+// or its alignment.
+
+#include <algorithm>
+
+#include "common/launch.cuh"
+#include "common/numeric.cuh"
+#include "norm/rms_norm.h"
+
+namespace pyops {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+constexpr int kVectorsPerThread = 3;
+
+template <typename T>
+constexpr int kVectorSize = 16 / sizeof(T);
+
+template <typename T>
+struct Row {
+  const T* x;
+  T* residual;
+  T* out;
+
+  PYOPS_DEVICE Row(const NormParams& p, int64_t index)
+      : x(static_cast<const T*>(p.x.data)),
+        residual(static_cast<T*>(p.residual.data)),
+        out(static_cast<T*>(p.out.data)) {
+    const auto advance = [&](int dim, int64_t steps) {
+      x += steps * p.x.row_strides[dim];
+      residual += steps * p.residual.row_strides[dim];
+      out += steps * p.out.row_strides[dim];
+    };
+    int dim = 0;
+#pragma unroll 1
+    for (; dim < p.num_row_dims - 1; index /= p.row_sizes[dim++]) advance(dim, index % p.row_sizes[dim]);
+    advance(dim, index);
+  }
+};
+
+// rsqrt(mean + eps) of the block's squares. One barrier; another must come before the next call.
+PYOPS_DEVICE float inverse_rms(float squares, float inverse_width, float eps) {
+  __shared__ float4 warp_sums[kMaxThreads / 32 / 4];
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, num_warps = blockDim.x / 32;
+  squares = lanes_sum<32>(squares);
+  // Warps are summed in fours; the last one clears the rest of its four.
+  if (lane == 0 || (warp == num_warps - 1 && lane < 4 - warp % 4)) {
+    reinterpret_cast<float*>(warp_sums)[warp + lane] = lane == 0 ? squares : 0.f;
+  }
+  __syncthreads();
+  float total = 0;
+#pragma unroll 1
+  for (int i = 0; i * 4 < num_warps; ++i) {
+    const float4 four = warp_sums[i];
+    total += (four.x + four.y) + (four.z + four.w);
+  }
+  return rsqrtf(fmaf(total, inverse_width, eps));
+}
+
+template <typename T>
+PYOPS_DEVICE T add(T a, T b) {
+  return static_cast<T>(static_cast<float>(a) + static_cast<float>(b));
+}
+
+template <typename T>
+PYOPS_DEVICE float normalize(float value, float factor, float weight, bool round_first) {
+  value *= factor;
+  return (round_first ? static_cast<float>(static_cast<T>(value)) : value) * weight;
+}
+
+// For rows of whole, aligned vectors that fit the block's registers: every load is in flight before the first use.
+template <typename T, typename Weight, bool kAdd, bool kRoundFirst>
+__global__ void __launch_bounds__(kMaxThreads)
+    rms_norm_kernel(const __grid_constant__ NormParams p, float inverse_width) {
+  constexpr int kSize = kVectorSize<T>;
+  using Values = Vector<T, kSize>;
+  using Weights = Vector<Weight, kSize>;
+  const int num_vectors = static_cast<int>(p.width) / kSize;
+  const Row<T> row(p, blockIdx.x);
+  const auto* x = reinterpret_cast<const Values*>(row.x);
+  auto* residual = reinterpret_cast<Values*>(row.residual);
+  const auto for_each_vector = [&](auto body) {
+#pragma unroll
+    for (int i = 0; i < kVectorsPerThread; ++i) {
+      if (const int vector = threadIdx.x + i * blockDim.x; vector < num_vectors) body(i, vector);
+    }
+  };
+
+  for_each_vector([&](int, int vector) {
+    prefetch_l2(x + vector);
+    if constexpr (kAdd) prefetch_l2(residual + vector);
+  });
+  wait_for_earlier_kernels();
+
+  Values values[kVectorsPerThread], addends[kVectorsPerThread];
+  Weights weights[kVectorsPerThread];
+  const auto load_weights = [&] {
+    for_each_vector(
+        [&](int i, int vector) { weights[i] = load_vector(static_cast<const Weights*>(p.weight) + vector); });
+  };
+  for_each_vector([&](int i, int vector) {
+    values[i] = load_vector(x + vector);
+    if constexpr (kAdd) addends[i] = load_vector(residual + vector);
+  });
+  constexpr bool kWeightsFit = !kAdd || sizeof(Weights) == 16;  // in the registers, beside the other two
+  if constexpr (kWeightsFit) load_weights();
+
+  float squares = 0;
+  for_each_vector([&](int i, int vector) {
+    if constexpr (kAdd) {
+      float sums[kSize];
+#pragma unroll
+      for (int j = 0; j < kSize; ++j) sums[j] = float(values[i].values[j]) + float(addends[i].values[j]);
+      values[i] = round_to<T>(sums);
+      store_vector(residual + vector, values[i]);
+    }
+#pragma unroll
+    for (const float value : values[i].values) squares = fmaf(value, value, squares);
+  });
+  if constexpr (!kWeightsFit) load_weights();
+  const float factor = inverse_rms(squares, inverse_width, p.eps);
+
+  for_each_vector([&](int i, int vector) {
+    float results[kSize];
+#pragma unroll
+    for (int j = 0; j < kSize; ++j)
+      results[j] = normalize<T>(values[i].values[j], factor, weights[i].values[j], kRoundFirst);
+    store_vector(reinterpret_cast<Values*>(row.out) + vector, round_to<T>(results));
+  });
+}
+
+// For any strides and width: an element at a time, reading the row twice.
+template <typename T>
+__global__ void __launch_bounds__(kMaxThreads)
+    rms_norm_strided_kernel(const __grid_constant__ NormParams p, float inverse_width) {
+  constexpr int kSize = kVectorSize<T>;
+  const auto for_each_column = [&](auto body) {
+    for (int64_t first = threadIdx.x * kSize; first < p.width; first += blockDim.x * kSize) {
+#pragma unroll 4
+      for (int64_t column = first; column < min(first + kSize, p.width); ++column) body(column);
+    }
+  };
+  const bool adds = p.residual.data != nullptr;
+  wait_for_earlier_kernels();
+
+  for (int64_t index = blockIdx.x; index < p.num_rows; index += gridDim.x) {
+    const Row<T> row(p, index);
+    float squares = 0;
+    for_each_column([&](int64_t column) {
+      T value = row.x[column * p.x.column_stride];
+      if (adds) {
+        T& residual = row.residual[column * p.residual.column_stride];
+        residual = value = add(value, residual);
+      }
+      squares = fmaf(value, value, squares);
+    });
+    const float factor = inverse_rms(squares, inverse_width, p.eps);
+
+    const T* source = adds ? row.residual : row.x;
+    const int64_t source_stride = adds ? p.residual.column_stride : p.x.column_stride;
+    for_each_column([&](int64_t column) {
+      const float weight = load_as_float(p.weight, p.weight_dtype, column * p.weight_stride);
+      row.out[column * p.out.column_stride] =
+          normalize<T>(source[column * source_stride], factor, weight, p.round_first);
+    });
+    __syncthreads();
+  }
+}
+
+bool is_vectorized(const void* data, int64_t column_stride) {
+  return column_stride == 1 && reinterpret_cast<uintptr_t>(data) % 16 == 0;
+}
+
+bool is_vectorized(const NormParams& p, int vector_size) {
+  for (const NormTensor* tensor : {&p.x, &p.out, &p.residual}) {
+    if (!is_vectorized(tensor->data, tensor->column_stride)) return false;
+    for (int dim = 0; dim < p.num_row_dims; ++dim) {
+      if (tensor->row_strides[dim] % vector_size != 0) return false;
+    }
+  }
+  return p.width % vector_size == 0 && is_vectorized(p.weight, p.weight_stride);
+}
+
+template <typename T, typename Weight>
+Status launch(const NormParams& p, Queue queue) {
+  const int64_t num_vectors = ceil_div<int64_t>(p.width, kVectorSize<T>);
+  const int64_t threads_wanted = ceil_div<int64_t>(num_vectors, 32 * kVectorsPerThread) * 32;
+  const LaunchShape shape{.grid = static_cast<unsigned>(std::min<int64_t>(p.num_rows, INT32_MAX)),
+                          .block = static_cast<unsigned>(std::min<int64_t>(threads_wanted, kMaxThreads))};
+  const float inverse_width = 1.f / static_cast<float>(p.width);
+  if (shape.grid.x < p.num_rows || shape.block.x < threads_wanted || !is_vectorized(p, kVectorSize<T>)) {
+    return launch_kernel<rms_norm_strided_kernel<T>>(shape, queue, p, inverse_width);
+  }
+  return visit_bool(p.residual.data != nullptr, [&](auto adds) {
+    return visit_bool(p.round_first, [&](auto rounds) {
+      return launch_kernel<rms_norm_kernel<T, Weight, adds, rounds>>(shape, queue, p, inverse_width);
+    });
+  });
+}
+
+}  // namespace
+
+Status launch_rms_norm(const NormParams& params, Queue queue) {
+  if (params.num_rows == 0) return cudaSuccess;
+  return visit_type(params.dtype, [&]<typename T>(T) {
+    return params.weight_dtype == Dtype::kFp32 ? launch<T, float>(params, queue) : launch<T, T>(params, queue);
+  });
+}
+
+}  // namespace pyops
