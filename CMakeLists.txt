@@ -3,7 +3,7 @@ project(pyops LANGUAGES CXX)
 
 set(TORCH_DIR "" CACHE PATH "The installed torch package, for its stable headers")
 option(PYOPS_CUDA "Compile the CUDA kernels if nvcc is found" ON)
-option(PYOPS_STRICT "Fail without nvcc, on a warning and on a register spill" OFF)
+option(PYOPS_STRICT "Fail without nvcc, on a warning, on a register spill and on serialised wgmma" OFF)
 
 if(NOT EXISTS "${TORCH_DIR}/include/torch/csrc/stable/c/shim.h")
   message(FATAL_ERROR "pyops needs the headers of torch 2.10 or later; found none under '${TORCH_DIR}'")
@@ -45,7 +45,7 @@ if(NOT PYOPS_CUDA OR NOT CMAKE_CUDA_COMPILER)
   if(PYOPS_CUDA AND PYOPS_STRICT)
     message(FATAL_ERROR "nvcc was not found: put it on PATH or set CUDA_HOME")
   endif()
-  message(WARNING "Building pyops for the CPU only. For the CUDA kernels, put nvcc on PATH or set CUDA_HOME.")
+  message(STATUS "Building pyops for the CPU only")
   return()
 endif()
 
@@ -53,7 +53,7 @@ set(CMAKE_CUDA_ARCHITECTURES OFF)  # the flags below name them
 enable_language(CUDA)
 find_package(CUDAToolkit 12 REQUIRED)
 
-set(requested "$ENV{TORCH_CUDA_ARCH_LIST}")
+string(STRIP "$ENV{TORCH_CUDA_ARCH_LIST}" requested)
 if(requested STREQUAL "")
   set(requested 8.0 9.0a 10.0 12.0+PTX)
   if(CUDAToolkit_VERSION VERSION_LESS 12.8)  # the first to know Blackwell
@@ -76,6 +76,12 @@ add_library(kernels OBJECT
   csrc/norm/rms_norm.cu)
 target_include_directories(kernels PRIVATE csrc)
 target_compile_options(kernels PRIVATE --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
+# Unused by the kernels: it makes ninja recompile them when a toolkit is replaced in place.
+target_compile_definitions(kernels PRIVATE PYOPS_TOOLKIT=${CUDAToolkit_VERSION})
+if(PYOPS_STRICT)
+  set_property(TARGET kernels PROPERTY CUDA_COMPILER_LAUNCHER
+    sh "${PROJECT_SOURCE_DIR}/cmake/strict_nvcc.sh" ${CMAKE_CUDA_COMPILER_LAUNCHER})
+endif()
 get_target_property(portable_sources kernels SOURCES)
 set_source_files_properties(${portable_sources} PROPERTIES COMPILE_OPTIONS "${architecture_flags}")
 

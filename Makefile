@@ -1,0 +1,95 @@
+# Every target sets up what it needs in its own virtual environment. docs/building.md lists the variables.
+
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+PROMPT ?= Why is the sky blue? Answer in two sentences.
+# Not empty: install NVIDIA's compiler into the environment if the machine has none.
+NEED_NVCC ?= $(shell command -v nvidia-smi)
+
+export PYOPS_BUILD_DIR ?= build/make
+
+bin := $(VENV)/bin
+pip_install := $(bin)/python -m pip install --disable-pip-version-check
+pytest := $(bin)/python -m pytest
+has_gpu := $(bin)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
+cxx_sources := $(shell find csrc -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h')
+
+# The machine's copy of a CUDA tool, looked for where CMakeLists.txt looks.
+installed = $(firstword $(wildcard $(CUDA_HOME:%=%/bin/$1) $(CUDA_PATH:%=%/bin/$1)) $(shell command -v $1) \
+                        $(wildcard /usr/local/cuda/bin/$1))
+# NVIDIA's wheels go beside site-packages, where they would replace the CUDA runtime that torch pins.
+fetched = $(abspath $(VENV))/$1/nvidia/cu13/bin/$1
+
+nvcc := $(if $(or $(CUDACXX),$(call installed,nvcc)),,$(if $(NEED_NVCC),$(call fetched,nvcc)))
+ifneq ($(nvcc),)
+export CUDACXX := $(nvcc)
+endif
+sanitizer := $(or $(call installed,compute-sanitizer),$(call fetched,compute-sanitizer))
+
+.PHONY: build demo test lint format sanitize bench clean compile gpu
+.NOTPARALLEL:
+
+build: compile $(VENV)/.package
+
+demo: build
+	$(bin)/pyops generate "$(MODEL)" "$(PROMPT)"
+
+test: lint build
+	$(pytest) $(ARGS)
+	if $(has_gpu); then PYOPS_PORTABLE_KERNELS=1 $(pytest) -m cuda $(ARGS); fi
+
+lint: $(VENV)/.test
+	$(bin)/ruff check .
+	$(bin)/ruff format --check .
+	$(bin)/mypy
+	$(bin)/clang-format --dry-run --Werror $(cxx_sources)
+
+format: $(VENV)/.test
+	$(bin)/ruff check --fix-only .
+	$(bin)/ruff format .
+	$(bin)/clang-format -i $(cxx_sources)
+
+# torch's caching allocator would hide a stray access inside one of its large blocks.
+sanitize: gpu build $(VENV)/.test $(sanitizer)
+	set -e; for portable in 0 1; do for tool in memcheck racecheck; do \
+	  echo "$$tool, PYOPS_PORTABLE_KERNELS=$$portable"; \
+	  PYOPS_PORTABLE_KERNELS=$$portable PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+	    $(sanitizer) --tool $$tool --error-exitcode 1 $(pytest) -m sanitizer tests/ops $(ARGS); \
+	done; done
+
+bench: gpu build $(VENV)/.test
+	$(bin)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf build dist *.egg-info pyops/*.so
+
+gpu: $(VENV)/.tools
+	@$(has_gpu) || { echo "This target needs a GPU, and torch sees none." >&2; exit 1; }
+
+# Always runs: ninja knows what changed, be it a source, the compiler or the architectures.
+compile: $(VENV)/.tools $(nvcc)
+	$(bin)/python setup.py --quiet build_ext --inplace
+
+$(bin)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.tools: pyproject.toml | $(bin)/pip
+	$(pip_install) "$(TORCH)" "setuptools>=77" "cmake>=3.26" ninja pybind11
+	touch $@
+
+# pip would compile too, but silently, so `compile` goes first.
+$(VENV)/.package: pyproject.toml | compile
+	$(pip_install) --no-build-isolation --editable .
+	touch $@
+
+$(VENV)/.test: pyproject.toml | compile
+	$(pip_install) --no-build-isolation --editable ".[test]"
+	touch $@ $(VENV)/.package
+
+$(call fetched,nvcc): | $(bin)/pip
+	$(pip_install) --target $(VENV)/nvcc "cuda-toolkit[nvcc,nvvm,crt,cudart,cccl]==13.0.*"
+
+$(call fetched,compute-sanitizer): | $(bin)/pip
+	$(pip_install) --target $(VENV)/compute-sanitizer "cuda-toolkit[sanitizer]==13.0.*"
