@@ -55,8 +55,8 @@ class Recording:
             return cls({name: file.get_tensor(name) for name in names}, json.loads(file.metadata()["configs"]))
 
 
-def prompt_ids(name):
-    messages = [{"role": "user", "content": PROMPT}]
+def prompt_ids(name, prompt=PROMPT):
+    messages = [{"role": "user", "content": prompt}]
     tokenizer = AutoTokenizer.from_pretrained(name)
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
 

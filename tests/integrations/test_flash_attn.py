@@ -180,9 +180,11 @@ def test_a_call_is_one_op_on_the_engines_own_cache(device, engine, fp8):
 
 
 @every_engine
-@grid("num_splits", [0, 1, 32])
+@grid("num_splits", ["default", 0, 1, 16, 32])
 def test_only_one_split_asks_for_batch_invariance(engine, num_splits):
     call = getattr(Batch(*DECODE), engine)() | {"num_splits": num_splits}
+    if num_splits == "default":  # which is 1 in FlashAttention-3's own flash_attn_varlen_func
+        del call["num_splits"]
     with _Calls() as recorder:
         FUNCTIONS[engine](**call)
     op, args = recorder.calls[-1]

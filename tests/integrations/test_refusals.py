@@ -111,6 +111,31 @@ def test_unsupported_call(patched, options, match):
         patched(IDS, **options)
 
 
+def test_generating_with_only_the_inner_model_patched():
+    model = tiny_model("llama")
+    options = {
+        "attention_mask": padding_mask(6, [(0, 6), (2, 6)]),
+        "max_new_tokens": 2,
+        "cache_implementation": "static",
+    }
+    expected = model.generate(IDS, **options)
+    pyops.patch_transformers(model.model)
+    with pytest.raises(ValueError, match="patch the whole model"):
+        model.generate(IDS, **options)
+    assert torch.equal(pyops.patch_transformers(model).generate(IDS, **options), expected)
+    assert model.model.config is model.config
+
+
+@pytest.mark.parametrize("owner", ["config", "layer"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_model_made_bidirectional(family, owner):
+    """Embedding models built on Llama do it in either way."""
+    model = pyops.patch_transformers(tiny_model(family))
+    (model.config if owner == "config" else model.model.layers[1].self_attn).is_causal = False
+    with pytest.raises(ValueError, match="is_causal=False"):
+        model(IDS)
+
+
 @pytest.mark.parametrize("family", ["granitemoe", "llama"])
 def test_packed_position_ids(family):
     model = pyops.patch_transformers(tiny_model(family))

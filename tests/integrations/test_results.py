@@ -28,6 +28,8 @@ class Comparison:
         self.reference = copy.deepcopy(model).float()
         self.unpatched = model.to(device)
         self.patched = pyops.patch_transformers(copy.deepcopy(self.unpatched))
+        # On a GPU, SDPA's treatment of fully padded rows depends on the backend that torch picks.
+        self.unpatched.set_attn_implementation("eager")
 
     @torch.no_grad()
     def check(self, run, run_patched=None):

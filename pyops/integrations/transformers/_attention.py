@@ -101,6 +101,7 @@ def _attention(
     dropout: float = 0.0,
     sliding_window: int | None = None,
     s_aux: Tensor | None = None,
+    is_causal: bool | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """Takes `[batch, heads, tokens, dim]` and returns `[batch, tokens, heads, dim]`, as transformers expects."""
@@ -108,7 +109,7 @@ def _attention(
         raise ValueError(f"pyops attention is for inference and has no dropout, got {dropout}: call model.eval()")
     if kwargs.get("output_attentions"):
         raise ValueError("output_attentions is not supported: pyops attention never forms the attention weights")
-    if kwargs.get("is_causal") is False:
+    if not (module.is_causal if is_causal is None else is_causal):
         raise ValueError("pyops attention is causal, got is_causal=False")
     if kwargs.get("cu_seq_lens_q") is not None:
         raise ValueError(f"got cu_seq_lens_q: {_PACKED}")
@@ -117,8 +118,8 @@ def _attention(
     if attention_mask is not None:
         if attention_mask.dtype != torch.int32 or attention_mask.shape != (2, 1, 1, query.shape[0]):
             raise ValueError(
-                "pyops attention does not support a 4D or prebuilt attention_mask: "
-                f"pass the [batch, tokens] padding mask, got {list(attention_mask.shape)}"
+                f"pyops attention does not support a 4D or prebuilt attention_mask, got {list(attention_mask.shape)}: "
+                "pass the [batch, tokens] padding mask. If `generate` built it, patch the whole model, not `.model`"
             )
         starts, ends = attention_mask.view(2, -1).unbind()
 

@@ -34,12 +34,11 @@ def patch_transformers(model: _Model) -> _Model:
     check_model(model)
 
     # Layers look up their attention function in the config, an object that other models may share.
-    shared_config = model.config
-    config = copy.deepcopy(shared_config)
+    config = copy.deepcopy(model.config)
     config._attn_implementation = IMPLEMENTATION
 
     for module in model.modules():
-        if vars(module).get("config") is shared_config:
+        if isinstance(vars(module).get("config"), type(config)):
             vars(module)["config"] = config
         for stock, replacement in REPLACEMENTS.items():
             if isinstance(module, stock):
