@@ -19,14 +19,15 @@ cxx_sources := $(shell find csrc -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' 
 # The machine's copy of a CUDA tool, looked for where CMakeLists.txt looks.
 installed = $(firstword $(wildcard $(CUDA_HOME:%=%/bin/$1) $(CUDA_PATH:%=%/bin/$1)) $(shell command -v $1) \
                         $(wildcard /usr/local/cuda/bin/$1))
-# NVIDIA's wheels go beside site-packages, where they would replace the CUDA runtime that torch pins.
-fetched = $(abspath $(VENV))/$1/nvidia/cu13/bin/$1
+sanitizer := $(or $(call installed,compute-sanitizer),compute-sanitizer)
 
-nvcc := $(if $(or $(CUDACXX),$(call installed,nvcc)),,$(if $(NEED_NVCC),$(call fetched,nvcc)))
-ifneq ($(nvcc),)
-export CUDACXX := $(nvcc)
+toolkit := $(VENV)/cuda/nvidia/cu13
+ifeq ($(CUDACXX)$(call installed,nvcc),)
+ifneq ($(NEED_NVCC)$(wildcard $(VENV)/.nvcc),)
+export CUDACXX := $(abspath $(toolkit))/bin/nvcc
+nvcc := $(VENV)/.nvcc
 endif
-sanitizer := $(or $(call installed,compute-sanitizer),$(call fetched,compute-sanitizer))
+endif
 
 .PHONY: build demo test lint format sanitize bench clean compile gpu
 .NOTPARALLEL:
@@ -52,7 +53,7 @@ format: $(VENV)/.test
 	$(bin)/clang-format -i $(cxx_sources)
 
 # torch's caching allocator would hide a stray access inside one of its large blocks.
-sanitize: gpu build $(VENV)/.test $(sanitizer)
+sanitize: gpu build $(VENV)/.test
 	set -e; for portable in 0 1; do for tool in memcheck racecheck; do \
 	  echo "$$tool, PYOPS_PORTABLE_KERNELS=$$portable"; \
 	  PYOPS_PORTABLE_KERNELS=$$portable PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
@@ -88,8 +89,10 @@ $(VENV)/.test: pyproject.toml | compile
 	$(pip_install) --no-build-isolation --editable ".[test]"
 	touch $@ $(VENV)/.package
 
-$(call fetched,nvcc): | $(bin)/pip
-	$(pip_install) --target $(VENV)/nvcc "cuda-toolkit[nvcc,nvvm,crt,cudart,cccl]==13.0.*"
-
-$(call fetched,compute-sanitizer): | $(bin)/pip
-	$(pip_install) --target $(VENV)/compute-sanitizer "cuda-toolkit[sanitizer]==13.0.*"
+# Outside site-packages, where these would replace the CUDA runtime that torch pins.
+# Wheels cannot hold links, and nvcc and CMake look for these two.
+$(VENV)/.nvcc: | $(bin)/pip
+	$(pip_install) --upgrade --target $(VENV)/cuda "cuda-toolkit[nvcc,nvvm,crt,cudart,cccl]==13.0.*"
+	ln -sfn lib $(toolkit)/lib64
+	ln -sf libcudart.so.13 $(toolkit)/lib/libcudart.so
+	touch $@

@@ -1,10 +1,14 @@
 # Reads a list in the form of TORCH_CUDA_ARCH_LIST ("8.0 9.0a 12.0+PTX", "Ampere;Hopper").
 # Sets `names` to entries such as 90a and 120+PTX, and `flags` to nvcc's options for them.
 function(pyops_parse_architectures requested names flags)
-  string(REPLACE "Ampere" "8.0;8.6" requested "${requested}")
-  string(REPLACE "Ada" "8.9" requested "${requested}")
-  string(REPLACE "Hopper" "9.0a" requested "${requested}")
-  string(REPLACE "Blackwell" "10.0;12.0" requested "${requested}")
+  # Each name means what it does to torch.
+  set(families Maxwell+Tegra Maxwell Pascal Volta+Tegra Volta Turing Ampere+Tegra Ampere Ada Hopper
+               Blackwell+Tegra Blackwell Rubin)
+  set(members 5.3 5.0,5.2+PTX 6.0,6.1+PTX 7.2 7.0+PTX 7.5+PTX 8.7 8.0,8.6+PTX 8.9+PTX 9.0+PTX
+              11.0 10.0,10.3,12.0,12.1+PTX 10.7+PTX)
+  foreach(family member IN ZIP_LISTS families members)
+    string(REPLACE "${family}" "${member}" requested "${requested}")
+  endforeach()
   string(REGEX MATCHALL "[^ ,;]+" requested "${requested}")
   # An H100 runs 9.0 and 9.0a alike, but only the second has its faster kernels.
   if("9.0+PTX" IN_LIST requested)
@@ -34,6 +38,7 @@ function(pyops_parse_architectures requested names flags)
   if(NOT found_names)
     message(FATAL_ERROR "TORCH_CUDA_ARCH_LIST names no architecture of 8.0 or later")
   endif()
+  list(REMOVE_DUPLICATES found_flags)
   set(${names} "${found_names}" PARENT_SCOPE)
   set(${flags} "${found_flags}" PARENT_SCOPE)
 endfunction()
