@@ -1,6 +1,7 @@
 from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pyops.reference._kv_cache import head_scale
@@ -128,6 +129,13 @@ def _attend(
     window = kv_len if window is None else min(window, kv_len)
     scale = dim**-0.5 if scale is None else scale
     k, v = k.float().transpose(0, 1), v.float().transpose(0, 1)
+    if sinks is None and lse is None and not one_at_a_time and 0 < q_len == kv_len == window and scale > 0:
+        # Plain causal attention. Torch's own is fused, and leaves the bits of a patched fp32 model as they were.
+        heads_first = q.float().transpose(0, 1)[None], k[None], v[None]
+        result = F.scaled_dot_product_attention(*heads_first, is_causal=True, scale=scale, enable_gqa=True)
+        out.copy_(result[0].transpose(0, 1))
+        return
+
     sinks = q.new_full((q_heads,), -torch.inf) if sinks is None else sinks
     sinks = sinks.float().reshape(kv_heads, -1, 1, 1)
     block = 1 if one_at_a_time else max(1, min(_MAX_BLOCK_QUERIES, _MAX_BLOCK_SCORES // (q_heads * max(window, 1))))

@@ -1,12 +1,14 @@
 import torch
 from torch import Tensor
 
-from pyops.reference._reduce import row_sum
+# Torch sums a contiguous row in the same order in any batch, unless it is long enough to share among threads.
+_MAX_SUMMED = 2**14
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, round_first: bool, out: Tensor) -> None:
-    wide = x.float()
-    normed = wide * torch.rsqrt(row_sum(wide * wide) / x.shape[-1] + eps)
+    wide = x.float().contiguous()
+    squares = torch.cat([part.square().sum(-1, keepdim=True) for part in wide.split(_MAX_SUMMED, -1)], -1)
+    normed = wide * torch.rsqrt(squares.sum(-1, keepdim=True) / x.shape[-1] + eps)
     if round_first:
         normed = normed.to(x.dtype).float()
     out.copy_(normed * weight)

@@ -5,18 +5,19 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import pyops
-from tests.integrations.recording import GRANITE, SMOLLM, prompt_ids
+from tests.integrations.recording import GRANITE, PROMPT, SMOLLM, prompt_ids
 
 
 @pytest.mark.hub
 @pytest.mark.parametrize("name", [SMOLLM, GRANITE])
 @torch.no_grad()
 def test_logits_match_unpatched(name):
+    """Granite passes only if the CPU path rounds as torch does: one ulp in an early layer grows past 1e-4."""
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    ids = prompt_ids(name)
-    expected = model(ids).logits
-    actual = pyops.patch_transformers(model)(ids).logits
-    print(f"{name}: {ids.shape[1]} tokens, largest difference {(actual - expected).abs().max():.2e}")
-    # The logits reach 41, where an absolute 1e-4 alone is within fp32's noise: on this prompt, unpatched Granite's
-    # eager and SDPA attention differ by 1.5e-4.
-    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-5)
+    prompts = [prompt_ids(name, prompt) for prompt in ("What is the capital of France?", PROMPT)]
+    unpatched = [model(ids).logits for ids in prompts]
+    pyops.patch_transformers(model)
+    for ids, expected in zip(prompts, unpatched, strict=True):
+        actual = model(ids).logits
+        print(f"{name}: {ids.shape[1]} tokens, largest difference {(actual - expected).abs().max():.2e}")
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
