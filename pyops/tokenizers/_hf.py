@@ -10,7 +10,7 @@ from transformers import TokenizersBackend
 from . import _fastokens, _hf_loading
 from ._chat import choose_messages, finish_prompt
 from ._environment import enabled
-from ._hf_encoding import Encoding
+from ._hf_encoding import Encoding, Prompt, Translating
 from ._protocol import Message, Tool
 from ._source import Source, StrPath
 from ._turns import Turns
@@ -63,7 +63,9 @@ class HfTokenizer(Encoding):
             if options.get("return_assistant_tokens_mask"):
                 encoding["return_offsets_mapping"] = False
             options["tokenizer_kwargs"] = encoding | (options.get("tokenizer_kwargs") or {})
-            return apply(messages, tools=tools, tokenize=tokenize, **({"return_dict": False} | options))
+            result = apply(messages, tools=tools, tokenize=tokenize, **({"return_dict": False} | options))
+            is_foreign = isinstance(result, str) and not self._has_chat_format() and self._repeats_bos(result)
+            return Prompt(result) if is_foreign else result
 
         for name in ("return_dict", "return_tensors", "padding"):
             if options.get(name):
@@ -77,6 +79,18 @@ class HfTokenizer(Encoding):
 
         inputs = (messages, tools, options.get("documents"))
         return finish_prompt(self, render, inputs, markers=self._markers, tokenize=tokenize, options=options)
+
+    # An id without a token gives no text. The Rust tokenizer sees to that only for ids that fit in a u32.
+
+    def _decode(self, token_ids: Any, *args: Any, **options: Any) -> Any:
+        try:
+            return super()._decode(token_ids, *args, **options)
+        except OverflowError:
+            ids = [token_ids] if isinstance(token_ids, int) else token_ids
+            return super()._decode([index for index in ids if 0 <= index <= self.max_token_id], *args, **options)
+
+    def convert_tokens_to_string(self, tokens: Sequence[str | None], *args: Any, **options: Any) -> Any:
+        return super().convert_tokens_to_string([token for token in tokens if token is not None], *args, **options)
 
     # transformers computes all of these afresh each time. Callers get copies, which they are free to change.
 
@@ -132,7 +146,7 @@ class HfTokenizer(Encoding):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if self._memory and ("token" in name or name == "chat_template"):
+        if self._memory and "token" in name:
             self._memory = {}
 
     @contextmanager
@@ -167,7 +181,8 @@ def _adopt(original: Any, mode_class: type, use_fastokens: bool) -> HfTokenizer:
 
 @functools.cache
 def _mix(mode_class: type, original_class: type) -> type:
-    is_stock = all(
+    translates = hasattr(original_class, "_switch_to_target_mode")
+    is_stock = not translates and all(
         getattr(original_class, name, None) is getattr(TokenizersBackend, name)
         for name in ("__call__", "encode", "_encode_plus")
     )
@@ -178,4 +193,5 @@ def _mix(mode_class: type, original_class: type) -> type:
         "_original_class": original_class,
         "_is_stock": is_stock,
     }
-    return type(original_class.__name__, (mode_class, original_class), namespace)
+    bases = (Translating, mode_class, original_class) if translates else (mode_class, original_class)
+    return type(original_class.__name__, bases, namespace)

@@ -9,7 +9,7 @@ from transformers.utils.generic import PaddingStrategy
 from . import _fastokens
 from ._chat import Markers
 from ._hf_loading import is_byte_level
-from ._text import fit, spell_bytes
+from ._text import check_max_length, check_unicode, fit, spell_bytes
 from ._turns import Turns
 
 if TYPE_CHECKING:
@@ -45,6 +45,10 @@ _EVERYDAY_OPTIONS = frozenset(
 _WHOLE, _UNPADDED = TruncationStrategy.DO_NOT_TRUNCATE, PaddingStrategy.DO_NOT_PAD
 
 
+class Prompt(str):
+    """A chat that begins with BOS, rendered by a template that is not the tokenizer's own."""
+
+
 class Encoding(_Transformers):  # type: ignore[misc]
     """The part of `HfTokenizer` that turns text into ids."""
 
@@ -55,6 +59,8 @@ class Encoding(_Transformers):  # type: ignore[misc]
 
     def __call__(self, text: Any = None, text_pair: Any = None, *args: Any, **options: Any) -> Any:
         texts = _as_batch(text)
+        if isinstance(text, list | tuple) and not text and not text_pair:  # transformers raises an IndexError
+            return BatchEncoding({name: [] for name in self.model_input_names})
         if args or not texts:
             return super().__call__(text, text_pair, *args, **options)
         is_single = isinstance(text, str)
@@ -67,8 +73,7 @@ class Encoding(_Transformers):  # type: ignore[misc]
 
         if not options.get("sanitize_control_tokens"):  # newer versions of `apply_chat_template` always pass it
             options.pop("sanitize_control_tokens", None)
-        bos = self._remember("repeatable_bos", self._repeatable_bos)
-        bring_bos = [item.startswith(bos) for item in texts] if bos else [False]
+        bring_bos = list(map(self._brings_bos, texts))
         if self._is_stock:
             if self._fastokens() or any(bring_bos) or split:
                 if options.keys() <= _ENCODE_OPTIONS | _PAD_OPTIONS:
@@ -86,8 +91,8 @@ class Encoding(_Transformers):  # type: ignore[misc]
         is_text = isinstance(text, str) and text_pair is None
         split = options.get("split_special_tokens")
         split = self.split_special_tokens if split is None else bool(split)
-        if is_text and add_special_tokens and not split and self._brings_bos(text):
-            add_special_tokens = False
+        if add_special_tokens and not split and text_pair is None and (texts := _as_batch(text)):
+            add_special_tokens = not all(map(self._brings_bos, texts))
         if args or not (is_text and self._is_stock and options.keys() <= _ENCODE_OPTIONS):
             return super().encode(text, text_pair, add_special_tokens, *args, **options)
 
@@ -96,8 +101,6 @@ class Encoding(_Transformers):  # type: ignore[misc]
         )
         if strategy == _WHOLE:
             limit = None
-        elif limit < 0:
-            raise ValueError(f"max_length must not be negative, got {limit}")
         ids = self._encode_text(text, add_special_tokens, strategy, limit, split)
         self._eventual_warn_about_too_long_sequence(ids, limit, options.get("verbose", True))
         return ids
@@ -110,8 +113,15 @@ class Encoding(_Transformers):  # type: ignore[misc]
         self._turns.enter(tuple(settings.values()))
         try:
             return super()._encode_plus(*args, **options)
+        except TypeError:
+            check_unicode([*args, options.get("text"), options.get("text_pair")])
+            raise
         finally:
             self._turns.leave()
+
+    def _get_padding_truncation_strategies(self, *args: Any, **options: Any) -> Any:
+        check_max_length(options.get("max_length"))
+        return super()._get_padding_truncation_strategies(*args, **options)
 
     def _encode_text(self, text: str, add_special: bool, strategy: Any, limit: int | None, split: bool) -> list[int]:
         if split or self._fastokens():
@@ -158,12 +168,18 @@ class Encoding(_Transformers):  # type: ignore[misc]
     ) -> Any:
         """Sets up the Rust tokenizer and calls one of its methods, while no thread sets it up otherwise."""
         backend = self.backend_tokenizer
+        if add_special and limit is not None and truncation != _WHOLE:
+            # Asked for fewer tokens than it adds, the Rust tokenizer truncates nothing.
+            limit = max(limit, backend.num_special_tokens_to_add(isinstance(texts[0], tuple)))
         self._turns.enter((padding, truncation, limit, split, 0, None, None))
         try:
             self.set_truncation_and_padding(padding, truncation, limit, 0, None, None)
             if backend.encode_special_tokens != split:
                 backend.encode_special_tokens = split
             return encode(texts, add_special_tokens=add_special)
+        except TypeError:
+            check_unicode(texts)
+            raise
         finally:
             self._turns.leave()
 
@@ -223,12 +239,15 @@ class Encoding(_Transformers):  # type: ignore[misc]
         return self.pad(inputs, max_length=options.get("max_length"), verbose=False, **pad_options)
 
     def _brings_bos(self, text: str) -> bool:
-        bos = self._remember("repeatable_bos", self._repeatable_bos)
+        return (self._has_chat_format() or isinstance(text, Prompt)) and self._repeats_bos(text)
+
+    def _repeats_bos(self, text: str) -> bool:
+        """Whether a text begins with BOS, and encoding would add it again."""
+        bos = self._remember("added_bos", self._added_bos)
         return bos is not None and text.startswith(bos)
 
-    def _repeatable_bos(self) -> str | None:
-        """The text of BOS, if a chat template may write it and encoding would add it again."""
-        return self.bos_token if self._has_chat_format() and self._frame()[0] == (self.bos_token_id,) else None
+    def _added_bos(self) -> str | None:
+        return self.bos_token if self.bos_token and self._frame()[0] == (self.bos_token_id,) else None
 
     def _has_chat_format(self) -> bool:
         return bool(self.chat_template)
@@ -252,6 +271,30 @@ class Encoding(_Transformers):  # type: ignore[misc]
             memory[name] = compute()
         value: _T = memory[name]
         return value
+
+
+class Translating(_Transformers):  # type: ignore[misc]
+    """For translation models, whose `text_target` switches the whole tokenizer's language. Each call runs alone."""
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        with self._turns.alone():
+            try:
+                return super().__call__(*args, **options)
+            except BaseException:
+                self._switch_to_input_mode()  # transformers would stay in the target language
+                raise
+
+    def encode(self, *args: Any, **options: Any) -> Any:
+        with self._turns.alone():
+            return super().encode(*args, **options)
+
+    def tokenize(self, *args: Any, **options: Any) -> Any:
+        with self._turns.alone():
+            return super().tokenize(*args, **options)
+
+    def convert_tokens_to_ids(self, *args: Any, **options: Any) -> Any:
+        with self._turns.alone():
+            return super().convert_tokens_to_ids(*args, **options)
 
 
 def _as_batch(text: object) -> list[str]:

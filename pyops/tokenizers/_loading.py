@@ -93,6 +93,8 @@ def get_tokenizer(
     """
     if not isinstance(trust_remote_code, bool | None):  # the string "false" must not run anybody's code
         raise TypeError(f"trust_remote_code must be True or False, got {trust_remote_code!r}")
+    if tokenizer_cls is not None and not hasattr(tokenizer_cls, "from_pretrained"):
+        raise TypeError(f"tokenizer_cls must be a class with from_pretrained, got {tokenizer_cls!r}")
     mode, name, args, kwargs = resolve_tokenizer_args(
         tokenizer_name,
         *args,

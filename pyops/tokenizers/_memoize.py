@@ -12,10 +12,14 @@ _R = TypeVar("_R")
 
 
 class Memoized(Generic[_P, _R]):
-    """Returns the same object for the same arguments, even to threads that ask at once. Failures are not kept."""
+    """Returns the same object for the same arguments, even to threads that ask at once. Failures are not kept.
+
+    Like a function, it is pickled by name, so it must stand beside the one that it wraps, as `cached_` and that name.
+    """
 
     def __init__(self, function: Callable[_P, _R]) -> None:
         functools.update_wrapper(self, function)
+        self.__name__ = self.__qualname__ = f"cached_{function.__name__}"
         self._function = function
         self._signature = inspect.signature(function)
         self._locks: dict[Hashable, threading.Lock] = {}
@@ -31,6 +35,9 @@ class Memoized(Generic[_P, _R]):
             except KeyError:
                 pass
             return self._results.setdefault(key, self._function(*args, **kwargs))
+
+    def __reduce__(self) -> str:
+        return self.__name__
 
     def cache_clear(self) -> None:
         """Forgets every result."""

@@ -14,7 +14,7 @@ from ._environment import require
 from ._plain import PlainTokenizer, own_options
 from ._protocol import Message, Tool
 from ._source import Source, StrPath, read_bytes
-from ._text import fit, length_limit, spell_bytes
+from ._text import check_unicode, fit, length_limit, spell_bytes
 
 
 class _Prompt(str):
@@ -87,6 +87,8 @@ class MistralTokenizer(PlainTokenizer):
         return super()._encode_text(text, split_special_tokens)
 
     def _encode_ordinary(self, text: str) -> list[int]:
+        if self._bytes is None:  # Tekken reads a lone surrogate as U+FFFD
+            check_unicode(text)
         ids: list[int] = self._vocabulary.encode(text, bos=False, eos=False)
         return ids
 

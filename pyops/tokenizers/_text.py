@@ -32,14 +32,27 @@ def any_of(markers: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"({alternatives or '(?!)'})")
 
 
+def check_unicode(texts: object) -> None:
+    """Names a lone surrogate, which JSON can carry, in a text or nested lists of them. Native tokenizers do not."""
+    if isinstance(texts, list | tuple):
+        for text in texts:
+            check_unicode(text)
+    elif isinstance(texts, str) and (match := re.search(r"[\ud800-\udfff]", texts)):
+        raise ValueError(f"the text is not valid Unicode: it has the lone surrogate {match[0]!a} at {match.start()}")
+
+
+def check_max_length(max_length: int | None) -> None:
+    if max_length is not None and max_length < 0:
+        raise ValueError(f"max_length must not be negative, got {max_length}")
+
+
 def length_limit(truncation: object, max_length: int | None, model_max_length: int | None = None) -> int | None:
     """The length to truncate to. As in transformers, `max_length` alone turns truncation on."""
     if truncation in (False, "do_not_truncate") or (truncation is None and max_length is None):
         return None
     if truncation not in (None, True, "longest_first", "only_first"):
         raise ValueError(f"truncation must be True, False, 'longest_first' or 'only_first', got {truncation!r}")
-    if max_length is not None and max_length < 0:
-        raise ValueError(f"max_length must not be negative, got {max_length}")
+    check_max_length(max_length)
     return model_max_length if max_length is None else max_length
 
 

@@ -1,6 +1,8 @@
 """Sharing one Rust tokenizer between threads."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class Turns:
@@ -33,3 +35,12 @@ class Turns:
             self._inside.remove(threading.get_ident())
             if not self._inside and self._door.locked():
                 self._emptied.notify()
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """A turn that no other thread shares."""
+        self.enter(object())
+        try:
+            yield
+        finally:
+            self.leave()

@@ -44,6 +44,7 @@ def test_a_batch_is_its_texts_one_by_one(tokenizer):
     assert batch["input_ids"] == batch.input_ids == [tokenizer.encode(text) for text in TEXTS]
     assert batch["attention_mask"] == [[1] * len(row) for row in batch["input_ids"]]
     assert tokenizer(PROSE)["input_ids"] == tokenizer.encode(PROSE)
+    assert tokenizer([]) == {"input_ids": [], "attention_mask": []}
     short = tokenizer(TEXTS, truncation=True, max_length=5, add_special_tokens=False)["input_ids"]
     assert short == [tokenizer.encode(text, add_special_tokens=False)[-5:] for text in TEXTS]
 
@@ -74,8 +75,24 @@ def test_truncation(tokenizer, side, monkeypatch):
     assert tokenizer.encode(PROSE, truncation=True, max_length=len(framed) + 1) == framed
     assert tokenizer.encode(PROSE, truncation=True, max_length=0, add_special_tokens=False) == []
     assert tokenizer.encode(PROSE) == framed
-    with pytest.raises(ValueError, match="max_length"):
-        tokenizer.encode(PROSE, truncation=True, max_length=-1)
+    for encode in (tokenizer.encode, tokenizer):
+        with pytest.raises(ValueError, match="max_length"):
+            encode(PROSE, truncation=True, max_length=-1)
+
+
+def test_with_no_room_only_the_added_tokens_remain(tokenizer):
+    options = {"truncation": True, "max_length": 0}
+    assert tokenizer.encode(PROSE, **options) == tokenizer(PROSE, **options)["input_ids"] == tokenizer.encode("")
+
+
+def test_a_lone_surrogate(subject):
+    tokenizer = subject.tokenizer
+    if subject.name in ("tekken", "kimi_audio"):  # as tiktoken reads it
+        assert tokenizer.encode("ab\ud83d") == tokenizer.encode("ab\ufffd")
+        return
+    for encode in (tokenizer.encode, lambda text: tokenizer(["a", text]), lambda text: tokenizer(text, verbose=False)):
+        with pytest.raises(ValueError, match=r"lone surrogate '\\ud83d' at 2"):
+            encode("ab\ud83d")
 
 
 def test_decoding_restores_the_text(subject):
@@ -102,8 +119,12 @@ def test_decoding_special_tokens(tokenizer):
 
 def test_decoding_ignores_ids_past_the_vocabulary(tokenizer):
     ids = tokenizer.encode(PROSE, add_special_tokens=False)
-    assert tokenizer.decode([*ids[:2], tokenizer.max_token_id + 1, *ids[2:]]) == PROSE
+    for stray in (tokenizer.max_token_id + 1, 2**40, -100):
+        assert tokenizer.decode([*ids[:2], stray, *ids[2:]]) == PROSE
+        assert tokenizer.decode(stray) == ""
     assert tokenizer.convert_ids_to_tokens(tokenizer.max_token_id + 1) is None
+    tokens = tokenizer.convert_ids_to_tokens([*ids, tokenizer.max_token_id + 1])
+    assert tokenizer.convert_tokens_to_string(tokens) == PROSE
 
 
 def test_cleaning_up_spaces(subject):

@@ -10,7 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer, GPT2Tokenizer, LlamaTokenizer, PreTrainedTokenizerBase, TokenizersBackend
+from transformers import (
+    AutoTokenizer,
+    GPT2Tokenizer,
+    LlamaTokenizer,
+    NllbTokenizer,
+    PreTrainedTokenizerBase,
+    TokenizersBackend,
+)
 
 from pyops.tokenizers import Detokenizer, TokenizerLike, get_tokenizer
 from pyops.tokenizers._turns import Turns
@@ -150,6 +157,8 @@ def test_bad_names(folder):
         get_tokenizer(folder / "tokenizer.json")
     with pytest.raises(TypeError, match="tokenizer_name"):
         get_tokenizer(None)
+    with pytest.raises(TypeError, match="tokenizer_cls"):
+        get_tokenizer(folder, tokenizer_cls="GPT2Tokenizer")
 
 
 def test_the_vocabulary_is_read_once(folder, monkeypatch):
@@ -218,6 +227,14 @@ def test_without_a_chat_template_a_typed_bos_is_left_alone(tmp_path):
     assert tokenizer.encode("<s>hello").count(tokenizer.bos_token_id) == 2
 
 
+def test_one_bos_with_a_template_given_in_the_call(tmp_path):
+    tokenizer = get_tokenizer(checkpoints.byte_level(tmp_path, chat_template=None))
+    ids = tokenizer.apply_chat_template(CHAT, chat_template=checkpoints.CHATML)
+    text = tokenizer.apply_chat_template(CHAT, chat_template=checkpoints.CHATML, tokenize=False)
+    assert ids.count(tokenizer.bos_token_id) == 1
+    assert tokenizer.encode(text) == tokenizer(text).input_ids == tokenizer.encode([text, text])[1] == ids
+
+
 def test_one_bos_when_offsets_are_wanted(folder):
     tokenizer = get_tokenizer(folder)
     assert tokenizer("<s>hello", return_offsets_mapping=True).input_ids.count(tokenizer.bos_token_id) == 1
@@ -241,6 +258,35 @@ def test_splitting_by_default_leaves_the_templates_markers(folder):
 def test_keeping_markers_text_needs_a_list_of_ids(folder, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         get_tokenizer(folder).apply_chat_template(CHAT, split_special_tokens=True, **options)
+
+
+@pytest.fixture
+def translator(tmp_path):
+    vocab = {token: index for index, token in enumerate(["<s>", "<pad>", "</s>", "<unk>", "▁", *sorted(set(PROSE))])}
+    NllbTokenizer(vocab, src_lang="eng_Latn", tgt_lang="ces_Latn").save_pretrained(tmp_path)
+    return get_tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+
+
+def test_threads_keep_a_translators_languages_apart(translator):
+    tokenizer, library = translator
+    calls = [
+        lambda t: t(text_target=PROSE * 20).input_ids,
+        lambda t: t.encode(PROSE * 20),
+        lambda t: dict(t([PROSE], text_target=[PROSE])),
+        lambda t: t(PROSE).input_ids,
+    ]
+    serial = [call(library) for call in calls]
+    assert serial[0][0] != serial[1][0]
+    for shared in (tokenizer, pickle.loads(pickle.dumps(tokenizer))):
+        with ThreadPoolExecutor(4) as pool:
+            assert list(pool.map(lambda call, t=shared: call(t), calls * 100)) == serial * 100
+
+
+def test_a_failed_call_leaves_the_source_language(translator):
+    tokenizer, library = translator
+    with pytest.raises(ValueError, match="must be of type"):
+        tokenizer(text_target=5)
+    assert tokenizer.encode(PROSE) == library.encode(PROSE)
 
 
 def test_threads_with_the_same_settings_do_not_wait_for_each_other():

@@ -1,5 +1,6 @@
 """Modes, the resolution of arguments, and the caches."""
 
+import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -219,3 +220,8 @@ def test_a_custom_hf_config_is_registered(folder, monkeypatch):
         assert cached_tokenizer_from_config(engine_config(folder, hf_config=hf_config)).encode("hello")
     assert type(AutoConfig.from_pretrained(folder)) is LighthouseConfig
     assert list(CONFIG_MAPPING._extra_content) == ["lighthouse"]
+
+
+@pytest.mark.parametrize("function", [cached_get_tokenizer, cached_resolve_tokenizer_args])
+def test_a_cached_function_can_go_to_a_process_pool(function):
+    assert pickle.loads(pickle.dumps(function)) is function
