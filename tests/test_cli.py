@@ -24,6 +24,7 @@ from pyops._commands import CommandError, machine
 from pyops.cli import main
 from tests.integrations.recording import GRANITE
 from tests.integrations.tiny_models import FAMILIES, tiny_model
+from tests.tokenizers.checkpoints import HARMONY_TEMPLATE
 
 CONTEXT = 64
 SUMMARY = re.compile(r"\n\n(\d+) tokens?, [\d.]+ tokens/s, first after [\d.]+ s \((.+), (\w+)\)\n$")
@@ -125,6 +126,66 @@ def test_mxfp4_checkpoint_is_dequantised(generate, tmp_path):
     save_file(tensors, weights_file, metadata={"format": "pt"})
     edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
     assert generate(tmp_path, "hello").tokens == 12
+
+
+@pytest.fixture
+def gpt_oss_says(cli, tmp_path):
+    """Runs a model with GPT-OSS's markers, steered to write a given reply."""
+    tokenizer = byte_tokenizer()
+    names = ("start", "channel", "constrain", "message", "end", "call", "return")
+    tokenizer.add_tokens([f"<|{name}|>" for name in names], special_tokens=True)
+    tiny_model("gpt_oss", vocab_size=len(tokenizer)).save_pretrained(tmp_path)
+    real_generate = transformers.GptOssForCausalLM.generate
+
+    def run(reply, *options, template=HARMONY_TEMPLATE):
+        tokenizer.chat_template = template
+        tokenizer.save_pretrained(tmp_path)
+        ids = tokenizer.encode(reply)
+
+        def steered(model, prompt, **settings):
+            settings["max_new_tokens"] = len(ids)
+            settings["prefix_allowed_tokens_fn"] = lambda _, so_far: [ids[len(so_far) - prompt.shape[1]]]
+            return real_generate(model, prompt, **settings)
+
+        with mock.patch.object(transformers.GptOssForCausalLM, "generate", steered):
+            result = cli("generate", tmp_path, "hi", "--device", "cpu", *options)
+        assert result.status == 0, result.err
+        return re.sub(r"\n\d+ tokens, .*\n$", "", result.out), result.err
+
+    return run
+
+
+THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+UNANSWERED = "pyops: the reply ended before the model answered\n"
+
+
+@pytest.mark.parametrize(
+    ("reply", "out", "err"),
+    [
+        (f"{THOUGHT}<|channel|>final<|message|>Six 🌶<|return|>", "Six 🌶\n", "[reasoning] Hm.\n\n"),
+        (
+            f"{THOUGHT}<|channel|>commentary to=f.tide <|constrain|>json<|message|>[]<|call|>",
+            "",
+            f"[reasoning] Hm.\n\n[call to f.tide] []\n{UNANSWERED}",
+        ),
+        ("<|channel|>analysis<|message|>Hm", "", f"[reasoning] Hm\n{UNANSWERED}"),
+        ("<|channel|>commentary<|message|>A<|end|><|start|>assistant<|channel|>final<|message|>B", "A\n\nB\n", ""),
+        (" no header<|return|>", "no header\n", ""),
+    ],
+    ids=["answer", "call", "cut_short", "remark", "malformed"],
+)
+def test_gpt_oss_channels_are_kept_apart(gpt_oss_says, reply, out, err):
+    assert gpt_oss_says(reply) == (out, err)
+
+
+def test_a_template_may_open_a_channel(gpt_oss_says):
+    template = HARMONY_TEMPLATE + "<|channel|>analysis<|message|>"
+    reply = "Hm.<|end|><|start|>assistant<|channel|>final<|message|>Six"
+    assert gpt_oss_says(reply, template=template) == ("Six\n", "[reasoning] Hm.\n\n")
+
+
+def test_raw_shows_gpt_oss_markers(gpt_oss_says):
+    assert gpt_oss_says(THOUGHT, "--raw") == (f"{THOUGHT}\n", "")
 
 
 def test_raw_skips_the_chat_template(generate, checkpoint):

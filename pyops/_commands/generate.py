@@ -14,14 +14,13 @@ from transformers import PreTrainedConfig
 from transformers.generation.streamers import BaseStreamer
 
 from pyops._commands import CommandError, loading, machine, note, text
-from pyops.tokenizers import Detokenizer
 
 
 class _Printer(BaseStreamer):
     """Prints each token as `generate` hands it over, and notes when."""
 
-    def __init__(self, detokenizer: Detokenizer) -> None:
-        self._detokenizer = detokenizer
+    def __init__(self, reply: text.Reply) -> None:
+        self._reply = reply
         self._start: float | None = None
         self.arrivals_s: list[float] = []
 
@@ -31,10 +30,10 @@ class _Printer(BaseStreamer):
             return
         for token_id in value.flatten().tolist():
             self.arrivals_s.append(time.perf_counter() - self._start)
-            print(self._detokenizer.push(token_id), end="", flush=True)
+            self._reply.push(token_id)
 
     def end(self) -> None:
-        print(self._detokenizer.finish(), flush=True)
+        self._reply.finish()
 
 
 def _silence_libraries() -> None:
@@ -97,7 +96,7 @@ def run(args: argparse.Namespace) -> None:
     room = _room_for_reply(prompt_ids, config)
     limit = min(args.max_new_tokens, room)
 
-    printer = _Printer(Detokenizer(tokenizer, prompt_ids))
+    printer = _Printer(text.start_reply(tokenizer, prompt_ids, raw=args.raw))
     try:
         model = loading.load_model(args.model, config, device, dtype)
         input_ids = torch.tensor([prompt_ids], device=device)

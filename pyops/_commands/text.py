@@ -1,9 +1,10 @@
-"""From the command line's text to a prompt's ids."""
+"""From the command line's text to a prompt's ids, and from a reply's ids to the terminal."""
 
-from typing import Any
+import sys
+from typing import Any, Protocol
 
-from pyops._commands import reported_as
-from pyops.tokenizers import TokenizerLike, get_tokenizer
+from pyops._commands import note, reported_as
+from pyops.tokenizers import Detokenizer, HarmonyParser, TokenizerLike, get_tokenizer
 
 
 def load_tokenizer(source: str) -> TokenizerLike:
@@ -14,8 +15,80 @@ def load_tokenizer(source: str) -> TokenizerLike:
 
 def encode_prompt(tokenizer: Any, prompt: str, *, raw: bool) -> list[int]:
     """The prompt as a user's turn of a chat, unless `raw` is set or the model has no chat template."""
-    if raw or not tokenizer.chat_template:
+    if not _is_chat(tokenizer, raw):
         return list(tokenizer.encode(prompt))
     messages = [{"role": "user", "content": prompt}]
     with reported_as("the model's chat template failed (--raw skips it)"):
         return list(tokenizer.apply_chat_template(messages, add_generation_prompt=True))
+
+
+def _is_chat(tokenizer: Any, raw: bool) -> bool:
+    return not raw and bool(tokenizer.chat_template)
+
+
+class Reply(Protocol):
+    """Prints a reply as its ids arrive."""
+
+    def push(self, token_id: int) -> None: ...
+
+    def finish(self) -> None: ...
+
+
+def start_reply(tokenizer: TokenizerLike, prompt_ids: list[int], *, raw: bool) -> Reply:
+    try:
+        parser = HarmonyParser(tokenizer)
+    except ValueError:  # not GPT-OSS's vocabulary
+        return _PlainReply(Detokenizer(tokenizer, prompt_ids))
+    if _is_chat(tokenizer, raw):
+        return _HarmonyReply(parser, prompt_ids)
+    # Without its markers, a header would run into the text around it.
+    return _PlainReply(Detokenizer(tokenizer, prompt_ids, skip_special_tokens=False))
+
+
+class _PlainReply:
+    def __init__(self, detokenizer: Detokenizer) -> None:
+        self._detokenizer = detokenizer
+
+    def push(self, token_id: int) -> None:
+        print(self._detokenizer.push(token_id), end="", flush=True)
+
+    def finish(self) -> None:
+        print(self._detokenizer.finish(), flush=True)
+
+
+class _HarmonyReply:
+    """Prints the answer on standard output. Reasoning and tool calls go to standard error, each under a label."""
+
+    def __init__(self, parser: HarmonyParser, prompt_ids: list[int]) -> None:
+        self._parser = parser
+        for token_id in prompt_ids:  # The template writes the start of the first header, or all of it.
+            parser.push(token_id)
+        self._number: int | None = None  # which of the parser's messages is being printed
+        self._stream = sys.stdout
+
+    def push(self, token_id: int) -> None:
+        number = len(self._parser.messages)
+        self._print(number, self._parser.push(token_id))
+
+    def finish(self) -> None:
+        number = len(self._parser.messages)
+        self._print(number, self._parser.finish())
+        print(file=self._stream, flush=True)
+        if self._stream is not sys.stdout:
+            note("the reply ended before the model answered")
+
+    def _print(self, number: int, text: str) -> None:
+        if not text:
+            return
+        if number != self._number:
+            if self._number is not None:
+                print("\n", file=self._stream, flush=True)
+            label = self._label()
+            self._number, self._stream = number, sys.stderr if label else sys.stdout
+            text = label + text
+        print(text, end="", file=self._stream, flush=True)
+
+    def _label(self) -> str:
+        if self._parser.recipient:
+            return f"[call to {self._parser.recipient}] "
+        return "[reasoning] " if self._parser.channel == "analysis" else ""
