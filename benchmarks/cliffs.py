@@ -46,6 +46,7 @@ _ONE_KV_HEAD = [
 _SPECULATIVE = [
     *(Attention(f"window decode 32 q{q_len}", [q_len] * 32, [1000] * 32, WINDOW) for q_len in (2, 8)),
     *(Attention(f"full decode 32x4096 q{q_len}", [q_len] * 32, [4096] * 32) for q_len in (2, 8)),
+    *(Attention(f"full decode 1x32768 q{q_len}", [q_len], [32768]) for q_len in (2, 4, 8)),
 ]
 
 CLIFFS = _NEIGHBOURS + _WINDOWS + _PAGES_OF_64 + _ONE_KV_HEAD + _SPECULATIVE

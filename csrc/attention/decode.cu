@@ -72,8 +72,12 @@ struct Worker {
     int units;  // at least one for a tile with no keys, which has zeros to write, or for one too long, which has NaN
   };
 
-  PYOPS_DEVICE Candidate candidate(int number) const {
-    const Sequence sequence(p, min(number, p.batch - 1));
+  PYOPS_DEVICE SequenceSource source_of(int number) const { return {p, min(number, p.batch - 1)}; }
+
+  PYOPS_DEVICE Candidate candidate(int number) const { return candidate(number, source_of(number)); }
+
+  PYOPS_DEVICE Candidate candidate(int number, const SequenceSource& source) const {
+    const Sequence sequence(p, source);
     const Tile tile = tile_of(sequence);
     const int key_units = max(1, ceil_div<unsigned>(tile.key_end - tile.key_begin, kUnitKeys));
     return {tile, number >= p.batch ? 0 : tile.num_rows > 0 ? key_units : sequence.q_len > p.max_q_len};
@@ -97,8 +101,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   const Worker<Shape> worker{p, schedule};
   warm_up(p, p.q.data);
   worker.prefetch_queries();
-  SequenceSource source(p, worker.index);
-  for (const char** address : {&source.q_begin, &source.q_end, &source.kv_end}) *address = settled(*address);
+  const SequenceSource source = SequenceSource(p, worker.index).settle();
   wait_for_earlier_kernels();
 
   const Padding padding(p);
@@ -112,21 +115,23 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   worker.clear(padding);
 }
 
-// An SM has room for twice kBlocksPerSm, so that the next launch's blocks can wait beside these, evenly spread.
-template <typename T, typename Shape, int kBlocksPerSm>
-__global__ void __launch_bounds__(Shape::kThreads, 2 * kBlocksPerSm)
+// An SM has room for kRoom blocks: twice its share of the grid, so that the next launch's blocks can wait beside these,
+// or else just its share. Anything between would let them start unevenly spread, and stay so.
+template <typename T, typename Shape, int kRoom>
+__global__ void __launch_bounds__(Shape::kThreads, kRoom)
     long_decode_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ Schedule schedule) {
-  constexpr int kMergeLoads = Shape::kThreads * kBlocksPerSm > 128 ? 8 : 17;
+  constexpr int kMergeLoads = Shape::kThreads * kRoom > 256 ? 8 : 17;  // by the registers that a thread may have
   static_assert(kUnitKeys % Shape::kStepKeys == 0);
   const Worker<Shape> worker{p, schedule};
   const int lane = threadIdx.x % 32;
   warm_up(p, p.q.data);
   warm_up(schedule, p.q.data);
+  const SequenceSource first_source = worker.source_of(lane).settle();
   wait_for_earlier_kernels();
 
   // Every warp works out the same schedule, 32 sequences at a time, which spares a barrier.
   const Padding padding(p);
-  auto own = worker.candidate(lane);
+  auto own = worker.candidate(lane, first_source);
   int total = own.units;
 #pragma unroll 2
   for (int next = 32; next < p.batch; next += 32) total += worker.candidate(next + lane).units;
@@ -137,7 +142,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 2 * kBlocksPerSm)
   if (begin >= end) return;
 
   // The lanes hold the sequences from `next`, and `passed` counts the units before those.
-  for (int next = 0, passed = 0;; own = worker.candidate(next + lane)) {
+  for (int next = 0, passed = 0; next < p.batch; own = worker.candidate(next + lane)) {
     const int own_end = lanes_running_sum(own.units);
     const unsigned in_share = __ballot_sync(kAllLanes, own.units > 0 && passed + own_end > begin);
     const int chosen = in_share ? __ffs(in_share) - 1 : 31;
@@ -164,7 +169,8 @@ __global__ void __launch_bounds__(Shape::kThreads, 2 * kBlocksPerSm)
   }
 }
 
-struct Launch {
+template <typename T, int kHeadDim, bool kFp8, int kRows>
+struct Launcher {
   const AttentionParams& p;
   int max_q_len;
   int num_columns;
@@ -197,45 +203,55 @@ struct Launch {
                                                    queue, p, schedule);
   }
 
-  template <typename T, typename Shape>
+  template <int kWarps, int kStepKeys, int kStages>
   Status run_short() const {
+    using Shape = DecodeShape<kHeadDim, kFp8, kRows, false, kWarps, kStepKeys, kStages>;
     return run<short_decode_kernel<T, Shape>, Shape>(p.batch);
   }
 
-  template <typename T, typename Shape, int kBlocksPerSm>
-  Status run_long(int num_sms) const {
+  template <int kWarps, int kStepKeys, int kStages, int kRoom>
+  Status run_long(int max_blocks) const {
+    using Shape = DecodeShape<kHeadDim, kFp8, kRows, true, kWarps, kStepKeys, kStages>;
     // Memory is the limit, so a few workers fewer cost nothing, and can spare sequences of one length their splits.
-    const int most = std::min(num_sms * kBlocksPerSm, kNumCounters) / num_columns;
+    const int most = max_blocks / num_columns;
     int even = most;
     while (p.batch % even != 0 && even % p.batch != 0) --even;
-    return run<long_decode_kernel<T, Shape, kBlocksPerSm>, Shape>(even * 8 >= most * 7 ? even : most);
+    return run<long_decode_kernel<T, Shape, kRoom>, Shape>(even * 8 >= most * 7 ? even : most);
   }
 };
 
-// About 64 KB of rings on an SM keep memory busy; more only lengthens its queues.
+// About 64 KB of rings on an SM keep memory busy; more only lengthens its queues. With two blocks on an SM, one loads
+// while the other changes sequence. With one, a sequence has half as many parts to merge.
 template <typename T, int kHeadDim, bool kFp8, int kRows>
 Status launch(const AttentionParams& p, int max_q_len, ScratchAllocator& scratch, Queue queue) {
   const int num_columns = ceil_div(max_q_len * p.group_size.value, kRows) * p.cache.num_heads;
-  const Launch launch{p, max_q_len, num_columns, scratch, queue};
-  const int num_sms = std::min(device_attribute<cudaDevAttrMultiProcessorCount>(queue.device), kNumCounters);
+  const int num_sms = std::min(device_attribute<cudaDevAttrMultiProcessorCount>(queue.device), kNumCounters / 2);
   const int max_keys = max_visible_keys(p, max_q_len);
   const bool units_fit = int64_t{p.batch} * (max_keys / kUnitKeys + 1) <= kMaxLength;
   const bool is_long = max_keys > kMaxShortKeys && num_columns <= num_sms && units_fit;
+  const bool few_tiles = int64_t{p.batch} * num_columns * (kRows == 8 ? 1 : 8) <= num_sms;
+  const Launcher<T, kHeadDim, kFp8, kRows> launcher{p, max_q_len, num_columns, scratch, queue};
 
-  if constexpr (kRows == 32) {
-    // One step holds what the rows see through a window of 128.
-    if (!is_long) return launch.run_short<T, DecodeShape<kHeadDim, kFp8, 32, false, 4, 144, 1>>();
-    return launch.run_long<T, DecodeShape<kHeadDim, kFp8, 32, true, 4, 64, kFp8 ? 4 : 2>, 128 / kHeadDim>(num_sms);
-  } else {
-    constexpr int kStepKeys = 2048 / kHeadDim;
-    if (!is_long) return launch.run_short<T, DecodeShape<kHeadDim, kFp8, 8, false, 4, kStepKeys, 2>>();
-    if constexpr (kFp8) {  // twice the warps, to widen twice the values
-      return launch.run_long<T, DecodeShape<kHeadDim, true, 8, true, 8, kStepKeys, 2>, 1>(num_sms);
-    } else if (int64_t{p.batch} * num_columns > num_sms) {  // a second block loads while the first changes sequence
-      return launch.run_long<T, DecodeShape<kHeadDim, false, 8, true, 4, kStepKeys, 1>, 2>(num_sms);
-    } else {  // fewer blocks leave fewer parts to merge
-      return launch.run_long<T, DecodeShape<kHeadDim, false, 8, true, 4, kStepKeys, 2>, 1>(num_sms);
+  // The arguments are warps, keys in a step, and stages; then the blocks that an SM has room for.
+  if constexpr (kRows == 8) {
+    constexpr int kKeys = 2048 / kHeadDim;
+    if (!is_long) return launcher.template run_short<4, kKeys, 2>();
+    if constexpr (kFp8) {
+      return launcher.template run_long<8, kKeys, 2, 2>(num_sms);  // twice the warps, to widen twice the values
+    } else {
+      return few_tiles ? launcher.template run_long<4, kKeys, 2, 2>(num_sms)
+                       : launcher.template run_long<4, kKeys, 1, 4>(2 * num_sms);
     }
+  } else if constexpr (kRows == 32) {
+    if (!is_long) return launcher.template run_short<4, 144, 1>();  // one step covers a window of 128
+    constexpr int kStages = kFp8 ? 4 : 2;
+    if constexpr (kHeadDim == 64) {
+      if (!few_tiles) return launcher.template run_long<4, 64, kStages, 4>(2 * num_sms);
+    }
+    return launcher.template run_long<4, 8192 / kHeadDim, kStages, 2>(num_sms);
+  } else {
+    if (!is_long) return launch<T, kHeadDim, kFp8, 32>(p, max_q_len, scratch, queue);
+    return launcher.template run_long<4, 128, 2, 2>(few_tiles ? num_sms : 2 * num_sms);
   }
 }
 
@@ -244,9 +260,12 @@ Status launch(const AttentionParams& p, int max_q_len, ScratchAllocator& scratch
 Status launch_decode(const AttentionParams& params, int max_q_len, ScratchAllocator& scratch, Queue queue) {
   return visit_head_type(params.dtype, params.cache.head_dim, [&]<typename T>(T, auto head_dim) {
     return visit_bool(params.cache.is_fp8, [&](auto is_fp8) {
-      return max_q_len * params.group_size.value <= 8
-                 ? launch<T, head_dim, is_fp8, 8>(params, max_q_len, scratch, queue)
-                 : launch<T, head_dim, is_fp8, 32>(params, max_q_len, scratch, queue);
+      const int max_rows = max_q_len * params.group_size.value;
+      if (max_rows <= 8) return launch<T, head_dim, is_fp8, 8>(params, max_q_len, scratch, queue);
+      if constexpr (head_dim == 64) {
+        if (max_rows > 32) return launch<T, head_dim, is_fp8, 64>(params, max_q_len, scratch, queue);
+      }
+      return launch<T, head_dim, is_fp8, 32>(params, max_q_len, scratch, queue);
     });
   });
 }

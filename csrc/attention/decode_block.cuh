@@ -54,7 +54,7 @@ PYOPS_DEVICE void decode_tile(const AttentionParams& p, const Tile& tile, int be
   __shared__ RowTarget targets[Shape::kRows];
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
   const auto rows_of = [&](int warp) {
-    return reinterpret_cast<Row*>(shared + warp * (Shape::kRings > 1 ? ring_bytes : 8 * sizeof(Row)));
+    return reinterpret_cast<Row*>(shared + warp * (Shape::kRings > 1 ? ring_bytes : Shape::kWarpRows * sizeof(Row)));
   };
 
   Split split;
@@ -87,7 +87,7 @@ PYOPS_DEVICE void decode_tile(const AttentionParams& p, const Tile& tile, int be
     const int row = first + threadIdx.x / kPieces;
     if (kRowsAtOnce > Shape::kRows && row >= Shape::kRows) break;
     Piece piece = Piece::of(rows_of(0)[row], index);
-    if (first < 8 && Warp::divides_keys(tile)) {
+    if (first < Shape::kWarpRows && Warp::divides_keys(tile)) {
       Piece pieces[Shape::kWarps] = {piece};
 #pragma unroll
       for (int i = 1; i < Shape::kWarps; ++i) pieces[i] = Piece::of(rows_of(i)[row], index);

@@ -99,9 +99,9 @@ struct Consumer : PrefillRows<T, S::kHeadDim, kRows * kPanelRowBytes> {
   static constexpr int kPanelBytes = S::Loader::kPanelBytes;
 
   // Finding the largest score is a sixth of a step's instructions, and it seldom moves the peak. So long runs of keys
-  // skip it, and go back only if the terms turn out large. That keeps the scores alive, so it takes them in halves.
-  static constexpr bool kOptimistic = S::kKeys == 128;
-  static constexpr int kParts = kOptimistic ? 2 : 1;
+  // skip it, and go back only if the terms turn out large. That keeps the scores alive, so 128 go in halves.
+  static constexpr bool kOptimistic = S::kKeys != 160;
+  static constexpr int kParts = S::kKeys == 128 ? 2 : 1;
   static constexpr int kGroups = S::kKeys / 16 / kParts;
 
   PYOPS_DEVICE void multiply_keys(SharedMatrix keys, Scores& scores) {

@@ -27,6 +27,11 @@ struct SequenceSource {
         q_end(p.q_offsets.at(index + 1)),
         kv_begin(p.kv_starts.at(index)),
         kv_end(p.kv_ends.at(index)) {}
+
+  PYOPS_DEVICE SequenceSource& settle() {
+    q_begin = settled(q_begin), q_end = settled(q_end), kv_end = settled(kv_end);
+    return *this;
+  }
 };
 
 // Everything read from the caller's tensors is clamped, so that no contents lead a kernel out of bounds.

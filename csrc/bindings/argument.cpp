@@ -57,6 +57,17 @@ Argument::Argument(const char* name, const Tensor& tensor)
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &device_type));
 }
 
+Tensor new_tensor(Sizes sizes, int32_t dtype, const Argument& other) {
+  int64_t strides[4], stride = 1;
+  for (size_t dim = sizes.size(); dim-- > 0; stride *= std::max<int64_t>(sizes[dim], 1)) strides[dim] = stride;
+  AtenTensorHandle handle;
+  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides, dtype, other.device_type, other.device_index,
+                               &handle) != AOTI_TORCH_SUCCESS) {
+    throw std::runtime_error("pyops is out of memory for a result of shape " + describe(sizes));
+  }
+  return Tensor(handle);
+}
+
 Dtype Argument::dtype() const {
   if (scalar_type == ScalarType::BFloat16) return Dtype::kBf16;
   return scalar_type == ScalarType::Half ? Dtype::kFp16 : Dtype::kFp32;

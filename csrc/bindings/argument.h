@@ -63,6 +63,9 @@ class Argument {
   void expect_same_as_or_apart_from(const Argument& other) const;
 };
 
+// A contiguous tensor of at most four dimensions, on the device of `other`. `dtype` is the C interface's code.
+Tensor new_tensor(Sizes sizes, int32_t dtype, const Argument& other);
+
 inline std::optional<Argument> optional_argument(const char* name, const std::optional<Tensor>& tensor) {
   if (!tensor) return std::nullopt;
   return Argument(name, *tensor);

@@ -16,6 +16,9 @@ namespace {
 
 using OptionalTensor = std::optional<Tensor>;
 
+constexpr char kDenseQueries[] = "[batch, q_len, q_heads, dim]";
+constexpr char kPackedQueries[] = "[tokens, q_heads, dim]";
+
 IntVector last_dimension(const Argument& ints) {
   const int64_t stride = ints.sizes.back() > 1 ? ints.strides.back() : 0;
   if (stride > kMaxLength) refuse(ints.name, " must have a last stride of at most ", kMaxLength, ", got ", stride);
@@ -103,7 +106,7 @@ AttentionParams sink_attention(const Tensor& q_tensor, const Tensor& k_tensor, c
                                const OptionalTensor& kv_ends, std::optional<int64_t> window,
                                std::optional<double> scale, const Tensor& out, const OptionalTensor& lse) {
   const Argument q("q", q_tensor), k("k", k_tensor);
-  q.expect_rank(4, "[batch, q_len, q_heads, dim]");
+  q.expect_rank(4, kDenseQueries);
   k.expect_rank(4, "[batch, kv_len, kv_heads, dim]");
   const int64_t batch = q.sizes[0];
   k.expect_shape({batch, k.sizes[1], k.sizes[2], k.sizes[3]}, "the batch of q");
@@ -125,7 +128,7 @@ AttentionParams packed_sink_attention(const Tensor& q_tensor, const Tensor& k_te
                                       std::optional<double> scale, const OptionalTensor& k_scales,
                                       const OptionalTensor& v_scales, const Tensor& out, const OptionalTensor& lse) {
   const Argument q("q", q_tensor), k("k", k_tensor), kv_ends("kv_ends", kv_ends_tensor);
-  q.expect_rank(3, "[tokens, q_heads, dim]");
+  q.expect_rank(3, kPackedQueries);
   k.expect_rank(3, "[keys, kv_heads, dim]");
   kv_ends.expect_rank(1, "[batch]");
   const int64_t batch = kv_ends.sizes[0];
@@ -148,7 +151,7 @@ AttentionParams paged_sink_attention(const Tensor& q_tensor, const Tensor& k_cac
                                      const OptionalTensor& v_scales, std::optional<double> v_scale,
                                      bool batch_invariant, const Tensor& out, const OptionalTensor& lse) {
   const Argument q("q", q_tensor), table("page_table", page_table);
-  q.expect_rank(3, "[tokens, q_heads, dim]");
+  q.expect_rank(3, kPackedQueries);
   const KvCache cache = describe_cache(q, k_cache, v_cache, {k_scales, k_scale}, {v_scales, v_scale});
   table.expect_device_of(q);
   table.expect_dtype({ScalarType::Int});
@@ -177,6 +180,40 @@ PYOPS_DEFINE_OP(paged_sink_attention,
                 "Tensor q, Tensor k_cache, Tensor v_cache, Tensor page_table, Tensor kv_lens, Tensor? sinks, "
                 "Tensor? q_offsets, SymInt? max_q_len, int? window, float? scale, Tensor? k_scales, float? k_scale, "
                 "Tensor? v_scales, float? v_scale, bool batch_invariant, Tensor(a!) out, Tensor(b!)? lse")
+
+Tensor new_result(const Tensor& q_tensor, int rank, const char* layout) {
+  const Argument q("q", q_tensor);
+  q.expect_rank(rank, layout);
+  int32_t dtype;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(q_tensor.get(), &dtype));
+  return new_tensor(q.sizes, dtype, q);
+}
+
+Tensor plain_sink_attention(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& sinks,
+                            const OptionalTensor& kv_starts, const OptionalTensor& kv_ends,
+                            std::optional<int64_t> window, std::optional<double> scale) {
+  const Tensor out = new_result(q, 4, kDenseQueries);
+  sink_attention_op::run_on_cuda(q, k, v, sinks, kv_starts, kv_ends, window, scale, out, std::nullopt);
+  return out;
+}
+
+Tensor plain_paged_sink_attention(const Tensor& q, const Tensor& k_cache, const Tensor& v_cache,
+                                  const Tensor& page_table, const Tensor& kv_lens, const OptionalTensor& sinks,
+                                  const OptionalTensor& q_offsets, std::optional<int64_t> max_q_len,
+                                  std::optional<int64_t> window, std::optional<double> scale) {
+  const Tensor out = new_result(q, 3, kPackedQueries);
+  paged_sink_attention_op::run_on_cuda(q, k_cache, v_cache, page_table, kv_lens, sinks, q_offsets, max_q_len, window,
+                                       scale, std::nullopt, std::nullopt, std::nullopt, std::nullopt, false, out,
+                                       std::nullopt);
+  return out;
+}
+
+PYOPS_DEFINE_SHORTCUT(plain_sink_attention,
+                      "(Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? kv_starts, Tensor? kv_ends, int? window, "
+                      "float? scale) -> Tensor")
+PYOPS_DEFINE_SHORTCUT(plain_paged_sink_attention,
+                      "(Tensor q, Tensor k_cache, Tensor v_cache, Tensor page_table, Tensor kv_lens, Tensor? sinks, "
+                      "Tensor? q_offsets, SymInt? max_q_len, int? window, float? scale) -> Tensor")
 
 }  // namespace
 }  // namespace pyops

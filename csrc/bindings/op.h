@@ -4,8 +4,8 @@
 #include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/library.h>
 
+#include <memory>
 #include <string>
-#include <vector>
 
 #include "bindings/argument.h"
 #include "common/runtime.h"
@@ -14,16 +14,23 @@
 #include <cuda_runtime_api.h>
 #endif
 
-// Weak, because it lives in libtorch_cuda, which a CPU build of torch lacks.
-extern "C" [[gnu::weak, gnu::visibility("default")]] AOTITorchError aoti_torch_get_current_cuda_stream(
-    int32_t device_index, void** stream);
+// Weak, because they live in libtorch_cuda, which a CPU build of torch lacks.
+extern "C" {
+#define PYOPS_WEAK [[gnu::weak, gnu::visibility("default")]]
+PYOPS_WEAK AOTITorchError aoti_torch_get_current_cuda_stream(int32_t device_index, void** stream);
+PYOPS_WEAK AOTITorchError aoti_torch_cuda_caching_allocator_raw_alloc(uint64_t bytes, void** memory);
+PYOPS_WEAK AOTITorchError aoti_torch_cuda_caching_allocator_raw_delete(void* memory);
+#undef PYOPS_WEAK
+}
 
 namespace pyops {
 
 // One call of an op on a CUDA device, which stays current for as long as this lives.
 class CudaCall final : public ScratchAllocator {
  public:
-  explicit CudaCall(int device) : device_(device), guard_(device) {}
+  CudaCall(int device, int current_device) : device_(device) {
+    if (device != current_device) guard_ = std::make_unique<torch::stable::accelerator::DeviceGuard>(device);
+  }
 
   Queue queue() const {
     void* stream;
@@ -32,19 +39,22 @@ class CudaCall final : public ScratchAllocator {
   }
 
   void* allocate(size_t bytes) override {
-    const int64_t size = static_cast<int64_t>(bytes), stride = 1;
-    AtenTensorHandle handle;
-    if (aoti_torch_empty_strided(1, &size, &stride, aoti_torch_dtype_uint8(), aoti_torch_device_type_cuda(), device_,
-                                 &handle) != AOTI_TORCH_SUCCESS) {
+    void* memory;
+    if (aoti_torch_cuda_caching_allocator_raw_alloc(bytes, &memory) != AOTI_TORCH_SUCCESS) {
       throw std::runtime_error("pyops is out of memory for " + std::to_string(bytes) + " bytes of scratch");
     }
-    return scratch_.emplace_back(handle).data_ptr();
+    scratch_.reset(memory);
+    return memory;
   }
 
  private:
+  struct Free {
+    void operator()(void* memory) const { aoti_torch_cuda_caching_allocator_raw_delete(memory); }
+  };
+
   int device_;
-  torch::stable::accelerator::DeviceGuard guard_;
-  std::vector<Tensor> scratch_;
+  std::unique_ptr<torch::stable::accelerator::DeviceGuard> guard_;
+  std::unique_ptr<void, Free> scratch_;
 };
 
 // `describe` checks an op's arguments and returns its launcher's parameters; an overload of
@@ -59,7 +69,9 @@ struct Op<describe> {
   static void run_on_cuda(const Tensor& first, Rest... rest) {
     [[maybe_unused]] const Params params = describe(first, rest...);
 #ifdef PYOPS_WITH_CUDA
-    CudaCall call(first.get_device_index());
+    int current_device = -1;
+    cudaGetDevice(&current_device);
+    CudaCall call(first.get_device_index(), current_device);
     const auto status = static_cast<cudaError_t>(launch(params, call));
     if (status == cudaSuccess) return;
     cudaGetLastError();  // reported here, so not again by the next launch
@@ -88,3 +100,9 @@ struct Op<describe> {
   }                                                                                                            \
   STABLE_TORCH_LIBRARY_IMPL(pyops, CUDA, library) { library.impl(#name, TORCH_BOX(&name##_op::run_on_cuda)); } \
   STABLE_TORCH_LIBRARY_IMPL(pyops, CPU, library) { library.impl("check_" #name, TORCH_BOX(&name##_op::check)); }
+
+// Defines a CUDA op that allocates its results and calls another. That costs the host a fifth less than allocating
+// them in Python and converting every argument.
+#define PYOPS_DEFINE_SHORTCUT(name, signature)                                    \
+  STABLE_TORCH_LIBRARY_FRAGMENT(pyops, library) { library.def(#name signature); } \
+  STABLE_TORCH_LIBRARY_IMPL(pyops, CUDA, library) { library.impl(#name, TORCH_BOX(&name)); }

@@ -7,18 +7,23 @@ inline Status launch(const TopkParams& params, CudaCall& call) { return launch_t
 
 namespace {
 
-TopkParams topk_route(const Tensor& logits_tensor, int64_t top_k, bool renormalize, const Tensor& weights_tensor,
-                      const Tensor& ids_tensor) {
-  const Argument logits("logits", logits_tensor), weights("weights", weights_tensor), ids("ids", ids_tensor);
+void check_choice(const Argument& logits, int64_t top_k) {
   logits.expect_float();
   logits.expect_rank(2, "[tokens, experts]");
-  const int64_t num_tokens = logits.sizes[0], num_experts = logits.sizes[1];
+  const int64_t num_experts = logits.sizes[1];
   if (num_experts < 1 || num_experts > kMaxExperts) {
     refuse("logits must have 1 to ", kMaxExperts, " experts, got shape ", describe(logits.sizes));
   }
   if (const int64_t most = std::min<int64_t>(kMaxTopK, num_experts); top_k < 1 || top_k > most) {
     refuse("top_k must be 1 to ", most, " with ", num_experts, " experts, got ", top_k);
   }
+}
+
+TopkParams topk_route(const Tensor& logits_tensor, int64_t top_k, bool renormalize, const Tensor& weights_tensor,
+                      const Tensor& ids_tensor) {
+  const Argument logits("logits", logits_tensor), weights("weights", weights_tensor), ids("ids", ids_tensor);
+  check_choice(logits, top_k);
+  const int64_t num_tokens = logits.sizes[0], num_experts = logits.sizes[1];
   weights.expect_dtype({ScalarType::Float});
   ids.expect_dtype({ScalarType::Int});
   for (const Argument* output : {&weights, &ids}) {
@@ -40,6 +45,18 @@ TopkParams topk_route(const Tensor& logits_tensor, int64_t top_k, bool renormali
 }
 
 PYOPS_DEFINE_OP(topk_route, "Tensor logits, int top_k, bool renormalize, Tensor(a!) weights, Tensor(b!) ids")
+
+std::tuple<Tensor, Tensor> plain_topk_route(const Tensor& logits_tensor, int64_t top_k, bool renormalize) {
+  const Argument logits("logits", logits_tensor);
+  check_choice(logits, top_k);
+  const int64_t shape[] = {logits.sizes[0], top_k};
+  const Tensor weights = new_tensor(shape, aoti_torch_dtype_float32(), logits);
+  const Tensor ids = new_tensor(shape, aoti_torch_dtype_int32(), logits);
+  topk_route_op::run_on_cuda(logits_tensor, top_k, renormalize, weights, ids);
+  return {weights, ids};
+}
+
+PYOPS_DEFINE_SHORTCUT(plain_topk_route, "(Tensor logits, int top_k, bool renormalize) -> (Tensor, Tensor)")
 
 }  // namespace
 }  // namespace pyops

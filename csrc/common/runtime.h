@@ -15,7 +15,7 @@ struct Queue {
   CUstream_st* stream;
 };
 
-// Lends device memory for the kernels of one call, in stream order.
+// Lends device memory, in stream order, for the kernels queued before the next allocation or the end of the call.
 class ScratchAllocator {
  public:
   virtual void* allocate(size_t bytes) = 0;

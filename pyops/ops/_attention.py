@@ -1,18 +1,33 @@
 """Causal attention with sinks and a sliding window, over dense or paged keys."""
 
-from typing import Literal, overload
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
 from pyops.ops._autograd import forbid_backward
 from pyops.ops._kv_cache import split_scales
-from pyops.ops._registration import register
+from pyops.ops._registration import register, register_shortcut
 from pyops.reference import _attention as reference
 
 _sink_attention = register("sink_attention", reference.sink_attention)
 _packed_sink_attention = register("packed_sink_attention", reference.packed_sink_attention)
 _paged_sink_attention = register("paged_sink_attention", reference.paged_sink_attention)
+
+
+def _allocate_and_attend(op: Callable[..., None], defaults: tuple[object, ...], q: Tensor, *arguments: Any) -> Tensor:
+    out = q.new_empty(q.shape)
+    op(q, *arguments, *defaults, out, None)
+    return out
+
+
+_plain_sink_attention = register_shortcut("plain_sink_attention", partial(_allocate_and_attend, _sink_attention, ()))
+_plain_paged_sink_attention = register_shortcut(
+    "plain_paged_sink_attention",
+    partial(_allocate_and_attend, _paged_sink_attention, (*split_scales(None, None), False)),
+)
 
 
 @overload
@@ -89,6 +104,11 @@ def sink_attention(
         return_lse: return `(out, lse)`, where `lse` is the natural log of the softmax's denominator,
             sink included: fp32 `[batch, q_len, q_heads]`.
     """
+    if out is None and not return_lse:
+        result: Tensor = _plain_sink_attention(q, k, v, sinks, kv_starts, kv_ends, window, scale)
+        if torch.is_grad_enabled():
+            forbid_backward((result,), (q, k, v, sinks))
+        return result
     if out is None:
         out = torch.empty_like(q, memory_format=torch.contiguous_format)
     lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if return_lse else None
@@ -202,6 +222,13 @@ def paged_sink_attention(
     """
     if max_kv_len is not None and max_kv_len < 0:
         raise ValueError(f"max_kv_len must not be negative, got {max_kv_len}")
+    if out is None and k_scale is None and v_scale is None and not (batch_invariant or return_lse):
+        result: Tensor = _plain_paged_sink_attention(
+            q, k_cache, v_cache, page_table, kv_lens, sinks, q_offsets, max_q_len, window, scale
+        )
+        if torch.is_grad_enabled():
+            forbid_backward((result,), (q, k_cache, v_cache, sinks))
+        return result
     if out is None:
         out = torch.empty_like(q, memory_format=torch.contiguous_format)
     lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if return_lse else None

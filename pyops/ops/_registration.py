@@ -10,11 +10,10 @@ import pyops._library  # noqa: F401 (loads the schemas)
 _IMPLEMENTATIONS = torch.library.Library("pyops", "IMPL")
 
 
-def register(name: str, reference: Callable[..., None]) -> Callable[..., None]:
+def register(name: str, reference: Callable[..., None]) -> Callable[..., Any]:
     """Adds the CPU path and the fake implementation, and returns the op. Its outputs are mutable arguments."""
-    op = getattr(torch.ops.pyops, name).default
     check = getattr(torch.ops.pyops, f"check_{name}").default
-    names = [argument.name for argument in op._schema.arguments]
+    names = [argument.name for argument in check._schema.arguments]
 
     def run_on_cpu(*arguments: Any) -> None:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -28,9 +27,23 @@ def register(name: str, reference: Callable[..., None]) -> Callable[..., None]:
             if isinstance(value, torch.Tensor) and value.device != expected:
                 raise ValueError(f"{argument_name} must be on the device of {names[0]}, {expected}, got {value.device}")
 
-    def call(*arguments: Any) -> None:
+    return _complete(name, run_on_cpu, fake)
+
+
+def register_shortcut(name: str, long_way: Callable[..., Any]) -> Callable[..., Any]:
+    """The same for an op that only saves a GPU's host some time. `long_way` does its work through other ops."""
+    return _complete(name, long_way, long_way)
+
+
+def _complete(name: str, run_on_cpu: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+    op = getattr(torch.ops.pyops, name).default
+    _IMPLEMENTATIONS.impl(name, run_on_cpu, "CPU")
+    _IMPLEMENTATIONS.impl(name, torch.library.fallthrough_kernel, "Autograd")  # see _autograd.py
+    torch.library.register_fake(op, fake, lib=_IMPLEMENTATIONS)
+
+    def call(*arguments: Any) -> Any:
         try:
-            op(*arguments)
+            return op(*arguments)
         except RuntimeError as error:  # which torch makes of a wrong type, and in newer releases of any C++ exception
             message = str(error).partition("\n")[0]
             if message.startswith("pyops: "):
@@ -39,7 +52,4 @@ def register(name: str, reference: Callable[..., None]) -> Callable[..., None]:
                 raise TypeError(message) from None
             raise
 
-    _IMPLEMENTATIONS.impl(name, run_on_cpu, "CPU")
-    _IMPLEMENTATIONS.impl(name, torch.library.fallthrough_kernel, "Autograd")  # see _autograd.py
-    torch.library.register_fake(op, fake, lib=_IMPLEMENTATIONS)
     return call

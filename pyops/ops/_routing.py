@@ -6,10 +6,20 @@ import torch
 from torch import Tensor
 
 from pyops.ops._autograd import forbid_backward
-from pyops.ops._registration import register
+from pyops.ops._registration import register, register_shortcut
 from pyops.reference import _routing as reference
 
 _topk_route = register("topk_route", reference.topk_route)
+
+
+def _allocate_and_route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+    shape = *logits.shape[:1], top_k if 1 <= top_k <= 16 else 0  # the op refuses a bad rank or top_k
+    weights, ids = logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
+    _topk_route(logits, top_k, renormalize, weights, ids)
+    return weights, ids
+
+
+_plain_topk_route = register_shortcut("plain_topk_route", _allocate_and_route)
 
 
 class Routing(NamedTuple):
@@ -36,13 +46,7 @@ def topk_route(logits: Tensor, top_k: int, *, renormalize: bool = True) -> Routi
         top_k: 1 to 16.
         renormalize: take the softmax over the chosen logits; otherwise, over all of them.
     """
-    if logits.dim() != 2:
-        raise ValueError(f"logits must have shape [tokens, experts], got {list(logits.shape)}")
-    if not 1 <= top_k <= 16:
-        raise ValueError(f"top_k must be 1 to 16, got {top_k}")
-    weights = logits.new_empty((logits.shape[0], top_k), dtype=torch.float32)
-    ids = torch.empty_like(weights, dtype=torch.int32)
+    weights, ids = _plain_topk_route(logits, top_k, renormalize)
     if torch.is_grad_enabled():
         forbid_backward((weights,), (logits,))
-    _topk_route(logits, top_k, renormalize, weights, ids)
     return Routing(weights, ids)
