@@ -117,6 +117,16 @@ def test_padding_sequences_and_rows(device, q_lens, kv_lens, spare_rows):
         Paged(q_lens, kv_lens, spare_rows=spare_rows, max_q_len=max_q_len, out_layout="ragged").check(device)
 
 
+@grid("dim", [64, 128])
+@grid("window", [1, 64, 128, 1000])
+@grid("group", [1, 2, 3, 4])
+def test_sequences_without_queries_beside_windowed_prefills(device, group, window, dim):
+    """Such a sequence has no last row. Dividing row -1 by a group of 2 as unsigned gives a position of 2**31 - 1."""
+    q_lens, kv_lens = [0, 100, 0, 70, 0], [0, 100, window - 1, 90, 0]
+    Paged(q_lens, kv_lens, group=group, window=window, dim=dim).check(device)
+    Paged(None, [1700, 3], dim=dim).check(device)  # needs the counters that the prefill must have left at zero
+
+
 @grid("q_lens", [[3, 1, 2], [50, 1, 40]])
 def test_rows_before_the_first_sequence_give_zeros(device, q_lens):
     case = Paged(q_lens, [60, 70, 80])
