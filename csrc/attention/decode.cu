@@ -243,7 +243,8 @@ Status launch(const AttentionParams& p, int max_q_len, ScratchAllocator& scratch
                        : launcher.template run_long<4, kKeys, 1, 4>(2 * num_sms);
     }
   } else if constexpr (kRows == 32) {
-    if (!is_long) return launcher.template run_short<4, 144, 1>();  // one step covers a window of 128
+    // 144 keys cover a window of 128: in one step, unless widening needs the registers.
+    if (!is_long) return launcher.template run_short<4, kFp8 ? 48 : 144, kFp8 ? 3 : 1>();
     constexpr int kStages = kFp8 ? 4 : 2;
     if constexpr (kHeadDim == 64) {
       if (!few_tiles) return launcher.template run_long<4, 64, kStages, 4>(2 * num_sms);

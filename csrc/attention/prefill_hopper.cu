@@ -61,7 +61,7 @@ PYOPS_DEVICE void produce(const AttentionParams& p, const TileOrder<kRows>& orde
     uint32_t ticket;
     const auto look_up = [&](int key) {
       if (key < key_end) loader.look_up(p, tile, key);
-      if (thread == 0 && key + S::kKeys >= key_end) ticket = take_ticket(counter, order.count);
+      if (thread == 0 && key_end - key <= S::kKeys) ticket = take_ticket(counter, order.count);
     };
     look_up(tile.key_begin);
 
@@ -137,15 +137,14 @@ struct Consumer : PrefillRows<T, S::kHeadDim, kRows * kPanelRowBytes> {
       for (int i = 0; i < kGroups; ++i) this->exponentiate(scores, kPart * kGroups + i, scale, terms[i], totals);
     };
     exponentiate();
+    if (kPart > 0) pin_registers(terms), wait_for_out();  // not in the branch: a whole warpgroup must wait alike
     if (kOptimistic && __any_sync(kAllLanes, fmaxf(totals[0], totals[1]) > kMaxTotal)) {
-      if (kPart > 0) wait_for_out();
       this->raise_peaks(scores, scale, false, kPart * kGroups * 2);
-      if (kPart > 0) pin_registers(this->out);
       exponentiate();
     }
     this->sums[0] += totals[0], this->sums[1] += totals[1];
 
-    if (kPart == 0) pin_registers(this->out);
+    pin_registers(this->out);
     pin_registers(terms);
     wgmma_begin();
 #pragma unroll

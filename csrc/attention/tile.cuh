@@ -85,7 +85,7 @@ struct alignas(16) Tile {
 
   // Rows past the last repeat it: they are computed like any other, and not stored.
   PYOPS_DEVICE Query query(const AttentionParams& p, int row) const {
-    row = first_row + min(row, num_rows - 1);
+    row = max(0, first_row + min(row, num_rows - 1));
     return {p.group_size.quotient(row), kv_head * p.group_size.value + p.group_size.remainder(row)};
   }
 

@@ -147,12 +147,23 @@ void Argument::expect_writable() const {
   }
 }
 
+bool Argument::is_dense() const {
+  int64_t last = 0;
+  for (int dim = 0; dim < rank(); ++dim) last += (sizes[dim] - 1) * strides[dim];
+  return last == numel - 1;
+}
+
 void Argument::expect_apart_from(const Argument& other) const {
-  if (numel > 0 && data == other.data) refuse(name, " must not share memory with ", other.name);
+  if (numel == 0 || other.numel == 0) return;
+  const auto begin = reinterpret_cast<intptr_t>(data), other_begin = reinterpret_cast<intptr_t>(other.data);
+  const bool meet =
+      begin < other_begin + other.numel * other.element_bytes && other_begin < begin + numel * element_bytes;
+  if (begin == other_begin || (meet && is_dense() && other.is_dense()))
+    refuse(name, " must not share memory with ", other.name);
 }
 
 void Argument::expect_same_as_or_apart_from(const Argument& other) const {
-  if (numel == 0 || data != other.data) return;
+  if (numel == 0 || data != other.data) return expect_apart_from(other);
   for (int dim = 0; dim < rank(); ++dim) {
     if (sizes[dim] > 1 && strides[dim] != other.strides[dim]) {
       refuse(name, " shares memory with ", other.name, ", so it must have its strides, ", describe(other.strides),

@@ -58,9 +58,13 @@ class Argument {
   void expect_vector_rows() const;  // each run along the last dimension is dense and starts on 16 bytes
   void expect_writable() const;     // no two elements share an address
 
-  // Both catch tensors that begin at one address. Views that interleave in one buffer are legal, and common.
+  // Both catch tensors that begin at one address, and dense ones that overlap. Views with gaps may interleave in one
+  // buffer, as slices of a fused projection do.
   void expect_apart_from(const Argument& other) const;
   void expect_same_as_or_apart_from(const Argument& other) const;
+
+ private:
+  bool is_dense() const;
 };
 
 // A contiguous tensor of at most four dimensions, on the device of `other`. `dtype` is the C interface's code.

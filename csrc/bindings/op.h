@@ -29,7 +29,7 @@ namespace pyops {
 class CudaCall final : public ScratchAllocator {
  public:
   CudaCall(int device, int current_device) : device_(device) {
-    if (device != current_device) guard_ = std::make_unique<torch::stable::accelerator::DeviceGuard>(device);
+    if (device != current_device) guard();
   }
 
   Queue queue() const {
@@ -39,6 +39,7 @@ class CudaCall final : public ScratchAllocator {
   }
 
   void* allocate(size_t bytes) override {
+    guard();  // torch allocates on the device that it takes to be current, which it may not have told CUDA yet
     void* memory;
     if (aoti_torch_cuda_caching_allocator_raw_alloc(bytes, &memory) != AOTI_TORCH_SUCCESS) {
       throw std::runtime_error("pyops is out of memory for " + std::to_string(bytes) + " bytes of scratch");
@@ -48,6 +49,10 @@ class CudaCall final : public ScratchAllocator {
   }
 
  private:
+  void guard() {
+    if (!guard_) guard_ = std::make_unique<torch::stable::accelerator::DeviceGuard>(device_);
+  }
+
   struct Free {
     void operator()(void* memory) const { aoti_torch_cuda_caching_allocator_raw_delete(memory); }
   };

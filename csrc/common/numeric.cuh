@@ -53,7 +53,14 @@ PYOPS_DEVICE uint32_t pack(float low, float high) {
 // Two e4m3 values as a pair of T, exactly.
 template <typename T>
 PYOPS_DEVICE uint32_t widen_fp8(uint16_t pair) {
+#if __CUDA_ARCH__ >= 890
   const __half2 halves = __nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3);
+#else
+  // Moved into fp16's fields, the bits mean 2^-8 of the value. NaN's all ones carry into the exponent's top bit.
+  const uint32_t high_bytes = __byte_perm(pair, 0, 0x1404), magnitudes = high_bytes >> 1 & 0x3f803f80;
+  const uint32_t bits = (high_bytes & 0x80008000) | magnitudes | ((magnitudes + 0x00800080) & 0x40004000);
+  const __half2 halves = __hmul2(reinterpret_cast<const __half2&>(bits), __float2half2_rn(256));
+#endif
   if constexpr (std::is_same_v<T, __half>) {
     return reinterpret_cast<const uint32_t&>(halves);
   } else {

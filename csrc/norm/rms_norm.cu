@@ -137,7 +137,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 // For any strides and width: an element at a time, reading the row twice.
 template <typename T>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, 1)
     rms_norm_strided_kernel(const __grid_constant__ NormParams p, float inverse_width) {
   constexpr int kSize = kVectorSize<T>;
   const auto for_each_column = [&](auto body) {

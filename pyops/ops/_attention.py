@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from numbers import Integral
 from typing import Any, Literal, overload
 
 import torch
@@ -9,16 +10,26 @@ from torch import Tensor
 
 from pyops.ops._autograd import forbid_backward
 from pyops.ops._kv_cache import split_scales
-from pyops.ops._registration import register, register_shortcut
+from pyops.ops._registration import expect_tensor, register, register_shortcut
 from pyops.reference import _attention as reference
+
+_INTEGERS = int, torch.SymInt, Integral  # the last for NumPy's
 
 _sink_attention = register("sink_attention", reference.sink_attention)
 _packed_sink_attention = register("packed_sink_attention", reference.packed_sink_attention)
 _paged_sink_attention = register("paged_sink_attention", reference.paged_sink_attention)
 
 
+def _new_out(q: Tensor) -> Tensor:
+    return torch.empty_like(expect_tensor("q", q), memory_format=torch.contiguous_format)
+
+
+def _new_lse(q: Tensor) -> Tensor:
+    return expect_tensor("q", q).new_empty(q.shape[:-1], dtype=torch.float32)
+
+
 def _allocate_and_attend(op: Callable[..., None], defaults: tuple[object, ...], q: Tensor, *arguments: Any) -> Tensor:
-    out = q.new_empty(q.shape)
+    out = _new_out(q)
     op(q, *arguments, *defaults, out, None)
     return out
 
@@ -110,8 +121,8 @@ def sink_attention(
             forbid_backward((result,), (q, k, v, sinks))
         return result
     if out is None:
-        out = torch.empty_like(q, memory_format=torch.contiguous_format)
-    lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if return_lse else None
+        out = _new_out(q)
+    lse = _new_lse(q) if return_lse else None
     if torch.is_grad_enabled():
         forbid_backward((out, lse), (q, k, v, sinks))
     _sink_attention(q, k, v, sinks, kv_starts, kv_ends, window, scale, out, lse)
@@ -220,8 +231,8 @@ def paged_sink_attention(
         batch_invariant: give each query the same bits whatever else is in the batch, and whether it comes
             in a prefill or a decode. Long decodes in small batches become much slower.
     """
-    if max_kv_len is not None and max_kv_len < 0:
-        raise ValueError(f"max_kv_len must not be negative, got {max_kv_len}")
+    if max_kv_len is not None and not (isinstance(max_kv_len, _INTEGERS) and max_kv_len >= 0):
+        raise ValueError(f"pyops: max_kv_len must be an integer that is not negative, got {max_kv_len!r}")
     if out is None and k_scale is None and v_scale is None and not (batch_invariant or return_lse):
         result: Tensor = _plain_paged_sink_attention(
             q, k_cache, v_cache, page_table, kv_lens, sinks, q_offsets, max_q_len, window, scale
@@ -230,8 +241,8 @@ def paged_sink_attention(
             forbid_backward((result,), (q, k_cache, v_cache, sinks))
         return result
     if out is None:
-        out = torch.empty_like(q, memory_format=torch.contiguous_format)
-    lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if return_lse else None
+        out = _new_out(q)
+    lse = _new_lse(q) if return_lse else None
     if torch.is_grad_enabled():
         forbid_backward((out, lse), (q, k_cache, v_cache, sinks))
     _paged_sink_attention(
@@ -272,7 +283,7 @@ def packed_sink_attention(
 ) -> Tensor:
     """For the flash_attn calls: `k` and `v` are `[keys, kv_heads, dim]`, in which each sequence has a range."""
     if out is None:
-        out = torch.empty_like(q, memory_format=torch.contiguous_format)
+        out = _new_out(q)
     if torch.is_grad_enabled():
         forbid_backward((out, lse), (q, k, v, sinks))
     _packed_sink_attention(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pyops.ops._autograd import forbid_backward
-from pyops.ops._registration import register
+from pyops.ops._registration import expect_tensor, register
 from pyops.reference import _norm as reference
 
 _rms_norm = register("rms_norm", reference.rms_norm)
@@ -23,7 +23,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, *, round_first: bool = False
         out: where to write the result. It may be `x`.
     """
     if out is None:
-        out = torch.empty_like(x)
+        out = torch.empty_like(expect_tensor("x", x))
     if torch.is_grad_enabled():
         forbid_backward((out,), (x, weight))
     _rms_norm(x, weight, eps, round_first, out)
@@ -38,7 +38,7 @@ def add_rms_norm(
     `residual` has the shape and dtype of `x`. `out` may be `x`, but not `residual`.
     """
     if out is None:
-        out = torch.empty_like(x)
+        out = torch.empty_like(expect_tensor("x", x))
     if torch.is_grad_enabled():
         forbid_backward((residual,), (x,))
         forbid_backward((out,), (residual, weight))

@@ -44,7 +44,9 @@ def _complete(name: str, run_on_cpu: Callable[..., Any], fake: Callable[..., Any
     def call(*arguments: Any) -> Any:
         try:
             return op(*arguments)
-        except RuntimeError as error:  # which torch makes of a wrong type, and in newer releases of any C++ exception
+        except Exception as error:
+            _check_tensors(op._schema, arguments)
+            # Torch makes a RuntimeError of a wrong type and, in newer releases, of any C++ exception.
             message = str(error).partition("\n")[0]
             if message.startswith("pyops: "):
                 raise ValueError(message) from None
@@ -53,3 +55,16 @@ def _complete(name: str, run_on_cpu: Callable[..., Any], fake: Callable[..., Any
             raise
 
     return call
+
+
+def _check_tensors(schema: torch.FunctionSchema, arguments: tuple[Any, ...]) -> None:
+    """The dispatcher takes None for a tensor, and what then fails does not name it."""
+    for parameter, value in zip(schema.arguments, arguments, strict=True):
+        if isinstance(parameter.type, torch.TensorType):
+            expect_tensor(parameter.name, value)
+
+
+def expect_tensor(name: str, value: object) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"pyops: {name} must be a tensor, got {type(value).__name__}") from None
+    return value

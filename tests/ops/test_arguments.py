@@ -1,5 +1,6 @@
 """A bad argument raises ValueError or TypeError that names it, on both devices."""
 
+import inspect
 import math
 from functools import partial
 
@@ -94,7 +95,7 @@ BAD_SCALARS = {
     "add_rms_norm": {"eps": [-1e-5, math.nan]},
     "topk_route": {"top_k": [0, -1, 17, 2**32 + 4]},
     "dense_decode": {"window": [0, -1], "scale": [math.nan, math.inf]},
-    "paged_mixed": {"window": [0, -1], "scale": [math.nan], "max_q_len": [-1], "max_kv_len": [-1]},
+    "paged_mixed": {"window": [0, -1], "scale": [math.nan], "max_q_len": [-1], "max_kv_len": [-1, 1.5, "a"]},
     "fp8_mixed": {"k_scale": BAD_SCALES, "v_scale": BAD_SCALES},
     "fp8_rope_append_kv": {"k_scale": BAD_SCALES, "v_scale": BAD_SCALES},
 }
@@ -127,6 +128,30 @@ def test_bad_scalars(device, name, argument):
     for value in BAD_SCALARS[name][argument]:
         print("value:", value)
         assert_refused(call.replace(**{argument: value}), argument)
+
+
+@grid("name", list(BAD_TENSORS))
+@grid("value", [None, [1.0]])
+@grid("allocates", [False, True])
+def test_required_tensors_that_are_not_tensors(device, name, value, allocates):
+    call = workload(name, device)
+    call = call if allocates else with_out(call)
+    parameters = inspect.signature(call.op).parameters
+    for argument in call.tensors:
+        if parameters[argument].default is inspect.Parameter.empty:
+            with pytest.raises(TypeError, match=rf"\b{argument} must be a tensor, got {type(value).__name__}"):
+                call.op(**call.arguments | {argument: value})
+
+
+def test_outputs_that_partly_overlap_an_input(device):
+    rows = torch.ones(5, 64, device=device)
+    weight = torch.ones(64, device=device)
+    assert_refused(lambda: pyops.rms_norm(rows[:4], weight, 1e-5, out=rows[1:]), "out", "share memory with x")
+    assert_refused(lambda: pyops.rms_norm(rows.clone(), rows[2], 1e-5, out=rows), "out", "share memory with weight")
+    assert_refused(lambda: pyops.add_rms_norm(rows[:4], rows[1:], weight, 1e-5), "residual", "share memory with x")
+    assert (rows == 1).all()
+    left, right = rows.split(32, dim=1)  # interleaved, but apart
+    assert (pyops.rms_norm(left, 2 * weight[:32], 0.0, out=right) - 2).abs().max() < 1e-6
 
 
 def test_messages_say_what_was_expected_and_what_came(device):

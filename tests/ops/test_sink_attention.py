@@ -100,6 +100,19 @@ def test_logits_that_are_all_very_negative(device, q_len):
     case.check(device, arguments)
 
 
+@grid("dtype, dim", VARIANTS)
+@grid("jump", [5, 20, 200])
+def test_logits_that_jump_for_a_few_rows(device, jump, dtype, dim):
+    """Prefill exponentiates against its old maximum, and must go back: in either half of a step, and warp by warp."""
+    case = Dense(150, 900, batch=1, kv_heads=1, group=8, scale=0.125, dtype=dtype, dim=dim)
+    arguments = case.build(device)
+    q, k = arguments["q"], arguments["k"]
+    q[..., :3], k[..., :3] = 0, 0
+    for column, (token, key) in enumerate([(3, 200), (40, 270), (149, 639)]):
+        q[0, token, column, column], k[0, key, 0, column] = 8, jump
+    case.check(device, arguments)
+
+
 @grid("batch", [33, 129, 1025])
 def test_large_batches(device, batch):
     ends = [b * 37 % 41 for b in range(batch)]
