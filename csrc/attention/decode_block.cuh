@@ -59,11 +59,15 @@ PYOPS_DEVICE void decode_tile(const AttentionParams& p, const Tile& tile, int be
 
   Split split;
   float v_scale;
+  uint32_t sink_bits;
   Warp share;
-  share.attend(p, tile, begin, end, warp, shared_address(shared + warp % Shape::kRings * ring_bytes), [&] {
-    if (const int row = Shape::kThreads - 1 - threadIdx.x; row < Shape::kRows) targets[row] = RowTarget(p, tile, row);
+  const auto ask = [&] {
+    if (threadIdx.x < Shape::kRows) sink_bits = load_sink_bits(p, tile, threadIdx.x);
     v_scale = p.cache.v_scale[tile.kv_head];
+  };
+  share.attend(p, tile, begin, end, warp, shared_address(shared + warp % Shape::kRings * ring_bytes), ask, [&] {
     split = find_split();
+    if (threadIdx.x < Shape::kRows) targets[threadIdx.x] = RowTarget(p, tile, threadIdx.x, sink_bits);
   });
   Warp::sync_ring();
   share.store(rows_of(warp));

@@ -40,10 +40,11 @@ class DecodeWarp {
 
   static PYOPS_DEVICE void sync_ring() { Shape::kRings > 1 ? __syncwarp() : __syncthreads(); }
 
-  // Attends to this warp's part of the keys begin..end. `meanwhile` runs while the first page ids are on their way.
-  template <typename Meanwhile>
+  // Attends to this warp's part of the keys begin..end. `ask()` may add small loads to the first ones, and
+  // `meanwhile()` runs once all those are on their way.
+  template <typename Ask, typename Meanwhile>
   PYOPS_DEVICE void attend(const AttentionParams& p, const Tile& tile, int begin, int end, int warp, uint32_t ring,
-                           Meanwhile meanwhile) {
+                           Ask ask, Meanwhile meanwhile) {
     constexpr int kKeyStride = Shape::kRings * Shape::kStepKeys;
     const int first_row = divides_keys(tile) ? 0 : warp * Shape::kWarpRows;
     int key = begin + warp % Shape::kRings * Shape::kStepKeys;
@@ -51,26 +52,32 @@ class DecodeWarp {
     const auto look_up = [&](Loader& loader, int steps_ahead) {
       if (exists(steps_ahead)) loader.look_up(p, tile, key + steps_ahead * kKeyStride);
     };
-    const auto load = [&](const Loader& loader, int steps_ahead, int stage) {
+    const auto load = [&](const Loader& loader, int steps_ahead, int stage, auto between) {
       const uint32_t destination = ring + stage * Shape::kStepBytes;
       if (exists(steps_ahead)) kFp8 ? loader.load_fp8(p, tile, destination) : loader.load_keys(p, tile, destination);
       if (kWaitsPerStep == 2) commit_copies();
+      between();
       if (exists(steps_ahead) && !kFp8) loader.load_values(p, tile, destination);
       commit_copies();
     };
 
-    // Small loads go ahead of the keys, behind which they would have to queue. That holds in the loop too.
+    // Loads return in order. Page ids go ahead of any keys, here and in the loop; Q is needed with the first keys.
     Loader loaders[kStages + 1];
 #pragma unroll
     for (int step = 0; step < kStages + Shape::kLong; ++step) look_up(loaders[step], step);
-    for_each_octet([&](int i) { rows_[i].load_q(p, tile, first_row + i * 8); });
-    scale_ = score_scale(p, tile.kv_head);
-    meanwhile();
-    __syncwarp();
+    load(loaders[0], 0, 0, [&] {
+      const int q_row = settled(first_row);
+      for_each_octet([&](int i) { rows_[i].load_q(p, tile, q_row + i * 8); });
+      scale_ = p.cache.k_scale[tile.kv_head];
+      ask();
+      __syncwarp();  // or the compiler moves those loads down to their first use
+    });
 #pragma unroll
-    for (int step = 0; step < kStages; ++step) load(loaders[step], step, step);
+    for (int step = 1; step < kStages; ++step) load(loaders[step], step, step, [] {});
     Loader& next = loaders[kStages];
     for_each_octet([&](int i) { rows_[i].find_positions(p, tile, first_row + i * 8); });
+    meanwhile();
+    scale_ *= p.scale * kLog2e;
 
 #pragma unroll 1
     for (int stage = 0; key < end; key += kKeyStride, stage = stage == kStages - 1 ? 0 : stage + 1) {
@@ -89,7 +96,7 @@ class DecodeWarp {
       if (exists(kStages)) sync_ring();  // everyone has read the stage
       const Loader current = next;
       if (Shape::kLong) look_up(next, kStages + 1);
-      load(current, kStages, stage);
+      load(current, kStages, stage, [] {});
     }
   }
 

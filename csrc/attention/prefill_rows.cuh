@@ -31,7 +31,7 @@ struct alignas(16) TilePlan {
         unmasked_end(tile.unmasked_end(p)),
         v_scale(p.cache.v_scale[tile.kv_head]),
         exists(true) {
-    const float signed_scale = score_scale(p, tile.kv_head);
+    const float signed_scale = p.scale * kLog2e * p.cache.k_scale[tile.kv_head];
     scale = signed_scale == 0 ? FLT_MIN : fabsf(signed_scale);
     negate_q = signed_scale < 0;
   }
@@ -48,7 +48,7 @@ struct RowTable {
   int positions[kRows];
 
   PYOPS_DEVICE void describe(const AttentionParams& p, const Tile& tile, int row) {
-    targets[row] = RowTarget(p, tile, row);
+    targets[row] = RowTarget(p, tile, row, load_sink_bits(p, tile, row));
     positions[row] = tile.position(p, row);
   }
 };

@@ -6,7 +6,6 @@
 
 #include <cfloat>
 
-#include "attention/attention.h"
 #include "common/numeric.cuh"
 
 namespace pyops {
@@ -38,10 +37,6 @@ PYOPS_DEVICE void for_masked_groups(int begin, int end, Early early, Late late) 
     if (group * 16 >= begin) break;
     early(group);
   }
-}
-
-PYOPS_DEVICE float score_scale(const AttentionParams& p, int kv_head) {
-  return p.scale * kLog2e * p.cache.k_scale[kv_head];
 }
 
 // Ends a row. The sink joins here, once, however the keys were divided.

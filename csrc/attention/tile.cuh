@@ -101,6 +101,10 @@ struct alignas(16) Tile {
   }
 };
 
+PYOPS_DEVICE uint32_t load_sink_bits(const AttentionParams& p, const Tile& tile, int row) {
+  return p.sinks ? load_bits(p.sinks, p.sinks_dtype, tile.query(p, row).head * p.sinks_stride) : 0;
+}
+
 // What ending a row takes. Kernels work this out while their loads are in flight, and keep it in shared memory.
 struct alignas(16) RowTarget {
   char* out;  // null past the tile's last row
@@ -108,12 +112,12 @@ struct alignas(16) RowTarget {
   float sink;
 
   RowTarget() = default;
-  PYOPS_DEVICE RowTarget(const AttentionParams& p, const Tile& tile, int row) {
+  PYOPS_DEVICE RowTarget(const AttentionParams& p, const Tile& tile, int row, uint32_t sink_bits) {
     const Query query = tile.query(p, row);
     const int token = tile.sequence * p.q_len + tile.q_begin + query.token;
-    sink = p.sinks ? load_as_float(p.sinks, p.sinks_dtype, query.head * p.sinks_stride) : -INFINITY;
     out = row < tile.num_rows ? tile.address(p.out, query) : nullptr;
     lse_index = token * p.group_size.value * p.cache.num_heads + query.head;
+    sink = p.sinks ? bits_to_float(sink_bits, p.sinks_dtype) : -INFINITY;
   }
 };
 

@@ -83,10 +83,14 @@ PYOPS_DEVICE Vector<T, kCount> round_to(const float (&values)[kCount]) {
   return rounded;
 }
 
-PYOPS_DEVICE float load_as_float(const void* data, Dtype dtype, int64_t index) {
-  if (dtype == Dtype::kFp32) return static_cast<const float*>(data)[index];
-  const uint16_t bits = static_cast<const uint16_t*>(data)[index];
-  return dtype == Dtype::kFp16 ? __half2float(__ushort_as_half(bits)) : __bfloat162float(__ushort_as_bfloat16(bits));
+// A load in two steps, since a warp stalls not at a load but at the first use of its result.
+PYOPS_DEVICE uint32_t load_bits(const void* data, Dtype dtype, int64_t index) {
+  return dtype == Dtype::kFp32 ? static_cast<const uint32_t*>(data)[index] : static_cast<const uint16_t*>(data)[index];
+}
+
+PYOPS_DEVICE float bits_to_float(uint32_t bits, Dtype dtype) {
+  if (dtype == Dtype::kFp16) return __half2float(__ushort_as_half(bits));
+  return __uint_as_float(dtype == Dtype::kBf16 ? bits << 16 : bits);
 }
 
 // Butterfly reductions over kLanes lanes that lie kSpacing apart. Each of them gets the same bits.

@@ -35,6 +35,12 @@ PYOPS_DEVICE const char* settled(const char* address) {
   return address;
 }
 
+// The other way about: what depends on the result is worked out no sooner than here.
+PYOPS_DEVICE int settled(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // A kernel's first use of each 64 bytes of its parameters misses the constant cache. Called before the wait, this
 // takes those misses while the previous kernel still runs. The prefetch, of any valid address, only keeps the reads
 // alive.

@@ -165,7 +165,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     const T* source = adds ? row.residual : row.x;
     const int64_t source_stride = adds ? p.residual.column_stride : p.x.column_stride;
     for_each_column([&](int64_t column) {
-      const float weight = load_as_float(p.weight, p.weight_dtype, column * p.weight_stride);
+      const float weight = bits_to_float(load_bits(p.weight, p.weight_dtype, column * p.weight_stride), p.weight_dtype);
       row.out[column * p.out.column_stride] =
           normalize<T>(source[column * source_stride], factor, weight, p.round_first);
     });
