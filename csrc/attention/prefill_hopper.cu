@@ -225,8 +225,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ __align__(1024) char memory[];
   S& shared = *reinterpret_cast<S*>(memory);
   if (threadIdx.x == 0) {
-    shared.q_ring.init(2 * kWarpgroupThreads, kConsumerThreads / 32);  // a thread's copies, and its part of the table
-    shared.kv_ring.init(kWarpgroupThreads, kConsumerThreads / 32);
+    shared.q_ring.init(2 * kWarpgroupThreads, kConsumerThreads);  // a thread's copies, and its part of the table
+    shared.kv_ring.init(kWarpgroupThreads, kConsumerThreads);
   }
   prefetch_queries<S::kHeadDim>(p, order);
   warm_up(p, p.q.data);

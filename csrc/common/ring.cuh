@@ -20,8 +20,9 @@ template <int kSlots>
 class Ring {
  public:
   // One thread calls this, before a block barrier. All slots start empty.
-  PYOPS_DEVICE void init(int arrivals_to_fill, int emptying_warps) {
-    for (int slot = 0; slot < kSlots; ++slot) filled_[slot].init(arrivals_to_fill), emptied_[slot].init(emptying_warps);
+  PYOPS_DEVICE void init(int arrivals_to_fill, int emptying_threads) {
+    for (int slot = 0; slot < kSlots; ++slot)
+      filled_[slot].init(arrivals_to_fill), emptied_[slot].init(emptying_threads);
   }
 
   PYOPS_DEVICE void wait_until_empty(Cursor<kSlots> at) { emptied_[at.slot].wait(at.lap ^ 1); }
@@ -29,11 +30,9 @@ class Ring {
 
   PYOPS_DEVICE void wait_until_full(Cursor<kSlots> at) { filled_[at.slot].wait(at.lap); }
 
-  // A whole warp calls this.
-  PYOPS_DEVICE void release(Cursor<kSlots> at) {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) emptied_[at.slot].arrive();
-  }
+  // Every thread arrives for its own reads. One lane after a __syncwarp() is no faster, and racecheck can miss that
+  // order.
+  PYOPS_DEVICE void release(Cursor<kSlots> at) { emptied_[at.slot].arrive(); }
 
  private:
   Barrier filled_[kSlots];
