@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub.errors import HFValidationError
-from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined, unused-ignore]
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from transformers.utils.quantization_config import Mxfp4Config
 
+from pyops import _hub
 from pyops._commands import CommandError, machine, note, reported_as
 from pyops.integrations.transformers import patch_transformers
 from pyops.integrations.transformers._support import check_config
@@ -27,11 +26,8 @@ def load_config(source: str) -> PreTrainedConfig:
         if source and path.is_dir():
             if not (path / "config.json").is_file():
                 raise CommandError(f"{source} has no config.json")
-        else:
-            try:
-                validate_repo_id(source)
-            except HFValidationError:
-                raise CommandError(f"{source!r} is neither a folder nor a hub id such as owner/name") from None
+        elif not _hub.is_repository_id(source):
+            raise CommandError(f"{source!r} is neither a folder nor a hub id such as owner/name")
         config: PreTrainedConfig = AutoConfig.from_pretrained(source, trust_remote_code=False)
         check_config(config)
     return config

@@ -7,9 +7,10 @@ from typing import Any
 
 from transformers import TokenizersBackend
 
+from pyops._environment import enabled
+
 from . import _fastokens, _hf_loading
 from ._chat import choose_messages, finish_prompt
-from ._environment import enabled
 from ._hf_encoding import Encoding, Prompt, Translating
 from ._protocol import Message, Tool
 from ._source import Source, StrPath

@@ -6,8 +6,9 @@ import warnings
 from collections.abc import Collection
 from typing import Any
 
+from pyops._environment import enabled
+
 from . import _modelscope
-from ._environment import enabled
 from ._memoize import Memoized
 from ._protocol import TokenizerLike
 from ._registry import TokenizerRegistry

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ._environment import enabled
+from pyops import _hub
 
 StrPath = str | os.PathLike[str]
 
@@ -15,9 +15,7 @@ SOURCE_OPTIONS = ("revision", "download_dir", "cache_dir", "subfolder", "token",
 
 
 def is_offline(options: Mapping[str, Any]) -> bool:
-    from huggingface_hub import constants
-
-    return bool(options.get("local_files_only") or constants.HF_HUB_OFFLINE or enabled("HF_HUB_OFFLINE"))
+    return bool(options.get("local_files_only")) or _hub.is_offline()
 
 
 def download_dir(options: Mapping[str, Any]) -> str | None:
@@ -51,7 +49,8 @@ class Source:
         if os.path.exists(self.name):
             self.folder = self.file.parent if self.file else Path(self.name, self._subfolder)
         else:
-            self._check_hub_id()
+            if not _hub.is_repository_id(self.name):
+                raise FileNotFoundError(f"{self.name!r} is not an existing file or folder, nor a valid hub id")
             try:
                 self.files = self._list_hub(offline=is_offline(options))
                 return
@@ -85,36 +84,18 @@ class Source:
         """The object in a JSON file, which is empty if there is no such file."""
         return read_json(self.fetch(file_name)) if file_name in self.files else {}
 
-    def _check_hub_id(self) -> None:
-        from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined, unused-ignore]
-
-        try:
-            validate_repo_id(self.name)
-        except ValueError:
-            raise FileNotFoundError(f"{self.name!r} is not an existing file or folder, nor a valid hub id") from None
-
     def _list_hub(self, *, offline: bool) -> frozenset[str]:
-        from huggingface_hub import HfApi, constants
-
         if offline:
             raise ConnectionError("offline mode is on")
-        # Without a network this fails at once, where `list_repo_files` has no timeout and may retry for half a minute.
-        timeout = constants.HF_HUB_ETAG_TIMEOUT
-        info = HfApi().model_info(self.name, revision=self._revision, token=self._token, timeout=timeout)
-        paths = [Path(file.rfilename) for file in info.siblings or ()]
-        return frozenset(path.name for path in paths if path.parent == Path(self._subfolder))
+        _, paths = _hub.list_repository(self.name, self._revision, self._token)
+        return frozenset(path.name for path in map(Path, paths) if path.parent == Path(self._subfolder))
 
     def _cached_folder(self, reason: Exception) -> Path:
-        from huggingface_hub import constants
-
-        repository = Path(self._cache_dir or constants.HF_HUB_CACHE, "models--" + self.name.replace("/", "--"))
-        revision = self._revision or "main"
-        ref = repository / "refs" / revision
-        folder = repository / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision) / self._subfolder
+        folder = _hub.cached_snapshot(self.name, self._revision, self._cache_dir) / self._subfolder
         if not folder.is_dir():
             raise OSError(
-                f"{self.name!r} is not a local path, revision {revision!r} of it is not in {repository.parent}, "
-                f"and the hub did not give it: {reason}"
+                f"{self.name!r} is not a local path, revision {self._revision or 'main'!r} of it is not in "
+                f"{_hub.cache_root(self._cache_dir)}, and the hub did not give it: {reason}"
             ) from reason
         return folder
 

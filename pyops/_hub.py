@@ -1,0 +1,45 @@
+"""What the loader and the tokenizers both ask of the Hugging Face Hub and of its cache."""
+
+import os
+from pathlib import Path
+
+from pyops._environment import enabled
+
+
+def is_offline() -> bool:
+    from huggingface_hub import constants
+
+    return constants.HF_HUB_OFFLINE or enabled("HF_HUB_OFFLINE")
+
+
+def is_repository_id(name: str) -> bool:
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined, unused-ignore]
+
+    try:
+        validate_repo_id(name)
+    except ValueError:
+        return False
+    return True
+
+
+def list_repository(name: str, revision: str | None, token: str | bool | None) -> tuple[str | None, list[str]]:
+    """The commit that a revision stands for, and the paths of its files."""
+    from huggingface_hub import HfApi, constants
+
+    # Without a network this fails at once, where `list_repo_files` has no timeout and may retry for half a minute.
+    info = HfApi().model_info(name, revision=revision, token=token, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    return info.sha, [file.rfilename for file in info.siblings or ()]
+
+
+def cache_root(cache_dir: str | os.PathLike[str] | None) -> Path:
+    from huggingface_hub import constants
+
+    return Path(cache_dir or constants.HF_HUB_CACHE).expanduser()
+
+
+def cached_snapshot(name: str, revision: str | None, cache_dir: str | os.PathLike[str] | None) -> Path:
+    """Where the cache has, or would have, the downloaded files of a revision."""
+    repository = cache_root(cache_dir) / ("models--" + name.replace("/", "--"))
+    revision = revision or "main"
+    ref = repository / "refs" / revision
+    return repository / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision)
