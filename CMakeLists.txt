@@ -37,6 +37,19 @@ target_link_directories(pyops PRIVATE "${TORCH_DIR}/lib")
 # libtorch defines no symbol itself, but brings in libtorch_cuda wherever torch has one.
 target_link_libraries(pyops PRIVATE -Wl,--no-as-needed torch torch_cpu -Wl,--as-needed -Wl,--exclude-libs,ALL)
 
+# The loader's reader: a Python module, with no torch and no CUDA toolkit.
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+pybind11_add_module(_reader MODULE NO_EXTRAS
+  csrc/reader/file.cpp
+  csrc/reader/module.cpp
+  csrc/reader/reader.cpp
+  csrc/reader/uploader.cpp)
+target_include_directories(_reader PRIVATE csrc)
+target_compile_options(_reader PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+target_link_libraries(_reader PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+
 if(PYOPS_CUDA)
   find_program(CMAKE_CUDA_COMPILER NAMES $ENV{CUDACXX} nvcc
     HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin NO_CMAKE_SYSTEM_PATH)

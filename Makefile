@@ -64,7 +64,7 @@ bench: gpu build $(VENV)/.test
 	$(bin)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf build dist *.egg-info pyops/*.so
+	rm -rf build dist *.egg-info pyops/*.so pyops/loader/*.so
 
 gpu: $(VENV)/.tools
 	@$(has_gpu) || { echo "This target needs a GPU, and torch sees none." >&2; exit 1; }

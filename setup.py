@@ -10,7 +10,6 @@ import sys
 from pathlib import Path
 
 from setuptools import Extension, setup
-from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
@@ -28,10 +27,10 @@ def build_tool(name: str, directory_attribute: str) -> str:
         return name
 
 
-def torch_directory() -> Path:
-    spec = importlib.util.find_spec("torch")
+def package_directory(name: str) -> Path:
+    spec = importlib.util.find_spec(name)
     if spec is None or spec.origin is None:
-        raise SystemExit("pyops compiles against torch's headers: install torch, or drop --no-build-isolation")
+        raise SystemExit(f"pyops compiles against {name}'s headers: install {name}, or drop --no-build-isolation")
     return Path(spec.origin).parent
 
 
@@ -58,31 +57,34 @@ def tell_user(message: str) -> None:
 
 class BuildWithCMake(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
-        return os.path.join(*fullname.split(".")) + ".so"  # not a Python module, so no interpreter tag
+        if fullname.endswith("libpyops"):  # not a Python module, so no interpreter tag
+            return os.path.join(*fullname.split(".")) + ".so"
+        return super().get_ext_filename(fullname)
 
-    def build_extension(self, extension: Extension) -> None:
+    def build_extensions(self) -> None:
         cmake = build_tool("cmake", "CMAKE_BIN_DIR")
         build = Path(os.environ.get("PYOPS_BUILD_DIR") or self.build_temp).resolve()
         jobs = parallel_options()
         # Forget the last build's compiler and options. Unlike `cmake --fresh`, this keeps up-to-date objects.
         cache = build / "CMakeCache.txt"
         cache.unlink(missing_ok=True)
-        options = [f"-DCMAKE_MAKE_PROGRAM={build_tool('ninja', 'BIN_DIR')}", f"-DTORCH_DIR={torch_directory()}"]
+        options = [
+            f"-DCMAKE_MAKE_PROGRAM={build_tool('ninja', 'BIN_DIR')}",
+            f"-DTORCH_DIR={package_directory('torch')}",
+            f"-Dpybind11_DIR={package_directory('pybind11') / 'share/cmake/pybind11'}",
+            f"-DPython_EXECUTABLE={sys.executable}",
+        ]
         run(cmake, "-S", ROOT, "-B", build, "-G", "Ninja", *options, *shlex.split(os.environ.get("CMAKE_ARGS", "")))
         if "CMAKE_CUDA_COMPILER-NOTFOUND" in cache.read_text():
             tell_user(NO_NVCC)
         run(cmake, "--build", build, *jobs)
-        target = Path(self.get_ext_fullpath(extension.name))
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(build / target.name, target)  # whatever its age: the last one may come from another build folder
-
-
-class WheelForAnyPython(bdist_wheel):
-    def get_tag(self) -> tuple[str, str, str]:
-        return "py3", "none", super().get_tag()[2]
+        for extension in self.extensions:
+            target = Path(self.get_ext_fullpath(extension.name))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(build / target.name, target)  # whatever its age: the last may come from another build folder
 
 
 setup(
-    ext_modules=[Extension("pyops.libpyops", sources=[])],
-    cmdclass={"build_ext": BuildWithCMake, "bdist_wheel": WheelForAnyPython},
+    ext_modules=[Extension("pyops.libpyops", sources=[]), Extension("pyops.loader._reader", sources=[])],
+    cmdclass={"build_ext": BuildWithCMake},
 )

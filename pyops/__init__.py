@@ -7,6 +7,7 @@ from pyops.ops import Routing, add_rms_norm, paged_sink_attention, rms_norm, rop
 
 if TYPE_CHECKING:
     from pyops.integrations.transformers import patch_transformers
+    from pyops.loader import load_weights, stream_weights
     from pyops.tokenizers import get_tokenizer
 
 __version__ = "0.1.0"
@@ -14,21 +15,28 @@ __all__ = [
     "Routing",
     "add_rms_norm",
     "get_tokenizer",
+    "load_weights",
     "paged_sink_attention",
     "patch_transformers",
     "rms_norm",
     "rope_append_kv",
     "sink_attention",
+    "stream_weights",
     "topk_route",
 ]
 
-# These need transformers, which takes seconds to import, so they load on first use.
-_LAZY = {"get_tokenizer": "pyops.tokenizers", "patch_transformers": "pyops.integrations.transformers"}
+# These load on first use, so that the ops need none of their dependencies: transformers takes seconds to import.
+_LAZY = {
+    "get_tokenizer": "pyops.tokenizers",
+    "load_weights": "pyops.loader",
+    "patch_transformers": "pyops.integrations.transformers",
+    "stream_weights": "pyops.loader",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name in _LAZY:
         return getattr(importlib.import_module(_LAZY[name]), name)
-    if name in ("integrations", "tokenizers"):
+    if name in ("integrations", "loader", "tokenizers"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,99 @@
+"""A checkpoint's files and the tensors in them, and what a file is when it is not what its name says."""
+
+import math
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import torch
+
+from pyops.loader._errors import CheckpointError, DamagedFileError
+
+StrPath = str | os.PathLike[str]
+
+ZIP_MAGIC = b"PK\x03\x04"
+
+# Lower-case openings, after any white space or byte-order mark.
+_IMPOSTORS = {
+    (b"version https://git-lfs",): "a Git LFS pointer, not the file itself: run `git lfs pull`",
+    (b"/annex/objects/",): "a git-annex pointer, not the file itself: run `git annex get`",
+    (b"<!doctype html", b"<html", b"<head", b"<body", b"<?xml", b"<!--"): (
+        "an HTML page, such as a login or error page: download the file again, from a link to its raw content"
+    ),
+    (b"pk\x03\x04",): "a zip archive: if torch.save wrote it, rename it to end in .bin; otherwise unpack it",
+    (b"\x80\x02\x8a\x0a", b"\x80\x04\x95"): "a pickle: if torch.save wrote it, rename it to end in .bin",
+    (b"\x1f\x8b\x08",): "compressed with gzip: unpack it",
+    (b"gguf",): "a GGUF file, which this loader does not read: get the model's safetensors",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """A file of tensors, as it was when its header was checked."""
+
+    path: Path
+    status: os.stat_result
+    is_pickle: bool = False
+    is_mappable: bool = False
+    runs_code: bool = False  # a pickle that loads only with weights_only=False
+
+    def check_unchanged(self) -> None:
+        try:
+            now = os.stat(self.path)
+        except FileNotFoundError:
+            raise CheckpointError(f"{self.path} was removed while it was being read") from None
+        if now.st_size < self.status.st_size:
+            raise CheckpointError(
+                f"{self.path} was cut short while it was being read, from {self.status.st_size} bytes to {now.st_size}"
+            )
+        if (now.st_size, now.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns):
+            raise CheckpointError(f"{self.path} was changed while it was being read")
+
+
+class Entry(NamedTuple):
+    """A stored tensor."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    shard: Shard
+    offset: int = 0  # of its first byte, in a safetensors file
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@contextmanager
+def open_file(path: Path) -> Iterator[tuple[BinaryIO, os.stat_result]]:
+    """Opens a file that is not empty. A failure that is not the checkpoint's fault stays an OSError."""
+    try:
+        mode = os.stat(path).st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        cause = f"is a link to {os.readlink(path)}, which does not exist" if path.is_symlink() else "does not exist"
+        raise CheckpointError(f"{path} {cause}") from None
+    if not stat.S_ISREG(mode):  # Opening a pipe would block.
+        raise CheckpointError(f"{path} is {'a folder, not a file' if stat.S_ISDIR(mode) else 'not a regular file'}")
+    with open(path, "rb", buffering=0) as file:
+        status = os.fstat(file.fileno())
+        if status.st_size == 0:
+            raise DamagedFileError(f"{path} is empty: download or copy it again")
+        yield file, status
+
+
+def opening_of(file: BinaryIO) -> bytes:
+    return os.pread(file.fileno(), 512, 0)
+
+
+def refuse_impostor(path: Path, opening: bytes) -> None:
+    """Says what a file that did not parse really is, if its first bytes tell."""
+    text = opening.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    for prefixes, what in _IMPOSTORS.items():
+        if text.startswith(prefixes):
+            raise DamagedFileError(f"{path} is {what}")
+    if not any(opening):
+        raise DamagedFileError(f"{path} begins with zeros, as an unfinished download does: download it again")

@@ -1,0 +1,47 @@
+"""The index of a sharded checkpoint: a JSON file whose `weight_map` gives each tensor's file."""
+
+import json
+import posixpath
+import re
+from pathlib import Path
+
+from pyops.loader import _json
+from pyops.loader._errors import CheckpointError, DamagedFileError, quoted
+from pyops.loader._files import open_file, refuse_impostor
+
+
+def read_index(path: Path) -> dict[str, list[str]]:
+    """The names of the tensors in each file, by the file's normalised path from the index's folder."""
+    with open_file(path) as (file, status):
+        if status.st_size > _json.MAX_BYTES:
+            raise DamagedFileError(f"{path} has {status.st_size} bytes, over an index's limit of {_json.MAX_BYTES:,}")
+        data = file.read()
+    try:
+        index = _json.parse_object(data.decode(json.detect_encoding(data)).encode())
+    except ValueError as error:
+        refuse_impostor(path, data[:512])
+        cause = f"is not text: {error}" if isinstance(error, UnicodeError) else error
+        raise DamagedFileError(f"{path} {cause}") from None
+
+    weight_map = index.get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise DamagedFileError(f'{path} has no "weight_map" that gives the file of each tensor')
+    normalised: dict[str, str] = {}
+    names_by_file: dict[str, list[str]] = {}
+    for name, file_name in weight_map.items():
+        if type(file_name) is not str:
+            raise DamagedFileError(f"{path} gives {quoted(file_name)}, not a file name, for tensor {quoted(name)}")
+        if file_name not in normalised:
+            normalised[file_name] = _normalise(file_name, path)
+        names_by_file.setdefault(normalised[file_name], []).append(name)
+    return dict(sorted(names_by_file.items()))
+
+
+def _normalise(file_name: str, index: Path) -> str:
+    """Judges the name alone. Links in the folder may lead anywhere, as those of the hub's cache do."""
+    path = posixpath.normpath(file_name.replace("\\", "/"))
+    if re.match(r"/|\.\.(/|$)|[A-Za-z]:/", path):
+        raise CheckpointError(f"{index} names {quoted(file_name)}, which is outside its folder")
+    if path == "." or re.search("[\0\ud800-\udfff]", path):
+        raise DamagedFileError(f"{index} names {quoted(file_name)}, which is not a file name")
+    return path

@@ -1,0 +1,118 @@
+"""The `native` backend: allocates tensors a little ahead of the caller, and has csrc/reader fill them."""
+
+import os
+import sys
+from collections import deque
+from collections.abc import Sequence
+from contextlib import closing
+from typing import NamedTuple
+
+import torch
+
+from pyops.loader._errors import CheckpointError
+from pyops.loader._files import Shard
+from pyops.loader._slices import Part, Tensors
+
+try:
+    from pyops.loader import _reader
+except ImportError as error:
+    WHY_MISSING: str | None = (
+        f"pyops' native reader is not compiled for Python {sys.version_info.major}.{sys.version_info.minor} "
+        f"({error}): install pyops again under this Python"
+    )
+else:
+    WHY_MISSING = None
+
+_PIECE_BYTES = 2 << 20
+# A disk needs several requests at once to reach its speed, however few the cores.
+_MIN_THREADS, _MAX_THREADS = 8, 16
+# What may be under way at once. A larger tensor is read alone, when the caller asks for it.
+_AHEAD_BYTES = 512 << 20
+_AHEAD_TENSORS = 256
+_AHEAD_FILES = 4
+
+
+class _Request(NamedTuple):
+    part: Part
+    tensor: torch.Tensor
+    stream: torch.cuda.Stream | None  # the one that the tensor was allocated on
+    opened_file: bool
+
+
+class _ReadAhead:
+    def __init__(self, parts: Sequence[Part], device: torch.device) -> None:
+        self._device = device
+        self._waiting = deque(parts)
+        self._requests: deque[_Request] = deque()
+        self._ahead_bytes = 0
+        self._ahead_files = 0
+        self._shard: Shard | None = None
+        self._file: _reader.File | None = None
+        num_threads = min(max(len(os.sched_getaffinity(0)), _MIN_THREADS), _MAX_THREADS)
+        self._reader = _reader.Reader(num_threads, _PIECE_BYTES, device.index if device.type == "cuda" else None)
+
+    def next_tensor(self) -> tuple[Part, torch.Tensor]:
+        if not self._requests:
+            self._submit()
+        self._fill()
+        part, tensor, stream, opened_file = self._requests.popleft()
+        try:
+            self._reader.take()
+        except EOFError as error:
+            raise CheckpointError(f"{part.entry.shard.path} was cut short while it was being read: {error}") from None
+        except OSError as error:
+            raise _with_path(error, part.entry.shard) from None
+        self._ahead_bytes -= part.size_bytes
+        self._ahead_files -= opened_file
+        self._fill()
+        if stream is not None and (current := torch.cuda.current_stream(self._device)) != stream:
+            tensor.record_stream(current)  # Or freeing it would not wait for the caller's work.
+        return part, tensor
+
+    def close(self) -> None:
+        self._reader.close()
+        self._requests.clear()
+        self._file = None
+
+    def _fill(self) -> None:
+        while (
+            self._waiting
+            and self._ahead_bytes + self._waiting[0].size_bytes <= _AHEAD_BYTES
+            and len(self._requests) < _AHEAD_TENSORS
+            and self._ahead_files < _AHEAD_FILES
+        ):
+            self._submit()
+
+    def _submit(self) -> None:
+        part = self._waiting.popleft()
+        shard = part.entry.shard
+        opens_file = shard is not self._shard
+        if opens_file or self._file is None:
+            try:
+                self._shard, self._file = shard, _reader.File(os.fsencode(shard.path))
+            except OSError as error:
+                shard.check_unchanged()
+                raise _with_path(error, shard) from None
+
+        tensor = part.allocate(self._device)
+        stream = event = None
+        if tensor.is_cuda:
+            # torch hands out memory that work already queued on this stream may still be using.
+            stream = torch.cuda.current_stream(self._device)
+            event = stream.record_event()
+        after = 0 if event is None else event.cuda_event
+        self._reader.submit((tensor, event), self._file, *part.region(), tensor.data_ptr(), after)
+        self._requests.append(_Request(part, tensor, stream, opens_file))
+        self._ahead_bytes += part.size_bytes
+        self._ahead_files += opens_file
+
+
+def _with_path(error: OSError, shard: Shard) -> OSError:
+    return OSError(error.errno, error.strerror, str(shard.path))
+
+
+def read(parts: Sequence[Part], device: torch.device) -> Tensors:
+    """`device` is the CPU, or a CUDA device with its index."""
+    with closing(_ReadAhead(parts, device)) as ahead:
+        for _ in parts:
+            yield ahead.next_tensor()

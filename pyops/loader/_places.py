@@ -1,0 +1,148 @@
+"""Where a checkpoint's files are: a folder here, or a repository on the Hugging Face Hub."""
+
+import errno
+import glob
+import os
+import posixpath
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TypeVar
+
+from pyops import _hub
+from pyops._lock import get_lock
+from pyops.loader._errors import CheckpointError, DamagedFileError, count, examples
+from pyops.loader._files import StrPath
+
+_Result = TypeVar("_Result")
+
+
+class Folder:
+    """Files that are already here. Their names are paths from the folder, with forward slashes."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def list_files(self) -> list[str]:
+        """Those at the top level, broken links included."""
+        with os.scandir(self.path) as entries:
+            return [entry.name for entry in entries if not entry.is_dir()]
+
+    def check_has(self, names: Collection[str], index: str) -> None:
+        if missing := [name for name in names if not self._has(name)]:
+            raise CheckpointError(f"{self} lacks {count(len(missing), 'file')} that {index} names: {examples(missing)}")
+
+    def fetch(self, names: Collection[str]) -> None:
+        """Makes sure that files which the place has are in `path`."""
+
+    def parse(self, name: str, parser: Callable[[Path], _Result]) -> _Result:
+        return parser(self.path / name)
+
+    def _has(self, name: str) -> bool:
+        try:
+            os.lstat(self.path / name)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+                raise
+            return False
+        return True
+
+
+class Repository(Folder):
+    """One commit of a hub repository, whose `path` is in the hub's cache. Out of reach, it has only what is there."""
+
+    def __init__(
+        self, name: str, *, subfolder: str, revision: str | None, cache_dir: StrPath | None, token: str | bool | None
+    ) -> None:
+        self._name = name
+        self._subfolder = subfolder
+        self._revision = revision
+        self._token = token
+        self._cache_dir = _hub.cache_root(cache_dir).absolute()
+        self._commit: str | None = None
+        self._files: set[str] = set()
+        self._why_unreachable: str | None = "offline mode is on" if _hub.is_offline() else None
+
+        if self._why_unreachable is None:
+            try:
+                self._commit, files = _hub.list_repository(name, revision, token)
+                self._files = {posixpath.relpath(f"/{file}", f"/{subfolder}") for file in files}
+            except Exception as error:  # the kinds of network error differ between the hub client's versions
+                self._why_unreachable = _describe(error)
+        super().__init__(_hub.cached_snapshot(name, self._commit or revision, self._cache_dir) / subfolder)
+        if self._why_unreachable and not self.path.is_dir():
+            raise CheckpointError(
+                f"{name!r} is not a local path, revision {revision or 'main'!r} of it is not in {self._cache_dir}, "
+                f"and the hub did not give it: {self._why_unreachable}"
+            )
+
+    def __str__(self) -> str:
+        name = posixpath.join(self._name, self._subfolder).rstrip("/")
+        return f"the cached copy of {name} ({self._why_unreachable})" if self._why_unreachable else name
+
+    def list_files(self) -> list[str]:
+        return super().list_files() if self._why_unreachable else [name for name in self._files if "/" not in name]
+
+    def fetch(self, names: Collection[str]) -> None:
+        if self._why_unreachable or not self._lacks(names):
+            return
+        with get_lock(self._name, self._cache_dir):
+            if missing := self._lacks(names):  # Another rank may have had the lock first.
+                self._download(missing, again=False)
+
+    def parse(self, name: str, parser: Callable[[Path], _Result]) -> _Result:
+        path = self.path / name
+        try:
+            return parser(path)
+        except DamagedFileError as damage:
+            if self._why_unreachable:
+                raise DamagedFileError(f"{damage}. It was not downloaded again: {self._why_unreachable}") from damage
+        with get_lock(self._name, self._cache_dir):
+            try:
+                return parser(path)  # Another rank may have mended it.
+            except DamagedFileError as damage:
+                try:
+                    self._download([name], again=True)
+                except CheckpointError as failure:
+                    raise DamagedFileError(f"{damage}. Then {failure}") from failure
+            try:
+                return parser(path)
+            except DamagedFileError as damage:
+                raise DamagedFileError(f"{damage}. A fresh download from {self} is no better") from damage
+
+    def _has(self, name: str) -> bool:
+        return super()._has(name) if self._why_unreachable else name in self._files
+
+    def _lacks(self, names: Collection[str]) -> list[str]:
+        return [name for name in names if not (self.path / name).exists()]
+
+    def _download(self, names: Collection[str], *, again: bool) -> None:
+        from huggingface_hub import snapshot_download
+
+        patterns = [glob.escape(posixpath.normpath(posixpath.join(self._subfolder, name))) for name in names]
+        try:
+            # By the revision's name rather than the commit's, so that the cache learns it for offline use.
+            snapshot_download(
+                self._name,
+                revision=self._revision,
+                cache_dir=self._cache_dir,
+                token=self._token,
+                allow_patterns=patterns,
+                force_download=again,
+            )
+        except Exception as error:
+            raise CheckpointError(f"{examples(names)} of {self} did not download: {_describe(error)}") from error
+        if missing := self._lacks(names):
+            raise CheckpointError(f"{examples(missing)} of {self} did not download: the hub changed or went away")
+
+
+def _describe(error: Exception) -> str:
+    """Why the hub's client failed. Where that is this machine's fault, such as a full disk, its OSError is raised."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, OSError) and cause.errno in (errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT):
+            raise cause
+        cause = cause.__cause__ or cause.__context__
+    return " ".join(str(error).split()) or type(error).__name__

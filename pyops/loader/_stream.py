@@ -1,0 +1,150 @@
+"""`stream_weights`: chooses a backend, and sees its tensors to the device."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+import torch
+
+from pyops._environment import enabled
+from pyops.loader import _native, _pickle, _runai, _safetensors
+from pyops.loader._checkpoint import Search, Source
+from pyops.loader._errors import CheckpointError, quoted
+from pyops.loader._files import Entry, StrPath
+from pyops.loader._progress import progress_bar
+from pyops.loader._slices import Part, Slicer, Tensors, part_of
+
+Device = torch.device | str | int
+NamedTensors = Generator[tuple[str, torch.Tensor], None, None]
+
+_BACKENDS = ("auto", "native", "safetensors", "runai")
+_CPU = torch.device("cpu")
+
+
+def stream_weights(
+    source: Source,
+    *,
+    device: Device = "cpu",
+    key_filter: Callable[[str], object] | None = None,
+    slicer: Slicer | None = None,
+    variant: str | None = None,
+    revision: str | None = None,
+    cache_dir: StrPath | None = None,
+    backend: str = "auto",
+    allow_pickle: bool = False,
+    progress: bool | None = None,
+    subfolder: str | None = None,
+    token: str | bool | None = None,
+) -> NamedTensors:
+    """Checks a checkpoint, then gives an iterator of its names and tensors, in the order they are stored.
+
+    Each tensor is contiguous, owns its memory and is ready to use on the current stream. Leaving the loop, or calling
+    the iterator's `close`, stops the reading.
+
+    Args:
+        source: A folder, a file of weights, an index, a list of files or a hub id.
+        key_filter: Takes a name, and says whether to read that tensor.
+        slicer: Takes a name and a shape, and returns a tuple of slices to read, or None for the whole tensor.
+        variant: Such as "fp16", for `model.fp16.safetensors`.
+        revision, cache_dir, token: As for huggingface_hub.
+        backend: What reads safetensors: "auto", "native", "safetensors" or "runai". All give the same tensors.
+        allow_pickle: Whether to load a file that `torch.load(weights_only=True)` refuses. That can run any code.
+        progress: Whether rank 0 shows a progress bar. By default it does once a load has taken a second.
+        subfolder: Where in the folder or repository the checkpoint is.
+
+    Raises:
+        CheckpointError: From this call if a file is missing, damaged or at odds with the others; from the iterator only
+            if one changes meanwhile.
+    """
+    reading = Reading(device=device, slicer=slicer, backend=backend, progress=progress)
+    search = Search(
+        key_filter=key_filter,
+        variant=variant,
+        subfolder=subfolder,
+        revision=revision,
+        cache_dir=cache_dir,
+        token=token,
+        allow_pickle=allow_pickle,
+    )
+    return reading.stream(reading.plan(search.find(source)))
+
+
+@dataclass(kw_only=True)
+class Reading:
+    """The options of `stream_weights` that decide how tensors are read. They are checked before anything is fetched."""
+
+    device: Device = "cpu"
+    slicer: Slicer | None = None
+    backend: str = "auto"
+    progress: bool | None = None
+    prefer_runai: bool | None = None  # whether "auto" means "runai"; by default, as the environment says
+    borrow: bool = False  # whether Run:ai may hand out its own buffers
+
+    def __post_init__(self) -> None:
+        if self.backend not in _BACKENDS:
+            raise ValueError(f"backend must be one of {', '.join(_BACKENDS)}, got {self.backend!r}")
+        if self.slicer is not None and not callable(self.slicer):
+            raise TypeError(f"slicer must be a function of a tensor's name and shape, got {quoted(self.slicer)}")
+        self._device = _resolve(self.device)
+        # Uploading from the reader's own threads has yet to run on a GPU, so only asking for it by name selects it.
+        self._uploads = self.backend == "native" and self._device.type == "cuda"
+        if self.backend == "auto":
+            self.backend = _choose_backend(self.prefer_runai)
+        if self.backend == "runai":
+            _runai.import_streamer()
+        if self.backend == "native" and _native.WHY_MISSING:
+            raise ImportError(_native.WHY_MISSING)
+
+    def plan(self, entries: Sequence[Entry]) -> list[Part]:
+        return [part_of(entry, self.slicer) for entry in entries]
+
+    def stream(self, parts: Sequence[Part]) -> NamedTensors:
+        with closing(progress_bar(sum(part.size_bytes for part in parts), self.progress)) as bar:
+
+            def deliver(part: Part, tensor: torch.Tensor) -> tuple[str, torch.Tensor]:
+                part.entry.shard.check_unchanged()
+                bar.update(part.size_bytes)
+                return part.entry.name, tensor.to(self._device)
+
+            for is_pickle, group in itertools.groupby(parts, lambda part: part.entry.shard.is_pickle):
+                run = list(group)
+                with closing(_pickle.read(run) if is_pickle else self._read_safetensors(run)) as tensors:
+                    try:
+                        yield from itertools.starmap(deliver, tensors)  # No variable here keeps a tensor alive.
+                    except CheckpointError:
+                        raise
+                    except Exception:  # Each library has its own way to say that a file ended early.
+                        for shard in dict.fromkeys(part.entry.shard for part in run):
+                            shard.check_unchanged()
+                        raise
+
+    def _read_safetensors(self, parts: Sequence[Part]) -> Tensors:
+        if self.backend == "runai":
+            return _runai.read(parts, borrow=self.borrow)
+        if self.backend == "safetensors":
+            return _safetensors.read(parts)
+        return _native.read(parts, self._device if self._uploads else _CPU)
+
+
+def _choose_backend(prefer_runai: bool | None) -> str:
+    if enabled("PYOPS_USE_RUNAI_MODEL_STREAMER") if prefer_runai is None else prefer_runai:
+        return "runai"
+    if _native.WHY_MISSING:
+        warnings.warn(f"{_native.WHY_MISSING}. Reading with the slower safetensors backend.", stacklevel=2)
+        return "safetensors"
+    return "native"
+
+
+def _resolve(device: Device) -> torch.device:
+    """With an index for CUDA, since the current device may change while tensors are read."""
+    try:
+        resolved = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError):
+        raise ValueError(f"device must be such as 'cpu', 'cuda' or 'cuda:1', got {quoted(device)}") from None
+    if resolved.type != "cuda":
+        return resolved
+    if (resolved.index or 0) >= (num_gpus := torch.cuda.device_count()):
+        raise ValueError(f"device is {resolved}, and torch {torch.__version__} sees {num_gpus} GPUs")
+    return torch.device("cuda", torch.cuda.current_device()) if resolved.index is None else resolved

@@ -1,0 +1,61 @@
+"""Making checkpoints, and comparing what comes out of them."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+BACKENDS = ["native", "safetensors", "runai"]
+
+
+def random_tensor(shape, dtype=torch.float32, seed=0):
+    """Random bits, so NaNs and every other pattern occur."""
+    tensor = torch.empty(shape, dtype=dtype)
+    bytes_of(tensor).random_(2 if dtype == torch.bool else 256, generator=torch.Generator().manual_seed(seed))
+    return tensor
+
+
+def bytes_of(tensor):
+    """A view, if the tensor is contiguous."""
+    return tensor.detach().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+
+def assert_same(actual, expected):
+    """The same names, each once, with the same dtypes, shapes and bits. `actual` may be a stream."""
+    pairs = list(actual.items() if isinstance(actual, dict) else actual)
+    assert sorted(name for name, _ in pairs) == sorted(expected)
+    for name, tensor in pairs:
+        assert (name, tensor.dtype, tensor.shape) == (name, expected[name].dtype, expected[name].shape)
+        assert torch.equal(bytes_of(tensor).cpu(), bytes_of(expected[name]).cpu()), name
+
+
+def save(path, tensors):
+    """With safetensors or torch.save, as the name says."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, path) if path.suffix == ".safetensors" else torch.save(tensors, path)
+    return path
+
+
+def save_raw(path, header, data=b""):
+    """A safetensors file with this header, which is bytes or goes to JSON, unpadded and unchecked."""
+    header = header if isinstance(header, bytes) else json.dumps(header).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + data)
+    return path
+
+
+def save_index(path, weight_map):
+    path.write_text(json.dumps({"metadata": {}, "weight_map": weight_map}, indent=2))
+    return path
+
+
+def run_python(script, *args, timeout=120, **options):
+    """Runs a script in a fresh interpreter, which can import `tests`, and requires it to succeed."""
+    command = [sys.executable, "-c", script, *map(str, args)]
+    done = subprocess.run(
+        command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=timeout, **options
+    )
+    assert done.returncode == 0, done.stderr
+    return done
