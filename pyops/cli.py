@@ -36,7 +36,7 @@ def _number(kind: type[_Number], expected: str, is_valid: Callable[[_Number], bo
 def _build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="pyops", description="CUDA kernels for GPT-OSS inference.")
     parser.add_argument("--version", action="version", version=f"pyops {pyops.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="{generate,info}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{generate,inspect,info}")
 
     summary = "stream a model's reply, computed with pyops' norm, routing and attention"
     generate = commands.add_parser("generate", help=summary, description=summary)
@@ -80,6 +80,16 @@ def _build_parser() -> argparse.ArgumentParser:
         help="default: bfloat16 on a GPU; on the CPU, float32 if memory allows",
     )
 
+    summary = "check a checkpoint, and list its files and tensors"
+    inspect = commands.add_parser("inspect", help=summary, description=summary)
+    inspect.add_argument("source", metavar="SOURCE", nargs="+", help="a folder, a hub id, an index or files of weights")
+    inspect.add_argument("--checksum", action="store_true", help="read every tensor, and print their SHA-256")
+    inspect.add_argument("--variant", metavar="NAME", help="such as fp16, for model.fp16.safetensors")
+    inspect.add_argument("--subfolder", metavar="DIR", help="where in the folder or repository the checkpoint is")
+    inspect.add_argument("--revision", metavar="REV", help="a branch, tag or commit on the hub")
+    inspect.add_argument("--cache-dir", metavar="DIR", help="where the hub's files are kept")
+    inspect.add_argument("--allow-pickle", action="store_true", help="load a file that can run any code")
+
     summary = "show what was compiled and what this machine can run"
     commands.add_parser("info", help=summary, description=summary)
     return parser
@@ -91,6 +101,10 @@ def _run(args: argparse.Namespace) -> None:
         from pyops._commands import generate
 
         generate.run(args)
+    elif args.command == "inspect":
+        from pyops._commands import inspect
+
+        inspect.run(args)
     else:
         from pyops._commands import info
 
