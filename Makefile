@@ -14,7 +14,7 @@ bin := $(VENV)/bin
 pip_install := $(bin)/python -m pip install --disable-pip-version-check
 pytest := $(bin)/python -m pytest
 has_gpu := $(bin)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
-cxx_sources := $(shell find csrc -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h')
+cxx_sources := $(shell find csrc tests -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h')
 
 # The machine's copy of a CUDA tool, looked for where CMakeLists.txt looks.
 installed = $(firstword $(wildcard $(CUDA_HOME:%=%/bin/$1) $(CUDA_PATH:%=%/bin/$1)) $(shell command -v $1) \

@@ -1,7 +1,8 @@
-"""The `runai` backend: the Run:ai Model Streamer reads ranges of bytes into its ring of buffers in host memory."""
+"""The `runai` backend: the Run:ai Model Streamer reads spans of bytes into its ring of buffers in host memory."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import closing
 from types import ModuleType
 from typing import Any
@@ -9,11 +10,11 @@ from typing import Any
 import torch
 
 from pyops._environment import require
-from pyops.loader._slices import Part, Region, Tensors
+from pyops.loader._regions import Piece, split
+from pyops.loader._slices import Part, Tensors
 
 _RING_BYTES = 512 << 20
-_RANGE_BYTES = 32 << 20
-_GAP_BYTES = 16 << 10  # Reading through a shorter gap is quicker than asking for one more range.
+_FILES_AT_ONCE = 16  # The streamer may open all that it is given.
 
 
 def import_streamer() -> ModuleType:
@@ -22,59 +23,39 @@ def import_streamer() -> ModuleType:
 
 def read(parts: Sequence[Part], *, borrow: bool) -> Tensors:
     """With `borrow`, a tensor may be a view of the streamer's buffers, which the next one overwrites."""
-    runai = import_streamer()
-    ranges = [list(_split(part.region(), whole=borrow)) for part in parts]
-    # One request for each run of parts in a file. The streamer reports a range by its request and its place there.
-    requests: list[Any] = []
-    owners = []
-    for shard, run in itertools.groupby(range(len(parts)), lambda number: parts[number].entry.shard):
-        pieces = [(number, start, piece) for number in run for start, piece in ranges[number]]
-        offsets, sizes = [piece.offset for *_, piece in pieces], [piece.span_bytes for *_, piece in pieces]
-        requests.append(runai.FileChunks(len(requests), str(shard.path), offsets, sizes))
-        owners.append(pieces)
-    ring_bytes = max(_RING_BYTES, *(size for request in requests for size in request.sizes))
-
-    unfinished: dict[int, torch.Tensor] = {}
-    ranges_left = [len(each) for each in ranges]
-    with runai.FileStreamer() as streamer:
-        streamer.stream_files(requests, memory_limit=ring_bytes, owned=False)
-        with closing(streamer.get_chunks()) as chunks:
-            for request, position, buffer in chunks:
-                number, start, piece = owners[request][position]
-                part = parts[number]
-                aligned = (buffer.data_ptr() | buffer.storage_offset()) % part.entry.dtype.itemsize == 0
-                if borrow and aligned and 0 < part.size_bytes == piece.run_bytes:
-                    yield part, buffer.view(-1).view(part.entry.dtype).view(part.shape)
-                    continue
-                if number not in unfinished:
-                    unfinished[number] = part.allocate("cpu")
-                _gather(buffer, piece, unfinished[number], start)
-                ranges_left[number] -= 1
-                if ranges_left[number] == 0:
-                    yield part, unfinished.pop(number)
+    files = [list(its_parts) for _, its_parts in itertools.groupby(parts, lambda part: part.entry.shard)]
+    with import_streamer().FileStreamer() as streamer:
+        for first in range(0, len(files), _FILES_AT_ONCE):
+            yield from _read_files(streamer, files[first : first + _FILES_AT_ONCE], borrow=borrow)
 
 
-def _split(region: Region, *, whole: bool, start: int = 0) -> Iterator[tuple[int, Region]]:
-    """Cuts a region into pieces of bounded span with no long gaps, each with its first byte's place in the tensor."""
-    offset, run_bytes, axes = region
-    if not axes:
-        step = max(run_bytes, 1) if whole else _RANGE_BYTES
-        for first in range(0, max(run_bytes, 1), step):
-            yield start + first, Region(offset + first, min(step, run_bytes - first))
-        return
-    (count, stride), row = axes[0], Region(offset, run_bytes, axes[1:])
-    if stride - row.size_bytes >= _GAP_BYTES * max(1, row.size_bytes // run_bytes) or stride > _RANGE_BYTES:
-        for i in range(count):
-            yield from _split(row._replace(offset=offset + i * stride), whole=False, start=start + i * row.size_bytes)
-    else:
-        rows = _RANGE_BYTES // stride
-        for i in range(0, count, rows):
-            piece = Region(offset + i * stride, run_bytes, ((min(rows, count - i), stride), *row.axes))
-            yield start + i * row.size_bytes, piece
+def _read_files(streamer: Any, files: list[list[Part]], *, borrow: bool) -> Tensors:
+    def pieces_of(part: Part) -> list[Piece]:
+        region = part.region()
+        return [Piece(0, region)] if borrow and not region.axes else list(split(region))
 
+    spans = [[(part, piece) for part in parts for piece in pieces_of(part)] for parts in files]
+    requests = []
+    for number, its_spans in enumerate(spans):
+        regions = [piece.region for _, piece in its_spans]
+        offsets, sizes = [region.offset for region in regions], [region.span_bytes for region in regions]
+        requests.append(import_streamer().FileChunks(number, str(files[number][0].entry.shard.path), offsets, sizes))
+    ring_bytes = max(_RING_BYTES, *(max(request.sizes) for request in requests))
+    streamer.stream_files(requests, memory_limit=ring_bytes, owned=False)
 
-def _gather(buffer: torch.Tensor, piece: Region, tensor: torch.Tensor, start: int) -> None:
-    if piece.size_bytes:
-        counts, strides = zip(*piece.axes, (piece.run_bytes, 1), strict=True)
-        out = tensor.view(-1).view(torch.uint8)[start : start + piece.size_bytes]
-        out.view(counts).copy_(buffer.as_strided(counts, strides))
+    # The streamer can be told to give spans out of order.
+    pieces_left = Counter(part.entry.name for its_spans in spans for part, _ in its_spans)
+    unfinished: dict[str, torch.Tensor] = {}
+    with closing(streamer.get_chunks()) as chunks:
+        for number, position, span in chunks:
+            part, piece = spans[number][position]
+            name, dtype = part.entry.name, part.entry.dtype
+            if borrow and 0 < part.size_bytes == piece.region.run_bytes and span.data_ptr() % dtype.itemsize == 0:
+                yield part, span.view(-1).view(dtype).view(part.shape)
+                continue
+            if name not in unfinished:
+                unfinished[name] = part.allocate("cpu")
+            piece.copy(span, unfinished[name])
+            pieces_left[name] -= 1
+            if pieces_left[name] == 0:
+                yield part, unfinished.pop(name)

@@ -1,4 +1,4 @@
-"""The part of a stored tensor that is wanted, and where its bytes are."""
+"""The part of a stored tensor that is wanted."""
 
 import math
 from collections.abc import Callable, Generator
@@ -9,25 +9,9 @@ import torch
 
 from pyops.loader._errors import quoted
 from pyops.loader._files import Entry
+from pyops.loader._regions import Region
 
 Slicer = Callable[[str, tuple[int, ...]], tuple[slice | EllipsisType, ...] | slice | None]
-
-
-class Region(NamedTuple):
-    """Runs of adjacent bytes in a file, at the points of a grid."""
-
-    offset: int  # of the first run
-    run_bytes: int
-    axes: tuple[tuple[int, int], ...] = ()  # counts and strides in bytes, outermost first
-
-    @property
-    def size_bytes(self) -> int:
-        return self.run_bytes * math.prod(count for count, _ in self.axes)
-
-    @property
-    def span_bytes(self) -> int:
-        """From the first byte to the last, gaps included."""
-        return self.run_bytes + sum((count - 1) * stride for count, stride in self.axes)
 
 
 class Part(NamedTuple):

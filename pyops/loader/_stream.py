@@ -115,9 +115,8 @@ class Reading:
                         yield from itertools.starmap(deliver, tensors)  # No variable here keeps a tensor alive.
                     except CheckpointError:
                         raise
-                    except Exception:  # Each library has its own way to say that a file ended early.
-                        for shard in dict.fromkeys(part.entry.shard for part in run):
-                            shard.check_unchanged()
+                    except Exception:
+                        _diagnose(run)
                         raise
 
     def _read_safetensors(self, parts: Sequence[Part]) -> Tensors:
@@ -126,6 +125,13 @@ class Reading:
         if self.backend == "safetensors":
             return _safetensors.read(parts)
         return _native.read(parts, self._device if self._uploads else _CPU)
+
+
+def _diagnose(parts: Sequence[Part]) -> None:
+    """Raises the cause of a failure if it lies with a file. Libraries call it "not found" or "access error"."""
+    for shard in dict.fromkeys(part.entry.shard for part in parts):
+        shard.check_unchanged()
+        shard.path.open("rb").close()
 
 
 def _choose_backend(prefer_runai: bool | None) -> str:

@@ -1,0 +1,233 @@
+"""A stream's memory, threads and descriptors are bounded, and are given back however it ends."""
+
+import errno
+import gc
+import json
+import os
+import resource
+import signal
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+import torch
+
+from pyops import stream_weights
+from pyops.loader import CheckpointError, _native, _runai
+from tests.loader.support import BACKENDS, assert_same, random_tensor, run_python, save, save_raw
+
+MIB = 1 << 20
+every_backend = pytest.mark.parametrize("backend", BACKENDS)
+every_reader = pytest.mark.parametrize(
+    ("backend", "suffix"), [*((backend, "safetensors") for backend in BACKENDS), ("auto", "bin")]
+)
+
+
+def save_zeros(path, sizes):
+    """A sparse file, which takes no time to write and no space."""
+    header, end = {}, 0
+    for i, size in enumerate(sizes):
+        header[str(i)] = {"dtype": "U8", "shape": [size // MIB, MIB], "data_offsets": [end, end := end + size]}
+    os.truncate(save_raw(path, header), path.stat().st_size + end)
+    return path
+
+
+def reader_threads():
+    names = []
+    for task in Path("/proc/self/task").iterdir():
+        with suppress(OSError):
+            names.append((task / "comm").read_text())
+    return names.count("pyops-reader\n")
+
+
+def files_held(folder):
+    links = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+    return [line for line in [*links, *Path("/proc/self/maps").read_text().splitlines()] if str(folder) in line]
+
+
+@contextmanager
+def descriptors_left(number):
+    limits, taken = resource.getrlimit(resource.RLIMIT_NOFILE), []
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(limits[0], 512), limits[1]))
+    try:
+        with suppress(OSError):
+            while True:
+                taken.append(os.open(os.devnull, os.O_RDONLY))
+        for _ in range(number):
+            os.close(taken.pop())
+        yield
+    finally:
+        for descriptor in taken:
+            os.close(descriptor)
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@pytest.fixture
+def short_read_ahead(monkeypatch):
+    monkeypatch.setattr(_native, "_AHEAD_BYTES", 2 * MIB)
+    monkeypatch.setattr(_runai, "_RING_BYTES", 2 * MIB)
+
+
+def many_tensors(path):
+    return save(path, {f"{i:02}": torch.full((MIB,), i, dtype=torch.uint8) for i in range(16)})
+
+
+PEAK = """
+import json, re, sys, time, pyops.loader, runai_model_streamer
+
+def memory(key):
+    return int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+
+peaks = {}
+for backend in sys.argv[2:]:
+    for name, slicer in [("whole", None), ("sliced", lambda *_: (slice(None), slice(1, None)))]:
+        open("/proc/self/clear_refs", "w").write("5")
+        before = memory("VmRSS")
+        for position, (_, tensor) in enumerate(pyops.stream_weights(sys.argv[1], backend=backend, slicer=slicer)):
+            time.sleep(0.5 * (position == 0))  # A slow caller lets the reader get as far ahead as it will.
+        del tensor
+        peaks[f"{backend} {name}"] = memory("VmHWM") - before
+print(json.dumps(peaks))
+"""
+
+
+def test_host_memory_stays_under_a_gib_plus_the_largest_tensor(tmp_path):
+    path = save_zeros(tmp_path / "model.safetensors", [100 * MIB] * 12 + [1200 * MIB] + [100 * MIB] * 12)
+    peaks = json.loads(run_python(PEAK, path, *BACKENDS, timeout=600).stdout)
+    assert len(peaks) == 2 * len(BACKENDS)
+    assert {name: peak for name, peak in peaks.items() if not 1190 * MIB < peak < (1024 + 1200) * MIB} == {}
+
+
+@every_reader
+def test_the_stream_keeps_no_tensor_that_it_has_given(tmp_path, backend, suffix):
+    stream = stream_weights(many_tensors(tmp_path / f"model.{suffix}"), backend=backend)
+    assert [weakref.ref(next(stream)[1])() for _ in range(16)] == [None] * 16
+
+
+@every_reader
+@pytest.mark.parametrize("ending", ["exhausted", "break", "close", "exception"])
+@pytest.mark.usefixtures("short_read_ahead")
+def test_however_a_loop_ends_nothing_is_left(tmp_path, backend, suffix, device, ending):
+    path = many_tensors(tmp_path / f"model.{suffix}")
+    gc.disable()
+    try:
+        if ending == "close":
+            stream = stream_weights(path, backend=backend, device=device)
+            next(stream)
+            assert (reader_threads() > 0) == (backend == "native")
+            stream.close()
+        else:
+            with suppress(KeyboardInterrupt):
+                for _ in stream_weights(path, backend=backend, device=device):
+                    if ending == "break":
+                        break
+                    if ending == "exception":
+                        raise KeyboardInterrupt
+        assert (reader_threads(), files_held(tmp_path)) == (0, [])
+    finally:
+        gc.enable()
+
+
+def test_ctrl_c_interrupts_the_wait_for_one_long_tensor(tmp_path, monkeypatch):
+    monkeypatch.setattr(_native, "_PIECE_BYTES", 1)  # A billion system calls.
+    stream = stream_weights(save_zeros(tmp_path / "model.safetensors", [1024 * MIB]))
+
+    def interrupt():  # This runs only if the wait has released the GIL.
+        while not files_held(tmp_path):
+            pass
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(0.2, interrupt).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            next(stream)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert (reader_threads(), files_held(tmp_path)) == (0, [])
+
+
+@every_reader
+@pytest.mark.parametrize("cut", [None, (slice(1, None),)], ids=["whole", "sliced"])
+@pytest.mark.parametrize("after", [0, 1])
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda path: os.truncate(path, 5 * MIB), "cut short"),
+        (lambda path: os.utime(path, ns=(0, 0)), "changed"),
+        (os.remove, "removed"),
+    ],
+    ids=["cut", "changed", "removed"],
+)
+@pytest.mark.usefixtures("short_read_ahead")
+def test_a_file_that_changes_meanwhile(tmp_path, backend, suffix, device, cut, after, damage, cause):
+    path = many_tensors(tmp_path / f"model.{suffix}")
+    stream = stream_weights(path, backend=backend, device=device, slicer=lambda *_: cut)
+    for _ in range(after):
+        next(stream)
+    damage(path)
+    with pytest.raises(CheckpointError, match=f"{path} was {cause} while it was being read"):
+        next(stream)
+    assert reader_threads() == 0
+
+
+@every_backend
+def test_many_shards_need_few_descriptors(tmp_path, backend):
+    tensors = {str(i): random_tensor((10,), seed=i) for i in range(300)}
+    for name, tensor in tensors.items():
+        save(tmp_path / f"{name}.safetensors", {name: tensor})
+    _runai.import_streamer()
+    with descriptors_left(64 if backend == "runai" else 8):
+        loaded = dict(stream_weights(tmp_path, backend=backend))
+    assert_same(loaded, tensors)
+
+
+@every_reader
+def test_running_out_of_descriptors_after_the_check_is_an_oserror(tmp_path, backend, suffix):
+    stream = stream_weights(many_tensors(tmp_path / f"model.{suffix}"), backend=backend)
+    with descriptors_left(0), pytest.raises(OSError) as failure:
+        next(stream)
+    assert failure.value.errno == errno.EMFILE
+
+
+@every_backend
+def test_streams_in_several_threads(tmp_path, backend, device):
+    tensors = {str(i): random_tensor((300_000,), seed=i) for i in range(12)}
+    path = save(tmp_path / "model.safetensors", tensors)
+    with ThreadPoolExecutor(4) as pool:
+        for loaded in pool.map(lambda _: dict(stream_weights(path, backend=backend, device=device)), range(8)):
+            assert_same(loaded, tensors)
+
+
+UNFINISHED = """
+import os, sys, threading, pyops
+
+unfinished = pyops.stream_weights(sys.argv[1])
+next(unfinished)
+if os.fork() == 0:
+    try:
+        next(unfinished)
+    except RuntimeError as error:
+        print(error, flush=True)
+    print(len(list(pyops.stream_weights(sys.argv[1]))), flush=True)
+    sys.exit()
+print(os.wait()[1], next(unfinished)[0], flush=True)
+
+def load_for_ever(started):
+    while True:
+        for _ in pyops.stream_weights(sys.argv[1]):
+            started.set()
+
+threading.Thread(target=load_for_ever, args=[started := threading.Event()], daemon=True).start()
+started.wait()
+"""
+
+
+def test_forking_and_exiting_in_the_middle_of_a_stream(tmp_path):
+    done = run_python(UNFINISHED, save_zeros(tmp_path / "model.safetensors", [16 * MIB] * 8))
+    refusal, *rest = done.stdout.splitlines()
+    assert "forked process" in refusal
+    assert rest == ["8", "0 1"]
