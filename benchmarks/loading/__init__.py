@@ -1,0 +1,1 @@
+"""The benchmark of `pyops.loader`: `python -m benchmarks.loading`."""
