@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
+from pyops.loader._parameters import is_dtensor
+
 _CHUNK_BYTES = 64 << 20
 
 
@@ -24,7 +26,7 @@ def checksum_in_order(pairs: Iterable[tuple[str, torch.Tensor]], *, strict: bool
     """The same for pairs that are already sorted, of which it holds one at a time."""
     digest = hashlib.sha256()
     for name, tensor in pairs:
-        tensor = _local(tensor.detach())
+        tensor = (tensor.to_local() if is_dtensor(tensor) else tensor).detach()
         if tensor.is_meta:
             raise ValueError(f"{name} is on the meta device, and has no values to take a checksum of")
         encoded = name.encode()
@@ -38,12 +40,9 @@ def checksum_in_order(pairs: Iterable[tuple[str, torch.Tensor]], *, strict: bool
     return digest.hexdigest()
 
 
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    # Not by isinstance, since importing DTensor takes a second.
-    return tensor.to_local() if hasattr(tensor, "device_mesh") and hasattr(tensor, "to_local") else tensor
-
-
 def _chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
+    if tensor.dtype == torch.float4_e2m1fn_x2:  # which torch cannot transpose
+        tensor = tensor.view(torch.uint8)
     values = tensor.reshape(-1)
     step = _CHUNK_BYTES // tensor.element_size()
     for first in range(0, values.numel(), step):

@@ -48,26 +48,38 @@ def pt_weights_iterator(
 
 
 def filter_duplicate_safetensors_files(
-    hf_weights_files: Iterable[_File], hf_folder: StrPath, index_file: StrPath
+    hf_weights_files: Iterable[_File],
+    hf_folder: StrPath,
+    index_file: StrPath,
+    key_filter: Callable[[str], object] | None = None,
 ) -> list[_File]:
     """The files that the index in `hf_folder` names, or all of them if there is no such index.
+
+    With `key_filter`, only the files in which the index puts a wanted tensor count.
 
     Raises:
         CheckpointError: If the index names a file that is not in the folder.
     """
+    files = _listed(hf_weights_files)
     index = Path(hf_folder, index_file).absolute()
     if not os.path.lexists(index):
-        return list(hf_weights_files)
+        return files
     folder = Folder(index.parent)
-    names = read_index(index)
+    names = [name for name, keys in read_index(index).items() if key_filter is None or any(map(key_filter, keys))]
     folder.check_has(names, index.name)
-    named = {_identity(folder.path / name) for name in names}
-    return [file for file in hf_weights_files if _identity(file) in named]
+    named = {spell(folder.path / name) for name in names for spell in (_identity, os.path.realpath)}
+    return [file for file in files if _identity(file) in named]
 
 
 def filter_files_not_needed_for_inference(hf_weights_files: Iterable[_File]) -> list[_File]:
     """Drops a trainer's arguments and its optimizer, scheduler, scaler and random-number states."""
-    return [file for file in hf_weights_files if not _selection.is_trainer_state(Path(file).name)]
+    return [file for file in _listed(hf_weights_files) if not _selection.is_trainer_state(Path(file).name)]
+
+
+def _listed(files: Iterable[_File]) -> list[_File]:
+    if isinstance(files, str | os.PathLike):
+        raise TypeError(f"hf_weights_files must be a list of paths, got the one path {files!r}")
+    return list(files)
 
 
 def _identity(file: StrPath) -> str:
@@ -82,5 +94,6 @@ def _choose_device(to_cpu: bool, plan: object) -> Device:
         return planned
     if to_cpu or not torch.cuda.is_available():
         return "cpu"
+    local_rank = os.environ.get("LOCAL_RANK", "").strip()  # -1 where a launcher means "not distributed"
     # Device 0 is also what a rank is on if it has not chosen one.
-    return torch.cuda.current_device() or int(os.environ.get("LOCAL_RANK") or 0) % torch.cuda.device_count()
+    return torch.cuda.current_device() or (int(local_rank) % torch.cuda.device_count() if local_rank.isdecimal() else 0)

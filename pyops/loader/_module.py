@@ -1,8 +1,9 @@
-"""`load_weights`: matches a checkpoint's tensors to a module's, then fills them."""
+"""`load_weights`: checks that a checkpoint fits a module, then fills it."""
 
 import dataclasses
+import sys
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -10,12 +11,10 @@ import torch
 
 from pyops.loader._checkpoint import Search, Source
 from pyops.loader._errors import CheckpointError, count, examples, quoted
-from pyops.loader._parameters import default_weight_loader, why_unfit
-from pyops.loader._scales import scale_targets, warn_of_kv_scale
+from pyops.loader._matching import Match, Rename, match
 from pyops.loader._slices import Part
 from pyops.loader._stream import Reading
-
-Rename = Callable[[str], str | None] | Mapping[str, str | None]
+from pyops.loader._targets import find_targets, unwrapped
 
 _READING_OPTIONS = ("device", "slicer", "backend", "progress")
 
@@ -29,47 +28,6 @@ class LoadReport(NamedTuple):
     """The checkpoint's tensors that the module has no place for, by their stored names."""
 
 
-@dataclasses.dataclass(eq=False)
-class _Target:
-    """A tensor of the module, under all the names that it is tied to."""
-
-    tensor: torch.Tensor
-    holders: list[tuple[dict[str, Any], str]] = dataclasses.field(default_factory=list)
-    filled_from: str | None = None
-
-    @property
-    def weight_loader(self) -> Callable[[torch.Tensor, torch.Tensor], object] | None:
-        loader = getattr(self.tensor, "weight_loader", None)
-        return None if loader is default_weight_loader else loader
-
-    def fill(self, name: str, loaded: torch.Tensor, *, may_keep: bool) -> None:
-        if loader := self.weight_loader:
-            if self.tensor.is_meta:
-                self._materialise(torch.zeros_like(self.tensor.data, device=loaded.device))
-            loader(self.tensor, loaded)
-        elif self.filled_from is not None:
-            if not _same_bits(loaded.to(self.tensor.device, self.tensor.dtype), self.tensor.data):
-                raise CheckpointError(
-                    f"{self.filled_from!r} and {name!r} differ in the checkpoint, and are one tied tensor in the "
-                    "module: untie them, or leave one out with key_filter"
-                )
-        elif self.tensor.is_meta and may_keep and loaded.stride() == self.tensor.stride():
-            self._materialise(loaded.to(self.tensor.dtype))
-        else:
-            if self.tensor.is_meta:
-                self._materialise(torch.empty_like(self.tensor.data, device=loaded.device))
-            default_weight_loader(self.tensor, loaded)
-        self.filled_from = name
-
-    def _materialise(self, data: torch.Tensor) -> None:
-        """A meta tensor cannot be given memory, so another of its class and attributes takes all its places."""
-        old = self.tensor
-        self.tensor = torch.Tensor._make_subclass(type(old), data, old.requires_grad)
-        self.tensor.__dict__.update(old.__dict__)
-        for holder, key in self.holders:
-            holder[key] = self.tensor
-
-
 def load_weights(
     module: torch.nn.Module, source: Source, *, rename: Rename | None = None, strict: bool = True, **stream_options: Any
 ) -> LoadReport:
@@ -77,10 +35,12 @@ def load_weights(
 
     Names, shapes and dtypes are checked before the module is touched. Tensors keep their dtype, and their device unless
     that is meta: those go to `device`. A parameter's own `weight_loader(param, tensor)` is called instead of a copy.
-    Tied weights stay tied, and one stored copy fills them. KV cache scales go where `maybe_remap_kv_scale_name` says.
+    Tied weights stay tied: one stored copy fills them, and several must be equal. KV cache scales go where
+    `maybe_remap_kv_scale_name` says. The `_orig_mod.` that torch.compile puts in names is ignored on both sides.
 
     Args:
-        rename: A function or mapping from a stored name to the module's, or to None to skip the tensor.
+        rename: A function or mapping from a stored name to the module's, or to None to skip the tensor. For a piece of
+            a fused parameter it may give `(name, shard_id)`, which calls `weight_loader(param, tensor, shard_id)`.
         strict: Whether a missing or unexpected name is an error.
         stream_options: As for `stream_weights`. `key_filter` and `slicer` see the stored names. `device` defaults to
             that of the module's tensors if they share one, and otherwise to the CPU.
@@ -93,100 +53,77 @@ def load_weights(
     if unknown := sorted(stream_options.keys() - known):
         raise TypeError(f"load_weights() got an unexpected keyword argument {unknown[0]!r}")
 
-    targets = _find_targets(module)
+    targets = find_targets(module)
     devices = {target.tensor.device for target in targets.values() if not target.tensor.is_meta}
     stream_options.setdefault("device", devices.pop() if len(devices) == 1 else "cpu")
     reading = Reading(**{key: stream_options.pop(key) for key in _READING_OPTIONS if key in stream_options})
     entries = Search(**stream_options).find(source)
 
-    matches, unexpected = _match([entry.name for entry in entries], targets, rename)
-    filled = {target for each in matches.values() for target in each}
-    report = LoadReport([name for name, target in targets.items() if target not in filled], unexpected)
-    parts = reading.plan([entry for entry in entries if entry.name in matches])
-    problems = {"misfit": list(_misfits(parts, matches))}
+    groups, unexpected = match([entry.name for entry in entries], targets, rename)
+    filled = {group[0].target.tied[0] for group in groups}
+    report = LoadReport([name for name, target in targets.items() if target.tied[0] not in filled], unexpected)
+    wanted = {each.stored for group in groups for each in group}
+    parts = {part.entry.name: part for part in reading.plan([entry for entry in entries if entry.name in wanted])}
+
+    problems = {"misfit": list(_misfits(groups, parts))}
     if strict:
         problems |= {"missing tensor": report.missing_keys, "unexpected tensor": report.unexpected_keys}
+    if not any(problems.values()):
+        problems["broken tie"] = list(_broken_ties(groups, parts, reading))
     if found := [f"{count(len(items), noun)}: {examples(items)}" for noun, items in problems.items() if items]:
         files = examples(dict.fromkeys(str(entry.shard.path) for entry in entries)) or "the checkpoint"
         raise CheckpointError(f"{type(module).__name__} does not match {files}. {'. '.join(found)}")
 
-    with torch.no_grad(), closing(reading.stream(parts)) as tensors:
-        for name, tensor in tensors:
-            for position, target in enumerate(matches[name]):
-                target.fill(name, tensor, may_keep=position == 0)
-            del tensor
-    if stranded := [name for name, buffer in module.named_buffers() if buffer.is_meta and name not in targets]:
-        warnings.warn(
-            f"checkpoints do not hold these buffers, which are still meta: {examples(stranded)}", stacklevel=2
-        )
+    _fill([group[0] for group in groups], parts, reading)
+    if stranded := [name for name, each in module.named_buffers() if each.is_meta and unwrapped(name) not in targets]:
+        message = f"these buffers are still meta, since checkpoints do not hold them: {examples(stranded)}"
+        warnings.warn(message, stacklevel=2)
     return report
 
 
-def _find_targets(module: torch.nn.Module) -> dict[str, _Target]:
-    """Not from `state_dict`, whose hooks may give copies."""
-    targets: dict[str, _Target] = {}
-    by_memory: dict[Hashable, _Target] = {}
-    for prefix, child in module.named_modules(remove_duplicate=False):
-        holders: tuple[dict[str, Any], ...] = (child._parameters, child._buffers)
-        for holder in holders:
-            for key, tensor in holder.items():
-                if tensor is not None and key not in child._non_persistent_buffers_set:
-                    target = by_memory.setdefault(_memory_of(tensor), _Target(tensor))
-                    target.holders.append((holder, key))
-                    targets[f"{prefix}.{key}" if prefix else key] = target
-    return targets
+def _misfits(groups: Sequence[list[Match]], parts: Mapping[str, Part]) -> Iterator[str]:
+    for group in groups:
+        for stored, target, _ in group:
+            if why := target.why_unfit(parts[stored].shape, parts[stored].entry.dtype):
+                yield f"{stored} (cannot load {why})"
 
 
-def _memory_of(tensor: torch.Tensor) -> Hashable:
-    """Weights are tied by being one object, or by `b.data = a.data`."""
-    if type(tensor.data) is not torch.Tensor or tensor.layout != torch.strided or tensor.data_ptr() == 0:
-        return id(tensor)
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-
-
-def _match(
-    stored_names: Sequence[str], targets: Mapping[str, _Target], rename: Rename | None
-) -> tuple[dict[str, list[_Target]], list[str]]:
-    """The targets of each stored tensor that has any, and the names of the unexpected ones."""
-    sources: dict[str, list[str]] = {}  # for each of the module's names
-    shared_scales: dict[str, str] = {}
-    unexpected, homeless_scales = [], []
-    for stored in stored_names:
-        name = (
-            stored if rename is None else rename.get(stored, stored) if isinstance(rename, Mapping) else rename(stored)
-        )
-        if name is None:
-            continue
-        candidates = [name] if name in targets else scale_targets(name)
-        if not candidates:
-            unexpected.append(stored)
-        elif candidates[0] not in targets:
-            homeless_scales.append(stored)
-        elif len(candidates) == 1:
-            sources.setdefault(candidates[0], []).append(stored)
-        else:
-            shared_scales |= {candidate: stored for candidate in candidates if candidate in targets}
-    if shared_scales:
-        warn_of_kv_scale(stacklevel=3)
-    if homeless_scales:
-        warnings.warn(f"the module has no place for these KV cache scales: {examples(homeless_scales)}", stacklevel=3)
-
-    matches: dict[str, list[_Target]] = {}
-    for name, its_sources in ({name: [stored] for name, stored in shared_scales.items()} | sources).items():
-        if len(its_sources) > 1 and not targets[name].weight_loader:
-            raise CheckpointError(f"{name!r} would be filled from several tensors: {examples(its_sources)}")
-        for stored in its_sources:
-            matches.setdefault(stored, []).append(targets[name])
-    return matches, unexpected
-
-
-def _misfits(parts: Sequence[Part], matches: Mapping[str, list[_Target]]) -> Iterator[str]:
-    for part in parts:
-        for target in matches[part.entry.name]:
-            if not target.weight_loader and (why := why_unfit(target.tensor, part.shape, part.entry.dtype)):
-                yield f"{part.entry.name} (cannot load {why})"
+def _broken_ties(groups: Sequence[list[Match]], parts: Mapping[str, Part], reading: Reading) -> Iterator[str]:
+    """Reads the tensors that are stored more than once, and holds each only until its copies have come."""
+    waiting: dict[str, list[tuple[list[Match], list[torch.Tensor]]]] = {}
+    for group in (group for group in groups if len(group) > 1):
+        copies: list[torch.Tensor] = []
+        for each in group:
+            waiting.setdefault(each.stored, []).append((group, copies))
+    quietly = dataclasses.replace(reading, device="cpu", progress=False)
+    with closing(quietly.stream([parts[name] for name in waiting])) as tensors:
+        for name, tensor in tensors:
+            for group, copies in waiting.pop(name):
+                target = group[0].target
+                copies.append(tensor if target.weight_loader else tensor.to(target.tensor.dtype).reshape(-1))
+                if len(copies) == len(group) and not all(_same_bits(copies[0], other) for other in copies[1:]):
+                    names = examples([each.stored for each in group])
+                    yield f"{names} (one tensor in the module, but stored unequal: untie them, or use key_filter)"
 
 
 def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Unlike `torch.equal`, true of NaNs, and defined for every dtype."""
-    return torch.equal(*(each.flatten().contiguous().view(torch.uint8) for each in (a, b)))
+    word = getattr(torch, f"int{8 * min(a.itemsize, 8)}")
+    return (a.dtype, a.shape) == (b.dtype, b.shape) and torch.equal(a.reshape(-1).view(word), b.reshape(-1).view(word))
+
+
+def _fill(matches: Sequence[Match], parts: Mapping[str, Part], reading: Reading) -> None:
+    by_stored: dict[str, list[Match]] = {}
+    for each in matches:
+        by_stored.setdefault(each.stored, []).append(each)
+    stream = reading.stream([part for name, part in parts.items() if name in by_stored])
+    with torch.inference_mode(False), closing(stream):  # What is read may become a parameter that is trained.
+        for name, tensor in stream:
+            try:
+                for each in by_stored[name]:
+                    each.target.fill(tensor if each is by_stored[name][-1] else tensor.clone(), each.arguments)
+            except Exception as error:  # A parameter's loader is not told the name.
+                if sys.version_info >= (3, 11):
+                    error.add_note(f"while loading {name!r} from {parts[name].entry.shard.path}")
+                raise
+            del tensor

@@ -1,15 +1,29 @@
 """Putting one loaded tensor into one parameter."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from pyops.loader._errors import CheckpointError
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+_INTEGERS = {torch.bool: range(2)} | {
+    dtype: range(torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1)
+    for bits in (8, 16, 32, 64)
+    for dtype in (getattr(torch, f"int{bits}"), getattr(torch, f"uint{bits}"))
+}
 
 
 def default_weight_loader(param: torch.Tensor, loaded_weight: torch.Tensor) -> None:
     """Copies between equal shapes, or between any two tensors of one element.
+
+    A lazy parameter takes the tensor's shape, and a DTensor takes this rank's shard of it.
 
     Raises:
         CheckpointError: A ValueError, if the shapes differ or a cast would change what the values mean.
@@ -18,11 +32,33 @@ def default_weight_loader(param: torch.Tensor, loaded_weight: torch.Tensor) -> N
         raise CheckpointError(f"cannot load {misfit}")
     if param.is_meta and not loaded_weight.is_meta:
         raise ValueError("param is on the meta device, where a copy would be lost: load_weights can fill such a module")
-    param.data.copy_(loaded_weight.detach().reshape(param.shape))
+    if is_lazy(param):
+        param.materialize(loaded_weight.shape)
+    with writing_to(param):
+        if loaded_weight.shape != param.shape:
+            loaded_weight = loaded_weight.reshape(param.shape)
+        if is_dtensor(param) and not is_dtensor(loaded_weight):
+            from torch.distributed.tensor import distribute_tensor
+
+            whole = loaded_weight.detach()
+            loaded_weight = distribute_tensor(whole, param.device_mesh, param.placements, src_data_rank=None)
+        param.copy_(loaded_weight)
+
+
+@contextmanager
+def writing_to(param: torch.Tensor) -> Iterator[None]:
+    """A tensor made in inference mode can be written only there, and one made outside must stay fit for training."""
+    with torch.inference_mode(not is_lazy(param) and param.is_inference()), torch.no_grad():
+        yield
+
+
+def is_dtensor(tensor: torch.Tensor) -> TypeGuard["DTensor"]:
+    # Not by isinstance, since importing DTensor takes a second.
+    return hasattr(tensor, "device_mesh") and hasattr(tensor, "to_local")
 
 
 def why_unfit(param: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> str | None:
-    if tuple(shape) != tuple(param.shape) and not math.prod(shape) == param.numel() == 1:
+    if not (is_lazy(param) or tuple(shape) == tuple(param.shape) or math.prod(shape) == param.numel() == 1):
         return f"a tensor of shape {list(shape)} into a parameter of shape {list(param.shape)}"
     if not _casts(dtype, param.dtype):
         return f"a tensor of {dtype} into a parameter of {param.dtype}, since that takes more than a cast"
@@ -32,11 +68,9 @@ def why_unfit(param: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> 
 def _casts(stored: torch.dtype, wanted: torch.dtype) -> bool:
     if stored == wanted:
         return True
-    if not torch.can_cast(stored, wanted):  # a float to an integer, and the like
+    if stored in _INTEGERS and wanted in _INTEGERS:
+        return _INTEGERS[stored][0] in _INTEGERS[wanted] and _INTEGERS[stored][-1] in _INTEGERS[wanted]
+    if not (wanted.is_complex or (wanted.is_floating_point and not stored.is_complex)):
         return False
-    if not (wanted.is_floating_point or wanted.is_complex):
-        if stored == torch.bool:
-            return True
-        return torch.iinfo(wanted).min <= torch.iinfo(stored).min and torch.iinfo(stored).max <= torch.iinfo(wanted).max
     # One-byte values are quantised, and mean nothing without their scales. E8M0 values are such scales.
     return wanted.itemsize > 1 and (stored.itemsize > 1 or stored in (torch.bool, torch.float8_e8m0fnu))

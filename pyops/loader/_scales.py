@@ -4,22 +4,22 @@ import re
 import warnings
 from collections.abc import Container
 
-# The first is ModelOpt's.
-_SCALE = re.compile(r"(?P<owner>.*?)(?:(?<=self_attn)\.(?P<projection>[kv])_proj)?\.(?P<of>k|v|kv)_scale")
+_SCALE = re.compile(r"(?P<owner>.*)\.(?P<of>k|v|kv)_scale")
+_MODELOPT_SCALE = re.compile(r"(?P<owner>(.*\.)?self_attn)\.(?P<of>[kv])_proj\.(?P=of)_scale")
 
 _reported: set[str] = set()
 
 
 def scale_targets(name: str) -> list[str]:
     """The parameters that a stored scale is for, a key's first; none if the name is not a scale's."""
-    match = _SCALE.fullmatch(name) if name.endswith("_scale") else None
+    match = _MODELOPT_SCALE.fullmatch(name) or _SCALE.fullmatch(name)
     if match is None:
         return []
     return [f"{match['owner']}.attn.{letter}_scale" for letter in match["of"]]
 
 
 def warn_of_kv_scale(stacklevel: int) -> None:
-    message = "kv_scale in a checkpoint is deprecated: store a k_scale and a v_scale. It is loaded as the k_scale."
+    message = "kv_scale in a checkpoint is deprecated: store a k_scale and a v_scale instead"
     warnings.warn(message, DeprecationWarning, stacklevel=stacklevel + 1)
 
 

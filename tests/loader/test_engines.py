@@ -1,0 +1,300 @@
+"""The functions that inference engines call by name."""
+
+import itertools
+import os
+import warnings
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from pyops.loader import (
+    CheckpointError,
+    _engines,
+    _scales,
+    default_weight_loader,
+    filter_duplicate_safetensors_files,
+    filter_files_not_needed_for_inference,
+    maybe_remap_kv_scale_name,
+    pt_weights_iterator,
+    safetensors_weights_iterator,
+)
+from tests.loader.support import assert_same, random_tensor, save, save_index
+from tests.loader.test_checksum import DTYPES
+
+TENSORS = {name: random_tensor((4, 8), seed=seed) for seed, name in enumerate("abc")}
+INDEX = "model.safetensors.index.json"
+RUNAI = "PYOPS_USE_RUNAI_MODEL_STREAMER"
+
+
+def save_shards(folder, suffix=".safetensors"):
+    return [str(save(folder / f"{names}{suffix}", {name: TENSORS[name] for name in names})) for names in ("ab", "c")]
+
+
+def plan(device):
+    return SimpleNamespace(checkpoint_load_device=device)
+
+
+@pytest.fixture(
+    params=[(safetensors_weights_iterator, ".safetensors"), (pt_weights_iterator, ".bin")], ids=["st", "pt"]
+)
+def iterate(request, tmp_path):
+    iterator, suffix = request.param
+    files = save_shards(tmp_path, suffix)
+    return lambda *args, **options: dict(iterator(files, *args, **options))
+
+
+def devices_of(tensors):
+    return {tensor.device for tensor in tensors.values()}
+
+
+def test_iterators_load_to_the_cpu_by_default(iterate):
+    tensors = iterate()
+    assert_same(tensors, TENSORS)
+    assert devices_of(tensors) == {torch.device("cpu")}
+
+
+@pytest.mark.parametrize("to_cpu", [True, False])
+@pytest.mark.parametrize("kind", [str, torch.device])
+def test_a_plan_overrides_to_cpu(iterate, to_cpu, kind, device):
+    tensors = iterate(to_cpu, weight_load_plan=plan(kind(device)))
+    assert_same(tensors, TENSORS)
+    assert {each.type for each in devices_of(tensors)} == {device}
+    assert devices_of(iterate(to_cpu, weight_load_plan=plan(kind("meta")))) == {torch.device("meta")}
+
+
+def test_without_a_gpu_the_ranks_device_is_the_cpu(iterate, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert devices_of(iterate(False)) == {torch.device("cpu")}
+
+
+@pytest.mark.cuda
+def test_iterators_load_to_the_current_gpu(iterate, monkeypatch):
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    last = torch.device("cuda", torch.cuda.device_count() - 1)
+    with torch.cuda.device(last):
+        tensors = iterate(False)
+    assert_same(tensors, TENSORS)
+    assert devices_of(tensors) == {last}
+
+
+@pytest.mark.parametrize(
+    ("current", "local_rank", "num_gpus", "expected"),
+    [(0, None, 4, 0), (0, "2", 4, 2), (3, "2", 4, 3), (0, "2", 1, 0), (0, "-1", 4, 0), (0, "", 4, 0)],
+)
+def test_the_ranks_gpu_is_the_one_it_chose_or_its_local_rank(current, local_rank, num_gpus, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: num_gpus)
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    if local_rank is not None:
+        monkeypatch.setenv("LOCAL_RANK", local_rank)
+    assert _engines._choose_device(False, None) == _engines._choose_device(False, plan(None)) == expected
+    assert _engines._choose_device(True, None) == _engines._choose_device(False, plan("cpu")) == "cpu"
+    assert _engines._choose_device(True, plan(0)) == 0
+
+
+@pytest.fixture
+def runai_buffers(monkeypatch):
+    """The addresses of every buffer that the real streamer has handed out."""
+    from runai_model_streamer import FileStreamer
+
+    spans, get_chunks = [], FileStreamer.get_chunks
+
+    def watch(streamer):
+        for *place, buffer in get_chunks(streamer):
+            spans.append(range(buffer.data_ptr(), buffer.data_ptr() + buffer.nbytes))
+            yield *place, buffer
+
+    monkeypatch.setattr(FileStreamer, "get_chunks", watch)
+    return spans
+
+
+@pytest.mark.parametrize(
+    ("argument", "variable", "used"), [(None, "", False), (None, "1", True), (True, "", True), (False, "1", False)]
+)
+def test_runai_is_chosen_by_argument_then_by_environment(
+    argument, variable, used, runai_buffers, tmp_path, monkeypatch
+):
+    monkeypatch.setenv(RUNAI, variable)
+    assert_same(safetensors_weights_iterator(save_shards(tmp_path), True, argument), TENSORS)
+    assert bool(runai_buffers) == used
+
+
+@pytest.mark.parametrize("clone", [True, False])
+def test_runai_hands_out_its_own_buffers_only_without_cloning(clone, runai_buffers, tmp_path):
+    copies = {}
+    for name, tensor in safetensors_weights_iterator(save_shards(tmp_path), True, True, None, clone):
+        assert any(tensor.data_ptr() in span for span in runai_buffers) != clone
+        copies[name] = tensor.clone()
+    assert_same(copies, TENSORS)
+
+
+@pytest.mark.parametrize("runai", [False, pytest.param(True, marks=pytest.mark.cuda)])
+def test_tensors_that_are_not_runais_own_can_be_kept_without_cloning(runai, tmp_path):
+    options = {"use_runai_model_streamer": runai, "weight_load_plan": plan("cuda" if runai else "cpu")}
+    assert_same(safetensors_weights_iterator(save_shards(tmp_path), clone_streamed_tensors=False, **options), TENSORS)
+
+
+@pytest.mark.parametrize("runai", [False, True])
+@pytest.mark.parametrize("wanted", ["ac", ""])
+def test_key_filter_picks_tensors(wanted, runai, tmp_path):
+    tensors = safetensors_weights_iterator(save_shards(tmp_path), True, runai, lambda name: name in wanted)
+    assert_same(tensors, {name: TENSORS[name] for name in wanted})
+
+
+def test_a_name_in_two_listed_files_is_refused(tmp_path):
+    files = [*save_shards(tmp_path), save(tmp_path / "again.safetensors", {"c": TENSORS["c"]})]
+    with pytest.raises(CheckpointError, match=r"'c' \(in .*c.safetensors, .*again.safetensors"):
+        next(safetensors_weights_iterator(files))
+
+
+def test_a_pickle_that_needs_code_loads_only_if_allowed(tmp_path):
+    files = [save(tmp_path / "model.pt", {**TENSORS, "arguments": SimpleNamespace(rate=1)})]
+    with pytest.raises(CheckpointError, match="allow_pickle=True"):
+        next(pt_weights_iterator(files))
+    assert_same(pt_weights_iterator(files, allow_pickle=True), TENSORS)
+
+
+@pytest.fixture
+def snapshot(tmp_path):
+    """As in the hub's cache, where two files with the same bytes link to one blob."""
+    folder = tmp_path / "snapshot"
+    (folder / "sub").mkdir(parents=True)
+    for name, blob in [("a", "1"), ("sub/b", "2"), ("b", "3"), ("consolidated", "1")]:
+        (tmp_path / blob).touch()
+        (folder / f"{name}.safetensors").symlink_to(tmp_path / blob)
+    save_index(folder / INDEX, {"x": "./a.safetensors", "y": "sub/b.safetensors"})
+    (tmp_path / "link").symlink_to(folder)
+    return folder
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+def test_the_index_picks_files_however_their_folder_is_spelled(kind, snapshot, monkeypatch):
+    monkeypatch.chdir(snapshot)
+    for listed, folder in itertools.product([snapshot, f"{snapshot}/", "", ".", "sub/..", "../link"], repeat=2):
+        files = [kind(os.path.join(listed, f"{name}.safetensors")) for name in ("sub/b", "a", "b", "consolidated")]
+        assert filter_duplicate_safetensors_files(iter(files), kind(folder), kind(INDEX)) == files[:2]
+
+
+def test_the_index_picks_files_whose_links_were_resolved(snapshot):
+    blobs = [snapshot.parent / blob for blob in "123"]
+    assert filter_duplicate_safetensors_files(blobs, snapshot, INDEX) == blobs[:2]
+
+
+def test_without_an_index_every_file_stays(tmp_path):
+    assert filter_duplicate_safetensors_files(iter(["b", "a"]), tmp_path, INDEX) == ["b", "a"]
+
+
+def test_a_missing_shard_is_refused_unless_nothing_in_it_is_wanted(snapshot):
+    (snapshot / "sub/b.safetensors").unlink()
+    files = list(snapshot.glob("*.safetensors"))
+    with pytest.raises(CheckpointError, match=r"sub/b\.safetensors"):
+        filter_duplicate_safetensors_files(files, snapshot, INDEX)
+    assert filter_duplicate_safetensors_files(files, snapshot, INDEX, "x".__eq__) == [snapshot / "a.safetensors"]
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+@pytest.mark.parametrize("folder", ["", "run/optimizer.pt/", "/models/scheduler/"])
+def test_trainer_state_is_dropped(folder, kind):
+    kept = ["pytorch_model.bin", "model.pt", "upscaler.pt", "optimizer_head.bin"]
+    dropped = ["training_args.bin", "optimizer.pt", "optimizer.bin", "scheduler.pt", "scaler.pt", "rng_state_0.pth"]
+    files = [kind(folder + name) for name in [*dropped, *kept, "rng_state.pth"]]
+    assert filter_files_not_needed_for_inference(iter(files)) == [kind(folder + name) for name in kept]
+
+
+def test_the_filters_refuse_one_path_in_place_of_a_list(tmp_path):
+    with pytest.raises(TypeError, match="list of paths"):
+        filter_files_not_needed_for_inference("model.bin")
+    with pytest.raises(TypeError, match="list of paths"):
+        filter_duplicate_safetensors_files("model.safetensors", tmp_path, INDEX)
+
+
+@pytest.mark.parametrize(("wanted", "stored"), [((2, 3), (2, 3)), ((0,), (0,)), ((), (1,)), ((1,), ()), ((1, 1), (1,))])
+def test_default_loader_copies_equal_shapes_and_single_elements(wanted, stored, device):
+    param = torch.nn.Parameter(torch.zeros(wanted, device=device))
+    address, loaded = param.data_ptr(), torch.rand(stored, requires_grad=True)
+    default_weight_loader(param, loaded)
+    assert_same({"w": param}, {"w": loaded.reshape(wanted)})
+    assert (param.data_ptr(), param.grad_fn) == (address, None)
+
+
+@pytest.mark.parametrize(("wanted", "stored"), [([2, 3], [3, 2]), ([2, 3], [3]), ([2], []), ([1], [2]), ([0], [0, 1])])
+def test_default_loader_raises_with_both_shapes(wanted, stored):
+    param = torch.zeros(wanted)
+    with pytest.raises(CheckpointError) as raised:
+        default_weight_loader(param, torch.ones(stored))
+    assert f"shape {stored} into a parameter of shape {wanted}" in str(raised.value)
+    assert not param.any()
+
+
+def test_default_loader_writes_through_a_view():
+    param = torch.nn.Parameter(torch.zeros(2, 3))
+    default_weight_loader(param[:, 1], torch.ones(2))
+    assert param.tolist() == [[0, 1, 0]] * 2
+
+
+def test_default_loader_does_not_lose_a_copy_to_the_meta_device():
+    with pytest.raises(ValueError, match="meta device"):
+        default_weight_loader(torch.empty(2, device="meta"), torch.ones(2))
+
+
+COMPLEX = "complex64 complex128"
+FLOATS = f"float16 bfloat16 float32 float64 {COMPLEX}"
+CASTS = {
+    "bool": f"uint8 uint16 uint32 uint64 int8 int16 int32 int64 {FLOATS}",
+    "uint8": "uint16 uint32 uint64 int16 int32 int64",
+    "uint16": f"uint32 uint64 int32 int64 {FLOATS}",
+    "uint32": f"uint64 int64 {FLOATS}",
+    "int8": "int16 int32 int64",
+    "int16": f"int32 int64 {FLOATS}",
+    "int32": f"int64 {FLOATS}",
+    **dict.fromkeys(["uint64", "int64", "float16", "bfloat16", "float32", "float64", "float8_e8m0fnu"], FLOATS),
+    **dict.fromkeys(COMPLEX.split(), COMPLEX),
+}
+
+
+@pytest.mark.parametrize("stored", DTYPES, ids=str)
+@pytest.mark.parametrize("length", [1, 2])
+def test_only_casts_that_keep_the_meaning_are_made(stored, length, device):
+    allowed = [getattr(torch, name) for name in CASTS.get(str(stored).removeprefix("torch."), "").split()]
+    for wanted in [*DTYPES, torch.int4]:
+        param = torch.empty(length, dtype=wanted, device=device)
+        if wanted == stored:
+            default_weight_loader(param, loaded := random_tensor([length], stored))
+            assert_same({"w": param}, {"w": loaded})
+        elif wanted in allowed:
+            default_weight_loader(param, torch.ones(length).to(stored))
+            assert param.tolist() == [1] * length
+        else:
+            with pytest.raises(CheckpointError, match=f"{stored} into a parameter of {wanted}"):
+                default_weight_loader(param, random_tensor([length], stored))
+
+
+PARAMS = dict.fromkeys(["0.self_attn.attn.k_scale", "0.self_attn.attn.v_scale", "own.k_scale", "own.kv_scale"])
+
+
+@pytest.mark.parametrize(
+    ("name", "expected", "categories"),
+    [
+        ("0.self_attn.k_scale", "0.self_attn.attn.k_scale", []),
+        ("0.self_attn.v_scale", "0.self_attn.attn.v_scale", []),
+        ("0.self_attn.k_proj.k_scale", "0.self_attn.attn.k_scale", []),
+        ("0.self_attn.v_proj.v_scale", "0.self_attn.attn.v_scale", []),
+        ("0.self_attn.kv_scale", "0.self_attn.attn.k_scale", [DeprecationWarning]),
+        *((name, name, []) for name in [*PARAMS, "0.weight_scale", "0.qk_scale", "0.k_scale.bias", "k_scale", ""]),
+        ("1.self_attn.k_scale", None, [UserWarning]),
+        ("1.self_attn.v_proj.v_scale", None, [UserWarning]),
+        ("0.self_attn.k_proj.v_scale", None, [UserWarning]),
+        ("1.self_attn.kv_scale", None, [DeprecationWarning, UserWarning]),
+    ],
+)
+def test_scale_names_are_remapped(name, expected, categories, monkeypatch):
+    monkeypatch.setattr(_scales, "_reported", set())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert maybe_remap_kv_scale_name(name, PARAMS) == expected
+        assert [(each.category, each.filename) for each in caught] == [(each, __file__) for each in categories]
+        assert maybe_remap_kv_scale_name(name, PARAMS) == expected
+    assert sum(each.category is UserWarning for each in caught) == (expected is None)
