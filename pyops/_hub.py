@@ -1,6 +1,8 @@
 """What the loader and the tokenizers both ask of the Hugging Face Hub and of its cache."""
 
+import contextlib
 import os
+import uuid
 from pathlib import Path
 
 from pyops._environment import enabled
@@ -39,7 +41,22 @@ def cache_root(cache_dir: str | os.PathLike[str] | None) -> Path:
 
 def cached_snapshot(name: str, revision: str | None, cache_dir: str | os.PathLike[str] | None) -> Path:
     """Where the cache has, or would have, the downloaded files of a revision."""
-    repository = cache_root(cache_dir) / ("models--" + name.replace("/", "--"))
+    repository = _cached_repository(name, cache_dir)
     revision = revision or "main"
     ref = repository / "refs" / revision
     return repository / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision)
+
+
+def record_commit(name: str, revision: str | None, commit: str, cache_dir: str | os.PathLike[str] | None) -> None:
+    """Tells the cache, if it can be written to, which commit a revision stands for when the hub is out of reach."""
+    with contextlib.suppress(OSError):
+        if cached_snapshot(name, revision, cache_dir).name != commit:
+            ref = _cached_repository(name, cache_dir) / "refs" / (revision or "main")
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            draft = ref.with_name(f"{uuid.uuid4().hex}.tmp")  # Other processes may be reading the ref.
+            draft.write_text(commit)
+            draft.replace(ref)
+
+
+def _cached_repository(name: str, cache_dir: str | os.PathLike[str] | None) -> Path:
+    return cache_root(cache_dir) / ("models--" + name.replace("/", "--"))

@@ -5,6 +5,7 @@ import os
 import re
 import stat
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock
@@ -21,13 +22,17 @@ def get_lock(
     name = os.fspath(model_name_or_path)
     readable = re.sub(r"[^A-Za-z0-9._-]+", "-", name)[-64:]
     stem = f"pyops-{readable}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}"
-    folders = [Path(cache_dir).expanduser().absolute()] if cache_dir else []
-    folders.append(Path(tempfile.gettempdir()))
-    for folder in folders:
+    for folder in _folders(cache_dir):
         for path in (folder / f"{stem}.lock", folder / f"{stem}-{os.geteuid()}.lock"):
             if _is_usable(path):
                 return FileLock(path, mode=0o666)
-    raise PermissionError(f"cannot make a lock file for {name} in {' or '.join(map(str, folders))}")
+    raise PermissionError(f"cannot make a lock file for {name} in {' or '.join(map(str, _folders(cache_dir)))}")
+
+
+def _folders(cache_dir: str | os.PathLike[str] | None) -> Iterator[Path]:
+    if cache_dir:
+        yield Path(cache_dir).expanduser().absolute()
+    yield Path(tempfile.gettempdir())  # This raises in a container that has none.
 
 
 def _is_usable(path: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import re
 from collections.abc import Sequence
 
 from pyops._commands import CommandError
@@ -27,7 +28,7 @@ def _summary(entries: Sequence[Entry]) -> str:
 
 def _printable(name: str) -> str:
     """A name comes from the file, and could hold a terminal's control codes."""
-    return name if name.isprintable() else ascii(name)
+    return name if name.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in name)
 
 
 def _list(entries: Sequence[Entry]) -> None:
@@ -70,4 +71,5 @@ def run(args: argparse.Namespace) -> None:
     except BrokenPipeError:
         raise
     except (CheckpointError, OSError, ImportError) as error:
-        raise CommandError(str(error).replace("allow_pickle=True", "--allow-pickle")) from error
+        message = re.sub("`(variant|subfolder)`", r"--\1", str(error)).replace("allow_pickle=True", "--allow-pickle")
+        raise CommandError(_printable(message)) from error

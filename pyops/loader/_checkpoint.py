@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pyops import _hub
 from pyops.loader import _header, _pickle, _selection
-from pyops.loader._errors import CheckpointError, count, examples, quoted
+from pyops.loader._errors import CheckpointError, DamagedFileError, count, examples, quoted
 from pyops.loader._files import Entry, StrPath, open_file, opening_of
 from pyops.loader._index import read_index
 from pyops.loader._places import Folder, Repository
@@ -37,12 +37,13 @@ class Search:
         is_wanted = functools.cache(self.key_filter) if self.key_filter else lambda name: True
 
         place, names = self._locate(source)
-        if len(names) == 1 and _selection.is_index(os.path.basename(names[0])):
+        if len(names) == 1 and names[0].endswith(".json"):
             entries = self._read_indexed(place, names[0], is_wanted)
         else:
             place.fetch(names)
             entries = [entry for name in names for entry in place.parse(name, self._read_entries)]
             _refuse_duplicates(entries)
+        place.keep()
         return [entry for entry in entries if is_wanted(entry.name)]
 
     def _locate(self, source: Source) -> tuple[Folder, list[str]]:
@@ -73,7 +74,7 @@ class Search:
             )
         else:
             raise CheckpointError(f"{source!r} is not an existing file or folder, nor a hub id such as owner/name")
-        return place, _selection.select(place.list_files(), self.variant, place)
+        return place, _selection.select(place.list_files(), self.variant or None, place)
 
     def _read_indexed(self, place: Folder, index: str, is_wanted: Callable[[str], object]) -> list[Entry]:
         place.fetch([index])
@@ -85,13 +86,17 @@ class Search:
 
         entries = []
         for file, names in names_by_file.items():
-            unseen = dict.fromkeys(names, True)
-            entries += [entry for entry in place.parse(file, self._read_entries) if unseen.pop(entry.name, False)]
-            if unseen:
-                raise CheckpointError(
-                    f"{place.path / file} lacks {count(len(unseen), 'tensor')} that {index} puts there: "
-                    f"{examples([quoted(name) for name in unseen])}"
-                )
+            entries += place.parse(file, functools.partial(self._read_named, names, index))
+        return entries
+
+    def _read_named(self, names: list[str], index: str, path: Path) -> list[Entry]:
+        unseen = dict.fromkeys(names, True)
+        entries = [entry for entry in self._read_entries(path) if unseen.pop(entry.name, False)]
+        if unseen:
+            raise DamagedFileError(
+                f"{path} lacks {count(len(unseen), 'tensor')} that {index} puts there: "
+                f"{examples([quoted(name) for name in unseen])}"
+            )
         return entries
 
     def _read_entries(self, path: Path) -> list[Entry]:
@@ -119,5 +124,6 @@ def _refuse_duplicates(entries: list[Entry]) -> None:
     if files:
         shown = examples([f"{quoted(name)} (in {examples(paths)})" for name, paths in files.items()])
         raise CheckpointError(
-            f"{count(len(files), 'tensor name')} in more than one file, and no index says which counts: {shown}"
+            f"{count(len(files), 'tensor name')} in more than one file, and no index says which counts: {shown}. "
+            "Give a list of the files to load as the source"
         )

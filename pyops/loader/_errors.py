@@ -1,9 +1,15 @@
 """How the loader refuses."""
 
 import itertools
+import reprlib
 from collections.abc import Collection
 
 _MAX_EXAMPLES = 8
+_MAX_QUOTED = 200
+
+_BRIEF = reprlib.Repr()  # Unlike repr, it shortens a value before writing it out.
+_BRIEF.maxlevel, _BRIEF.maxlist, _BRIEF.maxtuple = 3, 16, 16
+_BRIEF.maxstring = _BRIEF.maxother = _MAX_QUOTED
 
 
 class CheckpointError(ValueError):
@@ -26,5 +32,5 @@ def count(number: int, noun: str) -> str:
 
 def quoted(value: object) -> str:
     """A value from a file, which may be of any length, as it can stand in a message."""
-    text = repr(value)
-    return text if len(text) <= 200 else f"{text[:200]}..."
+    text = _BRIEF.repr(value)
+    return text if len(text) <= _MAX_QUOTED else f"{text[:_MAX_QUOTED]}..."

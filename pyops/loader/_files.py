@@ -1,5 +1,6 @@
 """A checkpoint's files and the tensors in them, and what a file is when it is not what its name says."""
 
+import errno
 import math
 import os
 import stat
@@ -15,6 +16,7 @@ from pyops.loader._errors import CheckpointError, DamagedFileError
 
 StrPath = str | os.PathLike[str]
 
+NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 ZIP_MAGIC = b"PK\x03\x04"
 
 # Lower-case openings, after any white space or byte-order mark.
@@ -73,8 +75,10 @@ def open_file(path: Path) -> Iterator[tuple[BinaryIO, os.stat_result]]:
     """Opens a file that is not empty. A failure that is not the checkpoint's fault stays an OSError."""
     try:
         mode = os.stat(path).st_mode
-    except (FileNotFoundError, NotADirectoryError):
-        cause = f"is a link to {os.readlink(path)}, which does not exist" if path.is_symlink() else "does not exist"
+    except OSError as error:
+        if error.errno not in NO_SUCH_FILE:
+            raise
+        cause = f"is a link to {os.readlink(path)}, which does not exist" if os.path.islink(path) else "does not exist"
         raise CheckpointError(f"{path} {cause}") from None
     if not stat.S_ISREG(mode):  # Opening a pipe would block.
         raise CheckpointError(f"{path} is {'a folder, not a file' if stat.S_ISDIR(mode) else 'not a regular file'}")

@@ -7,6 +7,7 @@ offsets, nor why a file is bad.
 
 import math
 import os
+import re
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -59,7 +60,7 @@ def read_entries(path: Path) -> list[Entry]:
         if length > _json.MAX_BYTES:
             raise DamagedFileError(
                 f"{path} is not a safetensors file, or is damaged: it begins with {opening[:16]!r}, which gives a "
-                f"header of {length} bytes, over the limit of {_json.MAX_BYTES:,}"
+                f"header of {length} bytes, over the limit of {_json.MAX_BYTES:,}; download it again"
             )
         start = _LENGTH_BYTES + length
         if start > status.st_size:
@@ -71,7 +72,9 @@ def read_entries(path: Path) -> list[Entry]:
     except ValueError as error:
         raise DamagedFileError(f"{path} is damaged: its header {error}") from None
     metadata = header.pop("__metadata__", None)
-    if metadata is not None and not (isinstance(metadata, dict) and all(type(v) is str for v in metadata.values())):
+    if metadata is not None and not (
+        isinstance(metadata, dict) and all(map(_is_text, [*metadata, *metadata.values()]))
+    ):
         raise DamagedFileError(f"{path} is damaged: its __metadata__ is not an object of strings")
 
     shard = Shard(path, status)
@@ -89,6 +92,11 @@ def _cut_short(path: Path, size_bytes: int, needed: object) -> DamagedFileError:
     return DamagedFileError(f"{path} is cut short: it has {size_bytes} bytes and needs {needed}; download it again")
 
 
+def _is_text(value: object) -> bool:
+    """JSON can spell half of a surrogate pair, which UTF-8 cannot."""
+    return type(value) is str and (value.isascii() or not re.search("[\ud800-\udfff]", value))
+
+
 def _are_sizes(values: object) -> TypeGuard[list[int]]:
     return type(values) is list and all(type(value) is int and 0 <= value < 2**63 for value in values)
 
@@ -97,15 +105,17 @@ def _parse_entry(name: str, fields: Any, shard: Shard, start: int) -> Entry:
     def damaged(cause: str) -> DamagedFileError:
         return DamagedFileError(f"{shard.path} is damaged: tensor {quoted(name)} {cause}")
 
-    if not name.isascii() and any("\ud800" <= character <= "\udfff" for character in name):
+    if not _is_text(name):
         raise damaged("has a name that is not valid Unicode")
     if not isinstance(fields, dict):
         raise damaged("is not described by an object")
     code, shape, offsets = fields.get("dtype"), fields.get("shape"), fields.get("data_offsets")
     if type(code) is not str:
         raise damaged("has no dtype")
+    if code in ("F6_E2M3", "F6_E3M2"):
+        raise CheckpointError(f"{shard.path}: tensor {quoted(name)} has the dtype {code}, which torch lacks")
     if code not in _DTYPES:
-        raise CheckpointError(f"{shard.path}: tensor {quoted(name)} has the dtype {quoted(code)}, which torch lacks")
+        raise damaged(f"has the unknown dtype {quoted(code)}")
     # torch multiplies the sizes together to make strides, even where one of them is 0.
     if not (_are_sizes(shape) and len(shape) <= _MAX_DIMENSIONS and math.prod(filter(None, shape)) < 2**60):
         raise damaged(f"has the shape {quoted(shape)}")

@@ -9,6 +9,9 @@ from pyops.loader import _json
 from pyops.loader._errors import CheckpointError, DamagedFileError, quoted
 from pyops.loader._files import open_file, refuse_impostor
 
+_MAX_FILES = 100_000
+_MAX_NAME_LENGTH = 1024
+
 
 def read_index(path: Path) -> dict[str, list[str]]:
     """The names of the tensors in each file, by the file's normalised path from the index's folder."""
@@ -17,7 +20,8 @@ def read_index(path: Path) -> dict[str, list[str]]:
             raise DamagedFileError(f"{path} has {status.st_size} bytes, over an index's limit of {_json.MAX_BYTES:,}")
         data = file.read()
     try:
-        index = _json.parse_object(data.decode(json.detect_encoding(data)).encode())
+        data = data.decode(json.detect_encoding(data)).encode()
+        index = _json.parse_object(data)
     except ValueError as error:
         refuse_impostor(path, data[:512])
         cause = f"is not text: {error}" if isinstance(error, UnicodeError) else error
@@ -29,9 +33,11 @@ def read_index(path: Path) -> dict[str, list[str]]:
     normalised: dict[str, str] = {}
     names_by_file: dict[str, list[str]] = {}
     for name, file_name in weight_map.items():
-        if type(file_name) is not str:
+        if type(file_name) is not str or len(file_name) > _MAX_NAME_LENGTH:
             raise DamagedFileError(f"{path} gives {quoted(file_name)}, not a file name, for tensor {quoted(name)}")
         if file_name not in normalised:
+            if len(normalised) == _MAX_FILES:
+                raise DamagedFileError(f"{path} names more than the limit of {_MAX_FILES:,} files")
             normalised[file_name] = _normalise(file_name, path)
         names_by_file.setdefault(normalised[file_name], []).append(name)
     return dict(sorted(names_by_file.items()))

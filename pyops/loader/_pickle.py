@@ -3,12 +3,16 @@
 import dataclasses
 import errno
 import itertools
+import mmap
+import os
 import pickle
+import pickletools
 import re
 import tarfile
 import warnings
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,6 +23,9 @@ from pyops.loader._files import ZIP_MAGIC, Entry, Shard, open_file, opening_of, 
 from pyops.loader._slices import Part, Tensors
 
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "module")  # where trainers put the weights
+_MAX_WRAPPERS = 8
+_LEGACY_PICKLES = 5  # before the tensors' bytes, in the format that came before zip
+_MAX_DEFLATE_RATIO = 1032
 
 
 class _NeedsCodeError(CheckpointError):
@@ -29,17 +36,24 @@ def read_entries(path: Path, *, allow_pickle: bool) -> list[Entry]:
     """The file's tensors. Only a zip file can list them without being read in full."""
     with open_file(path) as (file, status):
         opening = opening_of(file)
-        is_zip = opening.startswith(ZIP_MAGIC)
-        is_tar = opening[257:262] == tarfile.POSIX_MAGIC[:5]
-        if not (is_zip or is_tar or opening.startswith(pickle.PROTO)):
-            refuse_impostor(path, opening)
-            raise DamagedFileError(
-                f"{path} is neither safetensors nor from torch.save: it begins with {opening[:16]!r}"
-            )
-        shard = Shard(path, status, is_pickle=True, is_mappable=is_zip and _is_uncompressed(path, file))
+        shard, unsafe_format = Shard(path, status, is_pickle=True), None
+        with _blaming(shard):
+            if opening.startswith(ZIP_MAGIC):
+                members = _check_zip(path, file)
+                # Mapping a file that someone has zipped again would give its compressed bytes as weights.
+                is_stored = all(member.compress_type == zipfile.ZIP_STORED for member in members.values())
+                shard = dataclasses.replace(shard, is_mappable=is_stored)
+                unsafe_format = "a TorchScript archive" if "constants.pkl" in members else None
+            elif opening[257:262] == tarfile.POSIX_MAGIC[:5]:
+                unsafe_format = "in torch's legacy tar format"
+            elif opening.startswith(pickle.PROTO):
+                _check_pickles(file)
+            else:
+                refuse_impostor(path, opening)
+                raise DamagedFileError(f"{path} is neither safetensors nor from torch.save: it begins {opening[:16]!r}")
     try:
-        if is_tar:
-            raise _needs_code(path, "is in torch's legacy tar format")
+        if unsafe_format:
+            raise _needs_code(path, f"is {unsafe_format}")
         tensors = _load(shard)
     except _NeedsCodeError:
         if not allow_pickle:
@@ -62,52 +76,82 @@ def read(parts: Sequence[Part]) -> Tensors:
 
 def _load(shard: Shard) -> dict[str, torch.Tensor]:
     """The tensors, which may share memory with each other and with the file."""
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Detected pickle protocol")  # What it warns of is an error below.
+    with _blaming(shard), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Detected pickle protocol|.* TorchScript archive")  # Both are dealt with.
+        try:
             value = torch.load(shard.path, map_location="cpu", mmap=shard.is_mappable, weights_only=not shard.runs_code)
-    except Exception as error:  # A damaged pickle can raise nearly anything.
-        if _is_the_machines_fault(error):
-            raise
-        if refused := re.search(
-            r"Unsupported (?:global: )?(GLOBAL \S+|operand \d+)|TorchScript|but got \S+ \S+", str(error)
-        ):
-            raise _needs_code(shard.path, f"holds more than torch loads safely ({refused[1] or refused[0]})") from error
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise DamagedFileError(f"{shard.path} is damaged or cut short, and torch cannot load it: {cause}") from error
-    return _find_tensors(value, shard.path)
+        except pickle.UnpicklingError as error:
+            if shard.runs_code:
+                raise
+            # The pickle was found whole, so this is torch declining it. Only the detail depends on torch's wording.
+            detail = re.search(r"GLOBAL [\w.]{1,200}|operand \d+", str(error))
+            cause = "holds more than torch loads safely" + (f" ({detail[0]})" if detail else "")
+            raise _needs_code(shard.path, cause) from error
+        except (ImportError, AttributeError) as error:
+            if not shard.runs_code:
+                raise
+            raise CheckpointError(f"{shard.path} needs code that cannot be imported: {error}") from error
+        return _find_tensors(value, shard.path)
 
 
 def _needs_code(path: Path, cause: str) -> _NeedsCodeError:
     return _NeedsCodeError(f"{path} {cause}. Loading it can run any code: if you trust it, pass allow_pickle=True")
 
 
-def _is_the_machines_fault(error: Exception) -> bool:
-    if isinstance(error, OSError):
-        return error.errno not in (None, errno.EINVAL)  # A damaged archive leads to a seek before its start.
-    return isinstance(error, MemoryError) or bool(re.search("allocate memory|Too many open files", str(error)))
-
-
-def _is_uncompressed(path: Path, file: BinaryIO) -> bool:
-    """Mapping a file that someone has zipped again would give its compressed bytes as weights."""
+@contextmanager
+def _blaming(shard: Shard) -> Iterator[None]:
+    """A damaged file can raise nearly anything, so every error counts as its fault but those that are the machine's."""
     try:
-        with zipfile.ZipFile(file) as archive:
-            return all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
+        yield
+    except (CheckpointError, MemoryError):
+        raise
     except Exception as error:
-        if _is_the_machines_fault(error):
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # a seek before an archive's start
             raise
-        raise DamagedFileError(f"{path} is a zip archive that is cut short or damaged: download it again") from error
+        asked = re.search(r"tried to allocate (\d+) bytes", str(error))
+        if not asked or int(asked[1]) <= shard.status.st_size * _MAX_DEFLATE_RATIO:
+            for code in (errno.ENOMEM, errno.EMFILE, errno.ENFILE):  # torch gives these as a RuntimeError.
+                if os.strerror(code) in str(error):
+                    raise OSError(code, os.strerror(code), str(shard.path)) from error
+        cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        raise DamagedFileError(f"{shard.path} is cut short or damaged ({cause}): download it again") from error
+
+
+def _check_zip(path: Path, file: BinaryIO) -> dict[str, zipfile.ZipInfo]:
+    """The members, by the names that torch gives them. torch itself would follow a damaged pickle, whatever its CRC."""
+    with zipfile.ZipFile(file) as archive:
+        members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
+        if "data.pkl" not in members:
+            raise DamagedFileError(f"{path} is a zip archive that torch.save did not write: unpack it")
+        if members["data.pkl"].CRC:  # torch.save can be told to leave it out.
+            with archive.open(members["data.pkl"]) as member:
+                while member.read(1 << 20):
+                    pass
+    return members
+
+
+def _check_pickles(file: BinaryIO) -> None:
+    """Reads the instructions through, without following any."""
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:  # A file would allocate any length it is asked.
+        for _ in range(_LEGACY_PICKLES):
+            if data.tell() < len(data):
+                for _ in pickletools.genops(data):  # type: ignore[arg-type]
+                    pass
 
 
 def _find_tensors(value: object, path: Path) -> dict[str, torch.Tensor]:
-    if not isinstance(value, Mapping):
-        raise CheckpointError(f"{path} holds a {type(value).__name__}, not a dict of tensors")
-    for key in _WRAPPER_KEYS:
-        if isinstance(value.get(key), Mapping) and _holds_tensors(value[key]):
-            return _find_tensors(value[key], path)
+    for _ in range(_MAX_WRAPPERS):
+        if isinstance(value, torch.nn.Module):
+            value = value.state_dict()
+        if not isinstance(value, Mapping):
+            raise CheckpointError(f"{path} holds a {type(value).__name__}, not a dict of tensors")
+        state, inner = value, [value.get(key) for key in _WRAPPER_KEYS]
+        value = next((x for x in inner if isinstance(x, Mapping | torch.nn.Module) and _holds_tensors(x)), None)
+        if value is None:
+            break
 
     tensors = {}
-    for name, item in value.items():
+    for name, item in state.items():
         if not _holds_tensors(item):
             continue  # a step count, a config
         if not (isinstance(name, str) and isinstance(item, torch.Tensor)):
@@ -115,7 +159,7 @@ def _find_tensors(value: object, path: Path) -> dict[str, torch.Tensor]:
         if item.is_meta or item.is_quantized or item.is_nested or item.layout != torch.strided:
             raise CheckpointError(f"{path}: {quoted(name)} is a meta, quantised or sparse tensor, not a plain one")
         tensors[name] = item.detach()
-    if value and not tensors:
+    if state and not tensors:
         raise CheckpointError(f"{path} holds no tensors")
     return tensors
 

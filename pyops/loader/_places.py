@@ -11,7 +11,7 @@ from typing import TypeVar
 from pyops import _hub
 from pyops._lock import get_lock
 from pyops.loader._errors import CheckpointError, DamagedFileError, count, examples
-from pyops.loader._files import StrPath
+from pyops.loader._files import NO_SUCH_FILE, StrPath
 
 _Result = TypeVar("_Result")
 
@@ -26,9 +26,9 @@ class Folder:
         return str(self.path)
 
     def list_files(self) -> list[str]:
-        """Those at the top level, broken links included."""
+        """Those at the top level, broken links included, and the folders there, which end in a slash."""
         with os.scandir(self.path) as entries:
-            return [entry.name for entry in entries if not entry.is_dir()]
+            return [entry.name + "/" * os.path.isdir(entry) for entry in entries]
 
     def check_has(self, names: Collection[str], index: str) -> None:
         if missing := [name for name in names if not self._has(name)]:
@@ -40,11 +40,14 @@ class Folder:
     def parse(self, name: str, parser: Callable[[Path], _Result]) -> _Result:
         return parser(self.path / name)
 
+    def keep(self) -> None:
+        """Notes that the files were found sound."""
+
     def _has(self, name: str) -> bool:
         try:
             os.lstat(self.path / name)
         except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+            if error.errno not in NO_SUCH_FILE:
                 raise
             return False
         return True
@@ -83,7 +86,9 @@ class Repository(Folder):
         return f"the cached copy of {name} ({self._why_unreachable})" if self._why_unreachable else name
 
     def list_files(self) -> list[str]:
-        return super().list_files() if self._why_unreachable else [name for name in self._files if "/" not in name]
+        if self._why_unreachable:
+            return super().list_files()
+        return list({"".join(name.partition("/")[:2]) for name in self._files} - {"../"})
 
     def fetch(self, names: Collection[str]) -> None:
         if self._why_unreachable or not self._lacks(names):
@@ -94,23 +99,27 @@ class Repository(Folder):
 
     def parse(self, name: str, parser: Callable[[Path], _Result]) -> _Result:
         path = self.path / name
+        version = _version(path)
         try:
             return parser(path)
         except DamagedFileError as damage:
             if self._why_unreachable:
                 raise DamagedFileError(f"{damage}. It was not downloaded again: {self._why_unreachable}") from damage
-        with get_lock(self._name, self._cache_dir):
-            try:
-                return parser(path)  # Another rank may have mended it.
-            except DamagedFileError as damage:
+            with get_lock(self._name, self._cache_dir):
                 try:
-                    self._download([name], again=True)
+                    if _version(path) == version:  # Otherwise another rank has downloaded it again.
+                        self._download([name], again=True)
                 except CheckpointError as failure:
                     raise DamagedFileError(f"{damage}. Then {failure}") from failure
-            try:
-                return parser(path)
-            except DamagedFileError as damage:
-                raise DamagedFileError(f"{damage}. A fresh download from {self} is no better") from damage
+        try:
+            return parser(path)
+        except DamagedFileError as damage:
+            raise DamagedFileError(f"{damage}. A fresh download from {self} is no better") from damage
+
+    def keep(self) -> None:
+        """Only now does the revision move to this commit, so a failed update leaves the old one for offline use."""
+        if self._commit:
+            _hub.record_commit(self._name, self._revision, self._commit, self._cache_dir)
 
     def _has(self, name: str) -> bool:
         return super()._has(name) if self._why_unreachable else name in self._files
@@ -123,10 +132,9 @@ class Repository(Folder):
 
         patterns = [glob.escape(posixpath.normpath(posixpath.join(self._subfolder, name))) for name in names]
         try:
-            # By the revision's name rather than the commit's, so that the cache learns it for offline use.
             snapshot_download(
                 self._name,
-                revision=self._revision,
+                revision=self._commit or self._revision,
                 cache_dir=self._cache_dir,
                 token=self._token,
                 allow_patterns=patterns,
@@ -135,7 +143,15 @@ class Repository(Folder):
         except Exception as error:
             raise CheckpointError(f"{examples(names)} of {self} did not download: {_describe(error)}") from error
         if missing := self._lacks(names):
-            raise CheckpointError(f"{examples(missing)} of {self} did not download: the hub changed or went away")
+            raise CheckpointError(f"{examples(missing)} of {self} did not download: the hub went away")
+
+
+def _version(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
 
 
 def _describe(error: Exception) -> str:

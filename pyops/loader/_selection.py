@@ -1,7 +1,7 @@
 """Which of a folder's files are the checkpoint, going by their names."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 from pyops.loader._errors import CheckpointError, examples
@@ -14,8 +14,10 @@ _FORMAT = f"(?P<format>{'|'.join(_FORMATS)})"
 _WEIGHTS = re.compile(rf"(?P<stem>[^.].*)\.{_FORMAT}")
 # Besides model.fp16.safetensors.index.json: model.safetensors.index.fp16.json and model.safetensors.fp16.index.json.
 _INDEX = re.compile(rf"(?P<stem>[^.].*)\.{_FORMAT}(?:\.(?P<before>[^.]+))?\.index(?:\.(?P<after>[^.]+))?\.json")
-_SHARD_NUMBER = re.compile(r"-(\d{1,9})-of-(\d{1,9})(?=\.|$)")
-_TRAINER_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state)([-_]\d+(-of-\d+)?)?\.\w+")
+_SHARD_NUMBER = re.compile(r"[-_](\d{1,9})-of-(\d{1,9})(?=\.|$)")
+_TRAINER_STATE = re.compile(
+    r"(training_args|optimizer|scheduler|scaler|rng_state)([-_]\d+(-of-\d+)?)?\.\w+(\.index\.json)?"
+)
 
 
 class _Candidate(NamedTuple):
@@ -26,10 +28,6 @@ class _Candidate(NamedTuple):
     is_index: bool
 
 
-def is_index(name: str) -> bool:
-    return name.endswith(".json") and ".index." in name
-
-
 def is_trainer_state(name: str) -> bool:
     return _TRAINER_STATE.fullmatch(name) is not None
 
@@ -37,6 +35,8 @@ def is_trainer_state(name: str) -> bool:
 def select(names: Collection[str], variant: str | None, where: object) -> list[str]:
     """The name of the index, alone, if there is one. Otherwise those of the files of weights."""
     candidates = _parse(names)
+    if any(each.stem in _USUAL_STEMS for each in candidates):
+        candidates = [each for each in candidates if not _is_beside_the_model(each)]
     for format_ in _FORMATS:
         matching = [each for each in candidates if each.format == format_ and each.variant == variant]
         if indexes := [each for each in matching if each.is_index]:
@@ -51,15 +51,20 @@ def select(names: Collection[str], variant: str | None, where: object) -> list[s
         wanted = "without a variant" if variant is None else f"of the variant {variant!r}"
         raise CheckpointError(f"{where} has no weights {wanted}; for `variant`, it has {examples(variants)}")
     found = f"it holds {examples(sorted(names))}" if names else "it is empty"
+    if folders := sorted(name for name in names if name.endswith("/") and not name.startswith(".")):
+        found += f"; for `subfolder`, it has {examples(folders)}"
     raise CheckpointError(f"{where} has no weights in .safetensors, .bin, .pt or .pth files: {found}")
 
 
-def _parse(names: Iterable[str]) -> list[_Candidate]:
+def _parse(names: Collection[str]) -> list[_Candidate]:
+    openvino = {name.removesuffix(".xml") + ".bin" for name in names if name.endswith(".xml")}
     found = []
     for name in names:
+        if name in openvino or is_trainer_state(name):
+            continue
         if index := _INDEX.fullmatch(name):
             found.append(_Candidate(name, index["stem"], index["format"], index["before"] or index["after"], True))
-        elif (weights := _WEIGHTS.fullmatch(name)) and not is_trainer_state(name):
+        elif weights := _WEIGHTS.fullmatch(name):
             stem = _SHARD_NUMBER.sub("", weights["stem"]).removesuffix(f".{weights['format']}")
             found.append(_Candidate(name, stem, weights["format"], None, False))
 
@@ -81,14 +86,21 @@ def _best_index(indexes: list[_Candidate], where: object) -> str:
     return names[0]
 
 
+def _is_beside_the_model(file: _Candidate) -> bool:
+    """Whether a file is no part of a model that has a usual name. Many things besides weights end in .bin or .pt."""
+    if file.stem in _USUAL_STEMS:
+        return False
+    return file.stem.startswith("adapter") or not (file.format == "safetensors" or file.is_index)
+
+
 def _without_other_copies(files: list[_Candidate]) -> list[_Candidate]:
-    """Mistral's `consolidated` files repeat the model under other names. Many things besides weights end in .bin."""
-    usual = [each for each in files if each.stem in _USUAL_STEMS]
-    if not usual:
-        return files
-    if files[0].format == "safetensors":
-        return [each for each in files if not each.stem.startswith("consolidated")]
-    return usual
+    """Mistral's `consolidated` files repeat the model under other names, and so does CTranslate2's model.bin."""
+    stems = {each.stem for each in files}
+    if "model" in stems:
+        files = [each for each in files if not each.stem.startswith("consolidated")]
+    if "pytorch_model" in stems:
+        files = [each for each in files if each.name != "model.bin"]
+    return files
 
 
 def _check_numbering(names: list[str], where: object) -> None:
