@@ -4,9 +4,11 @@ import errno
 import glob
 import os
 import posixpath
-from collections.abc import Callable, Collection
+import tempfile
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pyops import _hub
 from pyops._lock import get_lock
@@ -64,6 +66,8 @@ class Repository(Folder):
         self._revision = revision
         self._token = token
         self._cache_dir = _hub.cache_root(cache_dir).absolute()
+        # `hf cache ls` calls a lock file at the top of the cache corruption. Only a caller's own folder gets one there.
+        self._lock_dir = self._cache_dir if cache_dir else self._cache_dir / ".locks"
         self._commit: str | None = None
         self._files: set[str] = set()
         self._why_unreachable: str | None = "offline mode is on" if _hub.is_offline() else None
@@ -93,9 +97,9 @@ class Repository(Folder):
     def fetch(self, names: Collection[str]) -> None:
         if self._why_unreachable or not self._lacks(names):
             return
-        with get_lock(self._name, self._cache_dir):
+        with get_lock(self._name, self._lock_dir):
             if missing := self._lacks(names):  # Another rank may have had the lock first.
-                self._download(missing, again=False)
+                self._download(missing)
 
     def parse(self, name: str, parser: Callable[[Path], _Result]) -> _Result:
         path = self.path / name
@@ -105,10 +109,10 @@ class Repository(Folder):
         except DamagedFileError as damage:
             if self._why_unreachable:
                 raise DamagedFileError(f"{damage}. It was not downloaded again: {self._why_unreachable}") from damage
-            with get_lock(self._name, self._cache_dir):
+            with get_lock(self._name, self._lock_dir):
                 try:
                     if _version(path) == version:  # Otherwise another rank has downloaded it again.
-                        self._download([name], again=True)
+                        self._download_again(name)
                 except CheckpointError as failure:
                     raise DamagedFileError(f"{damage}. Then {failure}") from failure
         try:
@@ -127,23 +131,40 @@ class Repository(Folder):
     def _lacks(self, names: Collection[str]) -> list[str]:
         return [name for name in names if not (self.path / name).exists()]
 
-    def _download(self, names: Collection[str], *, again: bool) -> None:
+    def _download_again(self, name: str) -> None:
+        path = self.path / name
+        if path.is_symlink():
+            self._download([name], force_download=True)
+            return
+        # A copied cache holds files in place of links, and huggingface_hub 1 does not replace those.
+        with self._downloading([name]), tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
+            self._download([name], force_download=True, local_dir=folder)
+            Path(folder, self._subfolder, name).replace(path)
+
+    def _download(self, names: Collection[str], **options: Any) -> None:
         from huggingface_hub import snapshot_download
 
         patterns = [glob.escape(posixpath.normpath(posixpath.join(self._subfolder, name))) for name in names]
-        try:
+        with self._downloading(names):
             snapshot_download(
                 self._name,
                 revision=self._commit or self._revision,
                 cache_dir=self._cache_dir,
                 token=self._token,
                 allow_patterns=patterns,
-                force_download=again,
+                **options,
             )
+            if self._lacks(names):
+                raise ConnectionError("the hub went away")
+
+    @contextmanager
+    def _downloading(self, names: Collection[str]) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError:
+            raise
         except Exception as error:
             raise CheckpointError(f"{examples(names)} of {self} did not download: {_describe(error)}") from error
-        if missing := self._lacks(names):
-            raise CheckpointError(f"{examples(missing)} of {self} did not download: the hub went away")
 
 
 def _version(path: Path) -> tuple[int, int] | None:
