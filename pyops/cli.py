@@ -115,7 +115,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command line `argv`, by default the process's own, and returns the exit status."""
     args = _build_parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # A model may write what the terminal cannot encode.
+        # A reply or a tensor's name may hold what the terminal cannot encode.
+        sys.stdout.reconfigure(errors="replace" if args.command == "generate" else "backslashreplace")
     try:
         _run(args)
         sys.stdout.flush()

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import mmap
 import multiprocessing
 import os
 import statistics
@@ -125,6 +126,8 @@ def _load(contender: Contender, case: Case) -> Sample:
         torch.cuda.set_device(device)
     torch.zeros(1, device=device).item()  # Starts CUDA.
     gc.collect()  # It writes to every object, so the pages shared since the fork are copied now and not in the load.
+    if case.keep and device.type == "cpu":
+        _touch_free_memory(sum(map(os.path.getsize, checkpoint.files)))
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")  # Resets VmHWM, the peak of resident memory.
 
@@ -138,6 +141,14 @@ def _load(contender: Contender, case: Case) -> Sample:
 
     size_bytes = checkpoint.check(kept if case.keep else contender.load(checkpoint, device), device, contender.slicer)
     return Sample(seconds, size_bytes, growth.get("VmHWM"), growth.get("rchar"), growth.get("read_bytes"))
+
+
+def _touch_free_memory(size_bytes: int) -> None:
+    """A virtual machine gives idle memory back to its host, and whichever load came next would pay to regain it."""
+    with mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE) as memory:
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(len(range(0, size_bytes, mmap.PAGESIZE)))
 
 
 def _counters() -> dict[str, int]:

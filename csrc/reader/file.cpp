@@ -14,7 +14,7 @@ namespace {
 
 // A system call costs about as much as copying a page. Runs this short, less than a page apart, are therefore read
 // together with the gaps between them, and picked out of a scratch buffer.
-constexpr int64_t kShortRunBytes = 256;
+constexpr int64_t kShortRunBytes = 128;
 constexpr int64_t kPageBytes = 4096;
 constexpr int64_t kScratchBytes = 64 << 10;
 

@@ -7,7 +7,7 @@ import torch
 
 from pyops.loader._parameters import is_dtensor
 
-_CHUNK_BYTES = 64 << 20
+_CHUNK_BYTES = 1 << 20
 
 
 def compute_weights_checksum(

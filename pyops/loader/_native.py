@@ -27,7 +27,7 @@ _PIECE_BYTES = 2 << 20
 # A disk needs several requests at once to reach its speed, however few the cores.
 _MIN_THREADS, _MAX_THREADS = 8, 16
 # What may be under way at once. A larger tensor is read alone, when the caller asks for it.
-_AHEAD_BYTES = 512 << 20
+_AHEAD_BYTES = 256 << 20  # and twice that on a GPU, which loses more by waiting for an allocation
 _AHEAD_TENSORS = 256
 _AHEAD_FILES = 4
 
@@ -44,7 +44,7 @@ class _ReadAhead:
         self._device = device
         self._waiting = deque(parts)
         self._requests: deque[_Request] = deque()
-        self._ahead_bytes = 0
+        self._room_bytes = _AHEAD_BYTES * (2 if device.type == "cuda" else 1)
         self._ahead_files = 0
         self._shard: Shard | None = None
         self._file: _reader.File | None = None
@@ -62,7 +62,7 @@ class _ReadAhead:
             raise CheckpointError(f"{part.entry.shard.path} was cut short while it was being read: {error}") from None
         except OSError as error:
             raise _with_path(error, part.entry.shard) from None
-        self._ahead_bytes -= part.size_bytes
+        self._room_bytes += part.size_bytes
         self._ahead_files -= opened_file
         self._fill()
         if stream is not None and (current := torch.cuda.current_stream(self._device)) != stream:
@@ -77,7 +77,7 @@ class _ReadAhead:
     def _fill(self) -> None:
         while (
             self._waiting
-            and self._ahead_bytes + self._waiting[0].size_bytes <= _AHEAD_BYTES
+            and self._waiting[0].size_bytes <= self._room_bytes
             and len(self._requests) < _AHEAD_TENSORS
             and self._ahead_files < _AHEAD_FILES
         ):
@@ -103,7 +103,7 @@ class _ReadAhead:
         after = 0 if event is None else event.cuda_event
         self._reader.submit((tensor, event), self._file, *part.region(), tensor.data_ptr(), after)
         self._requests.append(_Request(part, tensor, stream, opens_file))
-        self._ahead_bytes += part.size_bytes
+        self._room_bytes -= part.size_bytes
         self._ahead_files += opens_file
 
 

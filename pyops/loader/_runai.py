@@ -13,7 +13,7 @@ from pyops._environment import require
 from pyops.loader._regions import Piece, split
 from pyops.loader._slices import Part, Tensors
 
-_RING_BYTES = 512 << 20
+_RING_BYTES = 256 << 20
 _FILES_AT_ONCE = 16  # The streamer may open all that it is given.
 
 

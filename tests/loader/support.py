@@ -5,10 +5,24 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import save_file
 
+from pyops.loader import CheckpointError, stream_weights
+
 BACKENDS = ["native", "safetensors", "runai"]
+DTYPES = [
+    getattr(torch, name)
+    for names in (
+        "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128",
+        "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2",
+    )
+    for name in names.split()
+]
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 1024\n"
+# Permissions do not bind root. A script runs this line after its imports, since the interpreter's files may be root's.
+BECOME_ANOTHER_USER = "os.geteuid() or (os.setgroups([]), os.setgid(54321), os.setuid(54321))"
 
 
 def random_tensor(shape, dtype=torch.float32, seed=0):
@@ -49,6 +63,19 @@ def save_raw(path, header, data=b""):
 def save_index(path, weight_map):
     path.write_text(json.dumps({"metadata": {}, "weight_map": weight_map}, indent=2))
     return path
+
+
+def refusal(folder, source=None, **options):
+    """The message, which must come from the call and not from the iterator, and leave `folder` as it was."""
+
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+    before = contents()
+    with pytest.raises(CheckpointError) as caught:
+        stream_weights(folder if source is None else source, **options)
+    assert contents() == before
+    return str(caught.value)
 
 
 def run_python(script, *args, timeout=120, **options):

@@ -8,16 +8,7 @@ import pytest
 import torch
 
 from pyops.loader import _checksum, compute_weights_checksum, stream_weights
-from tests.loader.support import bytes_of, random_tensor, save
-
-DTYPES = [
-    getattr(torch, name)
-    for names in (
-        "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128",
-        "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2",
-    )
-    for name in names.split()
-]
+from tests.loader.support import DTYPES, bytes_of, random_tensor, save
 
 
 def sha256(*pieces):

@@ -20,8 +20,7 @@ from pyops.loader import (
     pt_weights_iterator,
     safetensors_weights_iterator,
 )
-from tests.loader.support import assert_same, random_tensor, save, save_index
-from tests.loader.test_checksum import DTYPES
+from tests.loader.support import DTYPES, assert_same, random_tensor, save, save_index
 
 TENSORS = {name: random_tensor((4, 8), seed=seed) for seed, name in enumerate("abc")}
 INDEX = "model.safetensors.index.json"

@@ -14,22 +14,16 @@ from safetensors.torch import load_file
 
 from pyops import stream_weights
 from pyops.loader import CheckpointError
-from tests.loader.support import assert_same, random_tensor, run_python, save, save_index, save_raw
-
-LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 1024\n"
-
-
-def refusal(folder, source=None, **options):
-    """The message, which must come from the call and not from the iterator, and leave `folder` as it was."""
-
-    def contents():
-        return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
-
-    before = contents()
-    with pytest.raises(CheckpointError) as caught:
-        stream_weights(folder if source is None else source, **options)
-    assert contents() == before
-    return str(caught.value)
+from tests.loader.support import (
+    LFS_POINTER,
+    assert_same,
+    random_tensor,
+    refusal,
+    run_python,
+    save,
+    save_index,
+    save_raw,
+)
 
 
 def described(dtype="U8", shape=(4,), offsets=(0, 4)):

@@ -14,8 +14,7 @@ from pyops import stream_weights
 from pyops.cli import main
 from pyops.loader import CheckpointError, get_lock
 from tests.loader.mock_hub import REPOSITORY, MockHub
-from tests.loader.support import assert_same, run_python, save, save_index
-from tests.loader.test_lock import BECOME_ANOTHER_USER, public_path  # noqa: F401
+from tests.loader.support import BECOME_ANOTHER_USER, assert_same, run_python, save, save_index
 
 INDEX, A, B = "model.safetensors.index.json", "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 TENSORS = {"a": torch.tensor([1.0]), "b": torch.tensor([2.0])}
@@ -297,7 +296,7 @@ def test_ranks_that_start_together_download_once(hub, upstream, tmp_path):
     assert hub.take_downloads() == ["d.safetensors", "h.safetensors", A, B, INDEX]
 
 
-def test_a_read_only_cache_or_folder_loads(hub, snapshot, cache, public_path):  # noqa: F811
+def test_a_read_only_cache_or_folder_loads(hub, snapshot, cache, public_path):
     copy = shutil.copytree(cache, public_path / "cache", symlinks=True)
     hub.branches["unrecorded"] = hub.branches["main"]
     for path in [copy, *copy.rglob("*")]:

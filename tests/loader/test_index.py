@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from pyops import stream_weights
-from tests.loader.support import assert_same, save, save_index
-from tests.loader.test_header import LFS_POINTER, refusal
+from tests.loader.support import LFS_POINTER, assert_same, refusal, save, save_index
 
 TENSORS = {"v": torch.tensor([1.0]), "wé": torch.tensor([2.0])}
 WEIGHT_MAP = {"v": "a.safetensors", "wé": "b.safetensors"}

@@ -10,8 +10,7 @@ from torch import nn
 
 from pyops import load_weights
 from pyops.loader import CheckpointError, default_weight_loader
-from tests.loader.support import BACKENDS, assert_same, random_tensor, run_python, save
-from tests.loader.test_checksum import DTYPES
+from tests.loader.support import BACKENDS, DTYPES, assert_same, random_tensor, run_python, save
 
 W = torch.arange(1.0, 9.0).view(4, 2)
 

@@ -9,18 +9,7 @@ import filelock
 import pytest
 
 from pyops.loader import get_lock
-from tests.loader.support import run_python
-
-# Permissions do not bind root. A script runs this line after its imports, since the interpreter's files may be root's.
-BECOME_ANOTHER_USER = "os.geteuid() or (os.setgroups([]), os.setgid(54321), os.setuid(54321))"
-
-
-@pytest.fixture
-def public_path():
-    """Like `tmp_path`, which other users cannot enter, but with the permissions of /tmp."""
-    with tempfile.TemporaryDirectory() as folder:
-        os.chmod(folder, 0o1777)
-        yield Path(folder)
+from tests.loader.support import BECOME_ANOTHER_USER, run_python
 
 
 @pytest.mark.parametrize("name", ["owner/name", "x" * 300, "🌶" * 300, "/", "../..", "", "a\0b", "\udcff"], ids=ascii)

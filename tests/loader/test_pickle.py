@@ -15,8 +15,7 @@ import torch
 
 from pyops import stream_weights
 from pyops.loader import CheckpointError
-from tests.loader.support import assert_same, random_tensor, save
-from tests.loader.test_header import LFS_POINTER, refusal
+from tests.loader.support import LFS_POINTER, assert_same, random_tensor, refusal, save
 
 TENSORS = {"w": random_tensor((30, 50)), "b": random_tensor((7,), torch.bfloat16), "step": torch.tensor(3)}
 

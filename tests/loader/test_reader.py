@@ -33,10 +33,10 @@ def file(tmp_path_factory):
 @st.composite
 def regions(draw):
     """Runs and strides on both sides of where the reader stops reading through the gaps."""
-    run_bytes = span = draw(st.sampled_from([1, 3, 255, 256, 1000]))
+    run_bytes = span = draw(st.sampled_from([1, 3, 127, 128, 1000]))
     axes = []
     for most in [40, 4, 3][: draw(st.integers(0, 3))]:
-        count, stride = draw(st.integers(1, most)), span + draw(st.sampled_from([0, 1, 100, 3840, 3841, 5000]))
+        count, stride = draw(st.integers(1, most)), span + draw(st.sampled_from([0, 1, 100, 3968, 3969, 5000]))
         axes.insert(0, (count, stride))
         span += (count - 1) * stride
     return draw(st.integers(0, 100) | st.just(len(DATA) - span)), run_bytes, axes

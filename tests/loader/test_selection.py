@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from pyops import stream_weights
-from tests.loader.support import assert_same, save, save_index
-from tests.loader.test_header import refusal
+from tests.loader.support import assert_same, refusal, save, save_index
 
 
 def fill(folder, listing):
