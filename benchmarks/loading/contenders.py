@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -37,22 +38,23 @@ class Contender:
         return None
 
 
-def ours(name: str, backend: str = "native", slicer: Slicer | None = None) -> Contender:
-    load = partial(_pyops, backend=backend, slicer=slicer)
+def ours(name: str, backend: str = "native", slicer: Slicer | None = None, direct_io: bool = False) -> Contender:
+    load = partial(_pyops, backend=backend, slicer=slicer, direct_io=direct_io)
     if backend == "runai":
         return Contender(name, load, ("pyops.loader", *_RUNAI.imports), _RUNAI.buffered, is_ours=True, slicer=slicer)
     return Contender(name, load, ("pyops.loader",), is_ours=True, slicer=slicer)
 
 
-def everyone(device: torch.device) -> list[Contender]:
+def everyone(device: torch.device, *, cached: bool) -> list[Contender]:
     backends = ["native", "auto"] if device.type == "cuda" else ["native"]  # On the CPU the two are the same.
-    return [*(ours(f"pyops {backend}", backend) for backend in backends), *PEERS]
+    direct = [] if cached else [ours("pyops native, direct_io", direct_io=True)]
+    return [*(ours(f"pyops {backend}", backend) for backend in backends), *direct, *PEERS]
 
 
-def _pyops(checkpoint: Checkpoint, device: torch.device, *, backend: str, slicer: Slicer | None) -> NamedTensors:
+def _pyops(checkpoint: Checkpoint, device: torch.device, **options: Any) -> NamedTensors:
     from pyops.loader import stream_weights
 
-    return stream_weights(checkpoint.folder, device=device, backend=backend, slicer=slicer, progress=False)
+    return stream_weights(checkpoint.folder, device=device, progress=False, **options)
 
 
 def _safetensors(checkpoint: Checkpoint, device: torch.device, *, backend: str) -> NamedTensors:

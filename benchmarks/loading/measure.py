@@ -126,8 +126,8 @@ def _load(contender: Contender, case: Case) -> Sample:
         torch.cuda.set_device(device)
     torch.zeros(1, device=device).item()  # Starts CUDA.
     gc.collect()  # It writes to every object, so the pages shared since the fork are copied now and not in the load.
-    if case.keep and device.type == "cpu":
-        _touch_free_memory(sum(map(os.path.getsize, checkpoint.files)))
+    if num_copies := (case.keep and device.type == "cpu") + (not case.cached):  # the tensors, and the page cache
+        _touch_free_memory(num_copies * sum(map(os.path.getsize, checkpoint.files)))
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")  # Resets VmHWM, the peak of resident memory.
 
@@ -145,6 +145,7 @@ def _load(contender: Contender, case: Case) -> Sample:
 
 def _touch_free_memory(size_bytes: int) -> None:
     """A virtual machine gives idle memory back to its host, and whichever load came next would pay to regain it."""
+    size_bytes = min(size_bytes, os.sysconf("SC_AVPHYS_PAGES") * mmap.PAGESIZE)
     with mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE) as memory:
         with suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)

@@ -20,7 +20,7 @@ _MIB = 1 << 20
 
 def throughput(model: Checkpoint, device: torch.device, repeats: int, *, cached: bool) -> list[Result]:
     print(f"\n## From {'the page cache' if cached else 'disk'}", flush=True)
-    results = race(contenders.everyone(device), Case(model, device, cached=cached), repeats)
+    results = race(contenders.everyone(device, cached=cached), Case(model, device, cached=cached), repeats)
     best_peer_seconds = min((r.seconds for r in results if r.samples and not r.contender.is_ours), default=None)
     limit = pinned_copy_rate(device) if cached and device.type == "cuda" else None
 

@@ -10,6 +10,9 @@
 
 namespace pyops::reader {
 
+// Page faults take most of the time of reading into fresh memory, and huge pages make them 512 times rarer.
+void prefer_huge_pages(uintptr_t address, int64_t size_bytes);
+
 // The bytes of a tensor or of a slice of one: runs of adjacent bytes, at the points of a grid. They are read into
 // dense memory, in row-major order.
 struct Region {
@@ -33,7 +36,8 @@ struct EndOfFile : std::runtime_error {
 // Any number of threads may read at once. Failures throw std::system_error or EndOfFile.
 class File {
  public:
-  explicit File(const std::string& path);
+  // With `direct`, long runs bypass the page cache, where the file system allows that.
+  File(const std::string& path, bool direct);
   File(const File&) = delete;
   File& operator=(const File&) = delete;
   ~File();
@@ -43,8 +47,10 @@ class File {
 
  private:
   void read_exactly(int64_t offset, std::byte* out, int64_t size_bytes) const;
+  int64_t read_direct(int64_t offset, std::byte* out, int64_t size_bytes) const;
 
   int descriptor_;
+  int direct_descriptor_ = -1;
 };
 
 }  // namespace pyops::reader

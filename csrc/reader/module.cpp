@@ -78,9 +78,9 @@ class PythonReader {
   std::unique_ptr<Reader> reader_;  // last, so that it is destroyed first
 };
 
-std::shared_ptr<File> open_file(const std::string& path) {
+std::shared_ptr<File> open_file(const std::string& path, bool direct) {
   std::shared_ptr<File> file;
-  without_gil([&] { file = std::make_shared<File>(path); });
+  without_gil([&] { file = std::make_shared<File>(path, direct); });
   return file;
 }
 
@@ -99,7 +99,8 @@ void translate(std::exception_ptr error) {
 
 PYBIND11_MODULE(_reader, module) {
   py::register_local_exception_translator(translate);
-  py::class_<File, std::shared_ptr<File>>(module, "File").def(py::init(&open_file));
+  py::class_<File, std::shared_ptr<File>>(module, "File")
+      .def(py::init(&open_file), py::arg("path"), py::arg("direct") = false);
   py::class_<PythonReader>(module, "Reader")
       .def(py::init<int, int64_t, std::optional<int>>())
       .def("submit", &PythonReader::submit)

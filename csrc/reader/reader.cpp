@@ -1,7 +1,6 @@
 #include "reader/reader.h"
 
 #include <pthread.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <utility>
@@ -11,8 +10,6 @@
 namespace pyops::reader {
 namespace {
 
-constexpr uintptr_t kHugePageBytes = 2 << 20;
-
 template <class Action>
 std::exception_ptr attempt(Action&& action) {
   try {
@@ -21,13 +18,6 @@ std::exception_ptr attempt(Action&& action) {
   } catch (const std::exception&) {
     return std::current_exception();
   }
-}
-
-// Reading into fresh memory spends most of its time on page faults, which huge pages make 512 times rarer.
-void prefer_huge_pages(uintptr_t address, int64_t size_bytes) {
-  const uintptr_t begin = (address + kHugePageBytes - 1) / kHugePageBytes * kHugePageBytes;
-  const uintptr_t end = (address + size_bytes) / kHugePageBytes * kHugePageBytes;
-  if (begin < end) ::madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 }
 
 }  // namespace

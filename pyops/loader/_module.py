@@ -16,7 +16,7 @@ from pyops.loader._slices import Part
 from pyops.loader._stream import Reading
 from pyops.loader._targets import find_targets, unwrapped
 
-_READING_OPTIONS = ("device", "slicer", "backend", "progress")
+_READING_OPTIONS = ("device", "slicer", "backend", "progress", "direct_io")
 
 
 class LoadReport(NamedTuple):

@@ -24,7 +24,7 @@ else:
     WHY_MISSING = None
 
 _PIECE_BYTES = 2 << 20
-# A disk needs several requests at once to reach its speed, however few the cores.
+# A disk needs several requests at once to reach its speed, however few the cores, and more with no read-ahead.
 _MIN_THREADS, _MAX_THREADS = 8, 16
 # What may be under way at once. A larger tensor is read alone, when the caller asks for it.
 _AHEAD_BYTES = 256 << 20  # and twice that on a GPU, which loses more by waiting for an allocation
@@ -40,15 +40,16 @@ class _Request(NamedTuple):
 
 
 class _ReadAhead:
-    def __init__(self, parts: Sequence[Part], device: torch.device) -> None:
+    def __init__(self, parts: Sequence[Part], device: torch.device, direct_io: bool) -> None:
         self._device = device
+        self._direct_io = direct_io
         self._waiting = deque(parts)
         self._requests: deque[_Request] = deque()
         self._room_bytes = _AHEAD_BYTES * (2 if device.type == "cuda" else 1)
         self._ahead_files = 0
         self._shard: Shard | None = None
         self._file: _reader.File | None = None
-        num_threads = min(max(len(os.sched_getaffinity(0)), _MIN_THREADS), _MAX_THREADS)
+        num_threads = _MAX_THREADS if direct_io else min(max(len(os.sched_getaffinity(0)), _MIN_THREADS), _MAX_THREADS)
         self._reader = _reader.Reader(num_threads, _PIECE_BYTES, device.index if device.type == "cuda" else None)
 
     def next_tensor(self) -> tuple[Part, torch.Tensor]:
@@ -89,7 +90,7 @@ class _ReadAhead:
         opens_file = shard is not self._shard
         if opens_file or self._file is None:
             try:
-                self._shard, self._file = shard, _reader.File(os.fsencode(shard.path))
+                self._shard, self._file = shard, _reader.File(os.fsencode(shard.path), self._direct_io)
             except OSError as error:
                 shard.check_unchanged()
                 raise _with_path(error, shard) from None
@@ -111,8 +112,8 @@ def _with_path(error: OSError, shard: Shard) -> OSError:
     return OSError(error.errno, error.strerror, str(shard.path))
 
 
-def read(parts: Sequence[Part], device: torch.device) -> Tensors:
+def read(parts: Sequence[Part], device: torch.device, *, direct_io: bool) -> Tensors:
     """`device` is the CPU, or a CUDA device with its index."""
-    with closing(_ReadAhead(parts, device)) as ahead:
+    with closing(_ReadAhead(parts, device, direct_io)) as ahead:
         for _ in parts:
             yield ahead.next_tensor()

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 class File:
     """Open for as long as Python or a request refers to it."""
 
-    def __init__(self, path: bytes, /) -> None: ...
+    def __init__(self, path: bytes, direct: bool = False) -> None:
+        """With `direct`, long runs bypass the page cache, where the file system allows that."""
 
 class Reader:
     def __init__(self, num_threads: int, piece_bytes: int, device: int | None, /) -> None:

@@ -37,6 +37,7 @@ def stream_weights(
     progress: bool | None = None,
     subfolder: str | None = None,
     token: str | bool | None = None,
+    direct_io: bool = False,
 ) -> NamedTensors:
     """Checks a checkpoint, then gives an iterator of its names and tensors, in the order they are stored.
 
@@ -53,12 +54,14 @@ def stream_weights(
         allow_pickle: Whether to load a file that `torch.load(weights_only=True)` refuses. That can run any code.
         progress: Whether rank 0 shows a progress bar. By default it does once a load has taken a second.
         subfolder: Where in the folder or repository the checkpoint is.
+        direct_io: Whether the native backend bypasses the page cache. That is faster from a fast disk, but neither
+            another rank nor the next load finds the files in memory.
 
     Raises:
         CheckpointError: From this call if a file is missing, damaged or at odds with the others; from the iterator only
             if one changes meanwhile.
     """
-    reading = Reading(device=device, slicer=slicer, backend=backend, progress=progress)
+    reading = Reading(device=device, slicer=slicer, backend=backend, progress=progress, direct_io=direct_io)
     search = Search(
         key_filter=key_filter,
         variant=variant,
@@ -79,6 +82,7 @@ class Reading:
     slicer: Slicer | None = None
     backend: str = "auto"
     progress: bool | None = None
+    direct_io: bool = False
     prefer_runai: bool | None = None  # whether "auto" means "runai"; by default, as the environment says
     borrow: bool = False  # whether Run:ai may hand out its own buffers
 
@@ -91,7 +95,9 @@ class Reading:
         # Uploading from the reader's own threads has yet to run on a GPU, so only asking for it by name selects it.
         self._uploads = self.backend == "native" and self._device.type == "cuda"
         if self.backend == "auto":
-            self.backend = _choose_backend(self.prefer_runai)
+            self.backend = "native" if self.direct_io else _choose_backend(self.prefer_runai)
+        if self.direct_io and self.backend != "native":
+            raise ValueError(f"direct_io needs the native backend, got {self.backend!r}")
         if self.backend == "runai":
             _runai.import_streamer()
         if self.backend == "native" and _native.WHY_MISSING:
@@ -124,7 +130,7 @@ class Reading:
             return _runai.read(parts, borrow=self.borrow)
         if self.backend == "safetensors":
             return _safetensors.read(parts)
-        return _native.read(parts, self._device if self._uploads else _CPU)
+        return _native.read(parts, self._device if self._uploads else _CPU, direct_io=bool(self.direct_io))
 
 
 def _diagnose(parts: Sequence[Part]) -> None:

@@ -70,6 +70,17 @@ def test_a_destination_is_kept_alive_until_it_is_taken_or_dropped(file):
         reader.take()
 
 
+@pytest.mark.parametrize("direct", [False, True])
+@pytest.mark.parametrize("size", [0, 4096, 300_000, len(DATA) - 1])
+def test_a_file_that_ends_early(tmp_path, direct, size):
+    (tmp_path / "data").write_bytes(DATA[:size])
+    out = torch.empty(len(DATA), dtype=torch.uint8)
+    with closing(_reader.Reader(1, len(DATA), None)) as reader:
+        reader.submit(out, _reader.File(os.fsencode(tmp_path / "data"), direct), 0, len(DATA), (), out.data_ptr(), 0)
+        with pytest.raises(EOFError, match=f"there is no byte {size}$"):
+            reader.take()
+
+
 def test_a_failed_read_is_the_systems_error(tmp_path):
     out = torch.empty(10, dtype=torch.uint8)
     with closing(_reader.Reader(1, 4096, None)) as reader:

@@ -33,8 +33,8 @@ def one(tmp_path):
     return save(tmp_path / "model.safetensors", {"w": torch.arange(12.0).view(3, 4)})
 
 
-def bytes_read():
-    return int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text())[1])
+def bytes_read(counter="rchar"):
+    return int(re.search(rf"{counter}: (\d+)", Path("/proc/self/io").read_text())[1])
 
 
 @every_backend
@@ -193,11 +193,38 @@ def test_a_rank_reads_about_its_share(tmp_path, monkeypatch, backend, choice):
 
 
 def test_native_skips_the_gaps_between_a_column_splits_short_rows(tmp_path):
-    path = save(tmp_path / "model.safetensors", {"w": torch.ones(4096, 2880, dtype=torch.bfloat16)})
-    stream = stream_weights(path, slicer=lambda *_: (slice(None), slice(360, 720)))
+    path = save(tmp_path / "model.safetensors", {"blocks": torch.ones(4, 2880, 90, 16, dtype=torch.uint8)})
+    stream = stream_weights(path, slicer=lambda *_: (..., slice(11, 22), slice(None)))
     before = bytes_read()
     [(_, tensor)] = stream
     assert 1 <= (bytes_read() - before) / tensor.nbytes < 1.01
+
+
+@pytest.mark.parametrize("piece_bytes", [300_001, 2 << 20, 16 << 20])
+@pytest.mark.parametrize("cut", [None, (slice(1, None, 2), slice(4097, -1))])
+def test_direct_io_at_any_offset_and_up_to_the_last_byte(tmp_path, monkeypatch, device, piece_bytes, cut):
+    monkeypatch.setattr(_native, "_PIECE_BYTES", piece_bytes)
+    shapes = [(2, 5), (3, 3_000_001), (4, 65536), (2, 300_003)]
+    tensors = {str(i): random_tensor(shape, torch.uint8, i) for i, shape in enumerate(shapes)}
+    path = save(tmp_path / "model.safetensors", tensors)
+    stream = stream_weights(path, backend="native", device=device, direct_io=True, slicer=lambda *_: cut)
+    assert_same(stream, {name: tensor[cut or ...] for name, tensor in tensors.items()})
+
+
+def test_direct_io_bypasses_the_page_cache(tmp_path):
+    path = save(tmp_path / "model.safetensors", {"w": torch.ones(16 << 20, dtype=torch.uint8)})
+
+    def from_disk(**options):
+        before = bytes_read("read_bytes")
+        list(stream_weights(path, **options))
+        return (bytes_read("read_bytes") - before) / (16 << 20)
+
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if from_disk() < 0.9:
+        pytest.skip("the temporary folder is not on a disk whose reads are counted")
+    assert from_disk() < 0.5 < from_disk(direct_io=True)
 
 
 @every_backend
@@ -218,6 +245,7 @@ def test_callbacks_are_asked_once_and_only_about_what_counts(tmp_path, backend):
     ("options", "error", "message"),
     [
         ({"backend": "fast"}, ValueError, "one of auto, native, safetensors, runai, got 'fast'"),
+        ({"backend": "runai", "direct_io": True}, ValueError, "direct_io needs the native backend, got 'runai'"),
         ({"device": "gpu"}, ValueError, "device must be .* got 'gpu'"),
         ({"device": "cuda:99"}, ValueError, r"device is cuda:99, and torch .* sees \d+ GPUs"),
         ({"device": 99}, ValueError, "device is cuda:99"),
