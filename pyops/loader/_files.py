@@ -52,7 +52,9 @@ class Shard:
             raise CheckpointError(
                 f"{self.path} was cut short while it was being read, from {self.status.st_size} bytes to {now.st_size}"
             )
-        if (now.st_size, now.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns):
+        # Either alone proves nothing: FUSE renumbers inodes, and a chmod moves the ctime.
+        is_replaced = now.st_ino != self.status.st_ino and now.st_ctime_ns != self.status.st_ctime_ns
+        if is_replaced or (now.st_size, now.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns):
             raise CheckpointError(f"{self.path} was changed while it was being read")
 
 

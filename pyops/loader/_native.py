@@ -26,8 +26,8 @@ else:
 _PIECE_BYTES = 2 << 20
 # A disk needs several requests at once to reach its speed, however few the cores, and more with no read-ahead.
 _MIN_THREADS, _MAX_THREADS = 8, 16
-# What may be under way at once. A larger tensor is read alone, when the caller asks for it.
-_AHEAD_BYTES = 256 << 20  # and twice that on a GPU, which loses more by waiting for an allocation
+# What may be under way at once.
+_AHEAD_BYTES = 256 << 20
 _AHEAD_TENSORS = 256
 _AHEAD_FILES = 4
 
@@ -45,7 +45,7 @@ class _ReadAhead:
         self._direct_io = direct_io
         self._waiting = deque(parts)
         self._requests: deque[_Request] = deque()
-        self._room_bytes = _AHEAD_BYTES * (2 if device.type == "cuda" else 1)
+        self._ahead_bytes = 0
         self._ahead_files = 0
         self._shard: Shard | None = None
         self._file: _reader.File | None = None
@@ -63,7 +63,7 @@ class _ReadAhead:
             raise CheckpointError(f"{part.entry.shard.path} was cut short while it was being read: {error}") from None
         except OSError as error:
             raise _with_path(error, part.entry.shard) from None
-        self._room_bytes += part.size_bytes
+        self._ahead_bytes -= part.size_bytes
         self._ahead_files -= opened_file
         self._fill()
         if stream is not None and (current := torch.cuda.current_stream(self._device)) != stream:
@@ -76,13 +76,15 @@ class _ReadAhead:
         self._file = None
 
     def _fill(self) -> None:
-        while (
-            self._waiting
-            and self._waiting[0].size_bytes <= self._room_bytes
-            and len(self._requests) < _AHEAD_TENSORS
-            and self._ahead_files < _AHEAD_FILES
-        ):
+        while self._waiting and self._has_room_for(self._waiting[0]):
             self._submit()
+
+    def _has_room_for(self, part: Part) -> bool:
+        if len(self._requests) >= _AHEAD_TENSORS or self._ahead_files >= _AHEAD_FILES:
+            return False
+        if self._device.type == "cuda":  # However large, it is allocated while the one before it is read.
+            return not self._requests or self._ahead_bytes - self._requests[0].part.size_bytes < _AHEAD_BYTES
+        return self._ahead_bytes + part.size_bytes <= _AHEAD_BYTES  # A larger one waits until it is asked for.
 
     def _submit(self) -> None:
         part = self._waiting.popleft()
@@ -104,7 +106,7 @@ class _ReadAhead:
         after = 0 if event is None else event.cuda_event
         self._reader.submit((tensor, event), self._file, *part.region(), tensor.data_ptr(), after)
         self._requests.append(_Request(part, tensor, stream, opens_file))
-        self._room_bytes -= part.size_bytes
+        self._ahead_bytes += part.size_bytes
         self._ahead_files += opens_file
 
 

@@ -2,7 +2,9 @@
 
 import os
 import sys
+import threading
 import time
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,6 +17,9 @@ _LINE_SECONDS = 5.0
 
 class _Bar(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0  # tqdm's monitor is a thread that outlives the bar.
+
+
+_Bar.set_lock(threading.RLock())  # Making tqdm's own would settle multiprocessing's start method for the whole program.
 
 
 class _Lines:
@@ -42,7 +47,8 @@ class _Lines:
         meter = (self._done_bytes, self._total_bytes, now - self._started)
         form = "{l_bar} {n_fmt}B/{total_fmt}B [{elapsed}<{remaining}, {rate_fmt}]"
         line = tqdm.format_meter(*meter, prefix=_LABEL, unit="B", unit_scale=True, bar_format=form)
-        print(line, file=sys.stderr, flush=True)
+        with suppress(OSError, ValueError):  # A log that has been closed is no reason to fail a load.
+            print(line, file=sys.stderr, flush=True)
         self._shown_bytes, self._due = self._done_bytes, now + _LINE_SECONDS
 
 
@@ -59,8 +65,9 @@ def progress_bar(total_bytes: int, progress: bool | None) -> Any:
     if (progress is not None and not progress) or sys.stderr is None or not _is_first_rank():
         return _Silent()
     delay = 0.0 if progress else _QUIET_SECONDS
-    if sys.stderr.isatty():
-        return _Bar(total=total_bytes, desc=_LABEL, unit="B", unit_scale=True, miniters=1, delay=delay)
+    with suppress(AttributeError, ValueError):  # A program may have replaced or closed standard error.
+        if sys.stderr.isatty():
+            return _Bar(total=total_bytes, desc=_LABEL, unit="B", unit_scale=True, miniters=1, delay=delay)
     return _Lines(total_bytes, delay)
 
 

@@ -2,10 +2,9 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from types import ModuleType
-from typing import Any
 
 import torch
 
@@ -14,6 +13,7 @@ from pyops.loader._regions import Piece, split
 from pyops.loader._slices import Part, Tensors
 
 _RING_BYTES = 256 << 20
+_PIECES_AT_ONCE = 16_384
 _FILES_AT_ONCE = 16  # The streamer may open all that it is given.
 
 
@@ -23,39 +23,43 @@ def import_streamer() -> ModuleType:
 
 def read(parts: Sequence[Part], *, borrow: bool) -> Tensors:
     """With `borrow`, a tensor may be a view of the streamer's buffers, which the next one overwrites."""
-    files = [list(its_parts) for _, its_parts in itertools.groupby(parts, lambda part: part.entry.shard)]
-    with import_streamer().FileStreamer() as streamer:
-        for first in range(0, len(files), _FILES_AT_ONCE):
-            yield from _read_files(streamer, files[first : first + _FILES_AT_ONCE], borrow=borrow)
+    runai = import_streamer()
+    unfinished: dict[str, torch.Tensor] = {}  # The streamer can be told to give spans out of order.
+    copied_bytes: Counter[str] = Counter()
+    with runai.FileStreamer() as streamer:
+        for batch in _batches(parts, borrow=borrow):
+            requests = []
+            for number, spans in enumerate(batch):
+                regions = [piece.region for _, piece in spans]
+                offsets, sizes = [region.offset for region in regions], [region.span_bytes for region in regions]
+                requests.append(runai.FileChunks(number, str(spans[0][0].entry.shard.path), offsets, sizes))
+            streamer.stream_files(requests, memory_limit=_RING_BYTES, owned=False)
+
+            with closing(streamer.get_chunks()) as chunks:
+                for number, position, span in chunks:
+                    part, piece = batch[number][position]
+                    name, dtype = part.entry.name, part.entry.dtype
+                    is_whole = 0 < part.size_bytes == piece.region.run_bytes
+                    if borrow and is_whole and span.data_ptr() % dtype.itemsize == 0:
+                        yield part, span.view(-1).view(dtype).view(part.shape)
+                        continue
+                    if name not in unfinished:
+                        unfinished[name] = part.allocate("cpu")
+                    piece.copy(span, unfinished[name])
+                    copied_bytes[name] += piece.region.size_bytes
+                    if copied_bytes[name] == part.size_bytes:
+                        yield part, unfinished.pop(name)
 
 
-def _read_files(streamer: Any, files: list[list[Part]], *, borrow: bool) -> Tensors:
-    def pieces_of(part: Part) -> list[Piece]:
+def _batches(parts: Sequence[Part], *, borrow: bool) -> Iterator[list[list[tuple[Part, Piece]]]]:
+    """What to ask for at once: the pieces in each of a few files."""
+
+    def pieces_of(part: Part) -> Iterable[Piece]:
         region = part.region()
-        return [Piece(0, region)] if borrow and not region.axes else list(split(region))
+        return [Piece(0, region)] if borrow and not region.axes and region.run_bytes <= _RING_BYTES else split(region)
 
-    spans = [[(part, piece) for part in parts for piece in pieces_of(part)] for parts in files]
-    requests = []
-    for number, its_spans in enumerate(spans):
-        regions = [piece.region for _, piece in its_spans]
-        offsets, sizes = [region.offset for region in regions], [region.span_bytes for region in regions]
-        requests.append(import_streamer().FileChunks(number, str(files[number][0].entry.shard.path), offsets, sizes))
-    ring_bytes = max(_RING_BYTES, *(max(request.sizes) for request in requests))
-    streamer.stream_files(requests, memory_limit=ring_bytes, owned=False)
-
-    # The streamer can be told to give spans out of order.
-    pieces_left = Counter(part.entry.name for its_spans in spans for part, _ in its_spans)
-    unfinished: dict[str, torch.Tensor] = {}
-    with closing(streamer.get_chunks()) as chunks:
-        for number, position, span in chunks:
-            part, piece = spans[number][position]
-            name, dtype = part.entry.name, part.entry.dtype
-            if borrow and 0 < part.size_bytes == piece.region.run_bytes and span.data_ptr() % dtype.itemsize == 0:
-                yield part, span.view(-1).view(dtype).view(part.shape)
-                continue
-            if name not in unfinished:
-                unfinished[name] = part.allocate("cpu")
-            piece.copy(span, unfinished[name])
-            pieces_left[name] -= 1
-            if pieces_left[name] == 0:
-                yield part, unfinished.pop(name)
+    pieces = ((part, piece) for part in parts for piece in pieces_of(part))
+    while some := list(itertools.islice(pieces, _PIECES_AT_ONCE)):
+        files = [list(spans) for _, spans in itertools.groupby(some, lambda span: span[0].entry.shard)]
+        for first in range(0, len(files), _FILES_AT_ONCE):
+            yield files[first : first + _FILES_AT_ONCE]

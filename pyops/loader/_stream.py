@@ -13,6 +13,7 @@ from pyops.loader import _native, _pickle, _runai, _safetensors
 from pyops.loader._checkpoint import Search, Source
 from pyops.loader._errors import CheckpointError, quoted
 from pyops.loader._files import Entry, StrPath
+from pyops.loader._heap import HeapTrimmer
 from pyops.loader._progress import progress_bar
 from pyops.loader._slices import Part, Slicer, Tensors, part_of
 
@@ -107,11 +108,13 @@ class Reading:
         return [part_of(entry, self.slicer) for entry in entries]
 
     def stream(self, parts: Sequence[Part]) -> NamedTensors:
+        heap = HeapTrimmer()
         with closing(progress_bar(sum(part.size_bytes for part in parts), self.progress)) as bar:
 
             def deliver(part: Part, tensor: torch.Tensor) -> tuple[str, torch.Tensor]:
                 part.entry.shard.check_unchanged()
                 bar.update(part.size_bytes)
+                heap.count(part.size_bytes if tensor.is_cpu else 0)
                 return part.entry.name, tensor.to(self._device)
 
             for is_pickle, group in itertools.groupby(parts, lambda part: part.entry.shard.is_pickle):

@@ -1,6 +1,10 @@
 """The progress bar: in bytes, on rank 0, and fit for a log file."""
 
 import io
+import os
+import pty
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -73,3 +77,28 @@ def test_only_rank_0_shows_it(shown, monkeypatch, tmp_path):
 
 def test_nothing_to_read(shown):
     assert "0.00B" in shown(progress=True, key_filter=lambda name: False)
+
+
+class BrokenLog:
+    def write(self, text):
+        raise BrokenPipeError
+
+    def getvalue(self):
+        return "loaded"
+
+
+def test_a_broken_log_does_not_fail_the_load(shown):
+    assert shown(BrokenLog, progress=True) == "loaded"
+
+
+def test_a_bar_leaves_the_choice_of_a_start_method_open(tmp_path):
+    script = (
+        "import multiprocessing as m, sys, pyops; list(pyops.stream_weights(sys.argv[1])); m.set_start_method('spawn')"
+    )
+    path = save(tmp_path / "model.safetensors", {"w": torch.ones(1)})
+    ends = pty.openpty()
+    try:
+        assert subprocess.run([sys.executable, "-c", script, path], stderr=ends[1], timeout=120).returncode == 0
+    finally:
+        for end in ends:
+            os.close(end)

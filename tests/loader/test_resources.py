@@ -2,9 +2,9 @@
 
 import errno
 import gc
-import json
 import os
 import resource
+import shutil
 import signal
 import threading
 import weakref
@@ -30,7 +30,8 @@ def save_zeros(path, sizes):
     """A sparse file, which takes no time to write and no space."""
     header, end = {}, 0
     for i, size in enumerate(sizes):
-        header[str(i)] = {"dtype": "U8", "shape": [size // MIB, MIB], "data_offsets": [end, end := end + size]}
+        row = min(size, MIB)
+        header[str(i)] = {"dtype": "U8", "shape": [size // row, row], "data_offsets": [end, end := end + size]}
     os.truncate(save_raw(path, header), path.stat().st_size + end)
     return path
 
@@ -75,30 +76,41 @@ def many_tensors(path):
     return save(path, {f"{i:02}": torch.full((MIB,), i, dtype=torch.uint8) for i in range(16)})
 
 
+def replace_with_a_twin(path):
+    """Another file, of the same size and time."""
+    twin = Path(shutil.copy2(path, path.with_name("twin")))
+    while twin.stat().st_ctime_ns == path.stat().st_ctime_ns:
+        shutil.copystat(path, twin)
+    twin.replace(path)
+
+
 PEAK = """
-import json, re, sys, time, pyops.loader, runai_model_streamer
+import re, sys, time, pyops.loader, runai_model_streamer
 
 def memory(key):
     return int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
 
-peaks = {}
-for backend in sys.argv[2:]:
-    for name, slicer in [("whole", None), ("sliced", lambda *_: (slice(None), slice(1, None)))]:
-        open("/proc/self/clear_refs", "w").write("5")
-        before = memory("VmRSS")
-        for position, (_, tensor) in enumerate(pyops.stream_weights(sys.argv[1], backend=backend, slicer=slicer)):
-            time.sleep(0.5 * (position == 0))  # A slow caller lets the reader get as far ahead as it will.
-        del tensor
-        peaks[f"{backend} {name}"] = memory("VmHWM") - before
-print(json.dumps(peaks))
+path, backend, *widths = sys.argv[1:]
+before, kept = memory("VmRSS"), []
+for width in map(int, widths):
+    for _, tensor in pyops.stream_weights(path, backend=backend, slicer=lambda *_: (slice(None), slice(width))):
+        time.sleep(0 if kept else 0.5)  # A slow caller lets the reader get as far ahead as it will.
+        kept.append(tensor if tensor.nbytes < 1 << 16 else None)  # as an engine keeps scales
+    del tensor
+print(memory("VmHWM") - before)
 """
 
 
-def test_host_memory_stays_under_a_gib_plus_the_largest_tensor(tmp_path):
-    path = save_zeros(tmp_path / "model.safetensors", [100 * MIB] * 12 + [1200 * MIB] + [100 * MIB] * 12)
-    peaks = json.loads(run_python(PEAK, path, *BACKENDS, timeout=600).stdout)
-    assert len(peaks) == 2 * len(BACKENDS)
-    assert {name: peak for name, peak in peaks.items() if not 1190 * MIB < peak < (1024 + 1200) * MIB} == {}
+@every_backend
+@pytest.mark.parametrize(
+    "sizes",
+    [[100 * MIB] * 6 + [1200 * MIB] + [100 * MIB] * 6, [16 * MIB, 4096] * 160],
+    ids=["one large", "small ones kept"],
+)
+def test_host_memory_stays_under_a_gib_plus_the_largest_tensor(tmp_path, backend, sizes):
+    path = save_zeros(tmp_path / "model.safetensors", sizes)
+    peak = int(run_python(PEAK, path, backend, MIB, MIB - 1, 1024, timeout=600).stdout)
+    assert 0.99 * max(sizes) < peak < 1024 * MIB + max(sizes)
 
 
 @every_reader
@@ -158,9 +170,10 @@ def test_ctrl_c_interrupts_the_wait_for_one_long_tensor(tmp_path, monkeypatch):
     [
         (lambda path: os.truncate(path, 5 * MIB), "cut short"),
         (lambda path: os.utime(path, ns=(0, 0)), "changed"),
+        (replace_with_a_twin, "changed"),
         (os.remove, "removed"),
     ],
-    ids=["cut", "changed", "removed"],
+    ids=["cut", "changed", "replaced", "removed"],
 )
 @pytest.mark.usefixtures("short_read_ahead")
 def test_a_file_that_changes_meanwhile(tmp_path, backend, suffix, device, cut, after, damage, cause):

@@ -24,6 +24,7 @@ def small_buffers(monkeypatch):
     monkeypatch.setattr(_native, "_PIECE_BYTES", 1000)
     monkeypatch.setattr(_native, "_AHEAD_BYTES", 20_000)
     monkeypatch.setattr(_runai, "_RING_BYTES", 20_000)
+    monkeypatch.setattr(_runai, "_PIECES_AT_ONCE", 50)
     monkeypatch.setattr(_regions, "_PIECE_BYTES", 1000)
     monkeypatch.setattr(_regions, "_GAP_BYTES", 100)
 
@@ -173,7 +174,7 @@ def test_a_bad_slice_is_refused_before_any_tensor(one, cut, error, rule):
         stream_weights(one, slicer=lambda *_: cut)
 
 
-@pytest.mark.parametrize("backend", ["native", "runai"])
+@every_backend
 @pytest.mark.parametrize(
     "choice",
     [
