@@ -58,9 +58,9 @@ class Search:
             return Folder(paths[0].parent), [paths[0].name]
 
         path = _absolute(source)
-        if source and path.is_dir():
+        if source and os.path.isdir(path):
             place = Folder(path / (self.subfolder or ""))
-            if not place.path.is_dir():
+            if not os.path.isdir(place.path):
                 raise CheckpointError(f"{path} has no subfolder {self.subfolder!r}")
         elif source and (os.path.lexists(path) or path.suffix in _FILE_SUFFIXES or not isinstance(source, str)):
             return Folder(path.parent), [path.name]
@@ -125,5 +125,5 @@ def _refuse_duplicates(entries: list[Entry]) -> None:
         shown = examples([f"{quoted(name)} (in {examples(paths)})" for name, paths in files.items()])
         raise CheckpointError(
             f"{count(len(files), 'tensor name')} in more than one file, and no index says which counts: {shown}. "
-            "Give a list of the files to load as the source"
+            "As the source, give a list of files that has each name once"
         )

@@ -1,6 +1,7 @@
 """The iterators and file filters that inference engines call by name."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
@@ -9,6 +10,7 @@ import torch
 
 from pyops.loader import _selection
 from pyops.loader._checkpoint import Search, Source
+from pyops.loader._errors import examples
 from pyops.loader._files import StrPath
 from pyops.loader._index import read_index
 from pyops.loader._places import Folder
@@ -68,6 +70,9 @@ def filter_duplicate_safetensors_files(
     names = [name for name, keys in read_index(index).items() if key_filter is None or any(map(key_filter, keys))]
     folder.check_has(names, index.name)
     named = {spell(folder.path / name) for name in names for spell in (_identity, os.path.realpath)}
+    given = {os.path.realpath(Path(file)) for file in files}
+    if absent := [name for name in names if os.path.realpath(folder.path / name) not in given]:
+        warnings.warn(f"{index} names files that are not among those given: {examples(absent)}", stacklevel=2)
     return [file for file in files if _identity(file) in named]
 
 

@@ -23,7 +23,7 @@ ZIP_MAGIC = b"PK\x03\x04"
 _IMPOSTORS = {
     (b"version https://git-lfs",): "a Git LFS pointer, not the file itself: run `git lfs pull`",
     (b"/annex/objects/",): "a git-annex pointer, not the file itself: run `git annex get`",
-    (b"<!doctype html", b"<html", b"<head", b"<body", b"<?xml", b"<!--"): (
+    (b"<!doctype", b"<html", b"<head", b"<body", b"<title", b"<meta", b"<script", b"<div", b"<?xml", b"<!--"): (
         "an HTML page, such as a login or error page: download the file again, from a link to its raw content"
     ),
     (b"pk\x03\x04",): "a zip archive: if torch.save wrote it, rename it to end in .bin; otherwise unpack it",

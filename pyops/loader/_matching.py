@@ -49,7 +49,8 @@ def match(
             pieces = examples([each.stored for each in matches])
             raise CheckpointError(f"{name!r} has no weight_loader of its own to put it together from {pieces}")
         for position, each in enumerate(matches):
-            groups.setdefault((each.target.tied[0], each.arguments or position), {}).setdefault(each.stored, each)
+            piece = repr(each.arguments) if each.arguments else position
+            groups.setdefault((each.target.tied[0], piece), {}).setdefault(each.stored, each)
     return [list(group.values()) for group in groups.values()], unexpected
 
 

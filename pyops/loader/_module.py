@@ -57,6 +57,8 @@ def load_weights(
     devices = {target.tensor.device for target in targets.values() if not target.tensor.is_meta}
     stream_options.setdefault("device", devices.pop() if len(devices) == 1 else "cpu")
     reading = Reading(**{key: stream_options.pop(key) for key in _READING_OPTIONS if key in stream_options})
+    if str(reading.device) == "meta":
+        raise ValueError("device is where meta tensors get their memory, so it cannot be meta")
     entries = Search(**stream_options).find(source)
 
     groups, unexpected = match([entry.name for entry in entries], targets, rename)
@@ -72,6 +74,8 @@ def load_weights(
         problems["broken tie"] = list(_broken_ties(groups, parts, reading))
     if found := [f"{count(len(items), noun)}: {examples(items)}" for noun, items in problems.items() if items]:
         files = examples(dict.fromkeys(str(entry.shard.path) for entry in entries)) or "the checkpoint"
+        if strict and any(report):
+            found.append("`rename` maps or skips names, and strict=False loads those that match")
         raise CheckpointError(f"{type(module).__name__} does not match {files}. {'. '.join(found)}")
 
     _fill([group[0] for group in groups], parts, reading)

@@ -32,6 +32,7 @@ def default_weight_loader(param: torch.Tensor, loaded_weight: torch.Tensor) -> N
         raise CheckpointError(f"cannot load {misfit}")
     if param.is_meta and not loaded_weight.is_meta:
         raise ValueError("param is on the meta device, where a copy would be lost: load_weights can fill such a module")
+    check_range(loaded_weight, param.dtype)
     if is_lazy(param):
         param.materialize(loaded_weight.shape)
     with writing_to(param):
@@ -65,12 +66,25 @@ def why_unfit(param: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> 
     return None
 
 
+def check_range(loaded: torch.Tensor, dtype: torch.dtype) -> None:
+    """Refuses integers that `dtype` cannot hold."""
+    if loaded.dtype != dtype and dtype in _INTEGERS and loaded.numel() and not loaded.is_meta:
+        values = (loaded.to_local() if is_dtensor(loaded) else loaded).numpy(force=True)
+        for value in (int(values.min(initial=0)), int(values.max(initial=0))):
+            if value not in _INTEGERS[dtype]:
+                raise CheckpointError(
+                    f"cannot load {value}, in a tensor of {loaded.dtype}, into a parameter of {dtype}"
+                )
+
+
 def _casts(stored: torch.dtype, wanted: torch.dtype) -> bool:
     if stored == wanted:
         return True
-    if stored in _INTEGERS and wanted in _INTEGERS:
-        return _INTEGERS[stored][0] in _INTEGERS[wanted] and _INTEGERS[stored][-1] in _INTEGERS[wanted]
-    if not (wanted.is_complex or (wanted.is_floating_point and not stored.is_complex)):
+    if wanted in _INTEGERS:  # int8 and uint8 weights are quantised around different zeros.
+        return stored in _INTEGERS and {stored, wanted} != {torch.int8, torch.uint8}
+    if not (wanted.is_complex or (wanted.is_floating_point and not stored.is_complex)) or wanted.itemsize == 1:
         return False
     # One-byte values are quantised, and mean nothing without their scales. E8M0 values are such scales.
-    return wanted.itemsize > 1 and (stored.itemsize > 1 or stored in (torch.bool, torch.float8_e8m0fnu))
+    if stored.itemsize == 1:
+        return stored in (torch.bool, torch.float8_e8m0fnu)
+    return stored not in _INTEGERS or wanted.itemsize > 2

@@ -11,19 +11,22 @@ import re
 import tarfile
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 import torch
 
-from pyops.loader._errors import CheckpointError, DamagedFileError, quoted
+from pyops.loader._errors import CheckpointError, DamagedFileError, examples, quoted
 from pyops.loader._files import ZIP_MAGIC, Entry, Shard, open_file, opening_of, refuse_impostor
 from pyops.loader._slices import Part, Tensors
 
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "module")  # where trainers put the weights
+_TRAINER_KEYS = re.compile("optim|schedul|scaler|rng|random|loop|callback|loss|step", re.IGNORECASE)
 _MAX_WRAPPERS = 8
+_MAX_MAPPED_BYTES = 256 << 20
 _LEGACY_PICKLES = 5  # before the tensors' bytes, in the format that came before zip
 _MAX_DEFLATE_RATIO = 1032
 
@@ -36,7 +39,7 @@ def read_entries(path: Path, *, allow_pickle: bool) -> list[Entry]:
     """The file's tensors. Only a zip file can list them without being read in full."""
     with open_file(path) as (file, status):
         opening = opening_of(file)
-        shard, unsafe_format = Shard(path, status, is_pickle=True), None
+        shard, unsafe_format, members = Shard(path, status, is_pickle=True), None, {}
         with _blaming(shard):
             if opening.startswith(ZIP_MAGIC):
                 members = _check_zip(path, file)
@@ -54,28 +57,48 @@ def read_entries(path: Path, *, allow_pickle: bool) -> list[Entry]:
     try:
         if unsafe_format:
             raise _needs_code(path, f"is {unsafe_format}")
-        tensors = _load(shard)
+        tensors, left_out = _load(shard)
     except _NeedsCodeError:
         if not allow_pickle:
             raise
         shard = dataclasses.replace(shard, runs_code=True)
-        tensors = _load(shard)
+        tensors, left_out = _load(shard)
+    if shard.is_mappable and not _fit(tensors.values(), members):
+        shard = dataclasses.replace(shard, is_mappable=False)  # Only then does torch check each member's size.
+        tensors, left_out = _load(shard)
+    if left_out:
+        warnings.warn(f"{path}: the tensors in {examples(left_out)} are beside the weights, and not read", stacklevel=1)
     return [Entry(name, tensor.dtype, tuple(tensor.shape), shard) for name, tensor in tensors.items()]
 
 
 def read(parts: Sequence[Part]) -> Tensors:
-    """Copies in host memory, from one file at a time."""
+    """Copies in host memory. A file stays mapped while there is more to come from it, and little has been read."""
+    parts_left = Counter(part.entry.shard for part in parts)
+    loaded: dict[Shard, dict[str, torch.Tensor]] = {}
+    copied_bytes = 0
     for shard, its_parts in itertools.groupby(parts, lambda part: part.entry.shard):
-        shard.check_unchanged()
-        tensors = _load(shard)
+        if copied_bytes > _MAX_MAPPED_BYTES:
+            loaded, copied_bytes = {}, 0
         for part in its_parts:
             shard.check_unchanged()  # Reading past the end of a mapped file would end the process.
-            yield part, part.copy_from(tensors.pop(part.entry.name))
-        del tensors
+            if shard not in loaded:
+                loaded[shard] = _load(shard)[0]
+            parts_left[shard] -= 1
+            copied_bytes += part.entry.size_bytes
+            yield part, part.copy_from(loaded[shard].pop(part.entry.name))
+        if not (parts_left[shard] and shard.is_mappable):
+            del loaded[shard]
 
 
-def _load(shard: Shard) -> dict[str, torch.Tensor]:
-    """The tensors, which may share memory with each other and with the file."""
+def _fit(tensors: Iterable[torch.Tensor], members: Mapping[str, zipfile.ZipInfo]) -> bool:
+    """Whether the archive has a member of the right size for each storage."""
+    storages = {storage.data_ptr(): storage.nbytes() for tensor in tensors if (storage := tensor.untyped_storage())}
+    sizes = Counter(member.file_size for name, member in members.items() if name.startswith("data/"))
+    return Counter(storages.values()) <= sizes
+
+
+def _load(shard: Shard) -> tuple[dict[str, torch.Tensor], list[str]]:
+    """What `_find_tensors` does. The tensors may share memory with each other and with the file."""
     with _blaming(shard), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Detected pickle protocol|.* TorchScript archive")  # Both are dealt with.
         try:
@@ -139,7 +162,9 @@ def _check_pickles(file: BinaryIO) -> None:
                     pass
 
 
-def _find_tensors(value: object, path: Path) -> dict[str, torch.Tensor]:
+def _find_tensors(value: object, path: Path) -> tuple[dict[str, torch.Tensor], list[str]]:
+    """The weights, and the keys beside their wrappers that hold other tensors than a trainer's."""
+    left_out = []
     for _ in range(_MAX_WRAPPERS):
         if isinstance(value, torch.nn.Module):
             value = value.state_dict()
@@ -149,19 +174,24 @@ def _find_tensors(value: object, path: Path) -> dict[str, torch.Tensor]:
         value = next((x for x in inner if isinstance(x, Mapping | torch.nn.Module) and _holds_tensors(x)), None)
         if value is None:
             break
+        beside = [quoted(key) for key, item in state.items() if item is not value and _holds_tensors(item)]
+        left_out += [key for key in beside if not _TRAINER_KEYS.search(key)]
 
     tensors = {}
     for name, item in state.items():
         if not _holds_tensors(item):
             continue  # a step count, a config
         if not (isinstance(name, str) and isinstance(item, torch.Tensor)):
-            raise CheckpointError(f"{path} is not a dict of named tensors: {quoted(name)} is a {type(item).__name__}")
+            raise CheckpointError(
+                f"{path} is not a dict of named tensors: {quoted(name)} is a {type(item).__name__}. "
+                f"Weights are looked for at the top level, and under {', '.join(_WRAPPER_KEYS)}"
+            )
         if item.is_meta or item.is_quantized or item.is_nested or item.layout != torch.strided:
             raise CheckpointError(f"{path}: {quoted(name)} is a meta, quantised or sparse tensor, not a plain one")
         tensors[name] = item.detach()
     if state and not tensors:
         raise CheckpointError(f"{path} holds no tensors")
-    return tensors
+    return tensors, left_out
 
 
 def _holds_tensors(value: object) -> bool:

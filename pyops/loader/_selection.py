@@ -1,6 +1,7 @@
 """Which of a folder's files are the checkpoint, going by their names."""
 
 import re
+import warnings
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -16,8 +17,10 @@ _WEIGHTS = re.compile(rf"(?P<stem>[^.].*)\.{_FORMAT}")
 _INDEX = re.compile(rf"(?P<stem>[^.].*)\.{_FORMAT}(?:\.(?P<before>[^.]+))?\.index(?:\.(?P<after>[^.]+))?\.json")
 _SHARD_NUMBER = re.compile(r"[-_](\d{1,9})-of-(\d{1,9})(?=\.|$)")
 _TRAINER_STATE = re.compile(
-    r"(training_args|optimizer|scheduler|scaler|rng_state)([-_]\d+(-of-\d+)?)?\.\w+(\.index\.json)?"
+    r"(training_args|optimizer|scheduler|scaler|rng_state)([-_.](\d+|of|rank\d*|states?))*\.\w+(\.index\.json)?"
 )
+_MODEL_STEM = re.compile(rf"({'|'.join(_USUAL_STEMS)})([-_]\d+)?")
+_ADD_ON = re.compile(r"^adapter|(^|[-_])lora([-_]|$)")
 
 
 class _Candidate(NamedTuple):
@@ -34,29 +37,33 @@ def is_trainer_state(name: str) -> bool:
 
 def select(names: Collection[str], variant: str | None, where: object) -> list[str]:
     """The name of the index, alone, if there is one. Otherwise those of the files of weights."""
-    candidates = _parse(names)
-    if any(each.stem in _USUAL_STEMS for each in candidates):
-        candidates = [each for each in candidates if not _is_beside_the_model(each)]
+    candidates = _parse(names, variant)
+    leading = _leading(candidates, where)
     for format_ in _FORMATS:
-        matching = [each for each in candidates if each.format == format_ and each.variant == variant]
+        matching = [each for each in leading if (each.format, each.variant) == (format_, variant)]
         if indexes := [each for each in matching if each.is_index]:
             return [_best_index(indexes, where)]
         if matching:
-            chosen = sorted(each.name for each in _without_other_copies(matching))
+            if format_ == "safetensors":  # Many things besides weights end in .bin or .pt.
+                matching += [each for each in candidates if each.variant == variant and _completes_a_model(each)]
+            chosen = sorted({each.name for each in matching})
+            if "pytorch_model.bin" in chosen and "model.bin" in chosen:
+                chosen.remove("model.bin")  # CTranslate2's
             _check_numbering(chosen, where)
             return chosen
 
-    variants = sorted({repr(each.variant) for each in candidates})
-    if variants:
+    if leading:
+        variants = sorted({repr(each.variant) for each in leading if each.variant})
         wanted = "without a variant" if variant is None else f"of the variant {variant!r}"
-        raise CheckpointError(f"{where} has no weights {wanted}; for `variant`, it has {examples(variants)}")
-    found = f"it holds {examples(sorted(names))}" if names else "it is empty"
+        others = f"for `variant`, it has {examples(variants)}" if variants else "it has no variants"
+        raise CheckpointError(f"{where} has no weights {wanted}; {others}")
+    found = f"it holds {examples(sorted(names))}" if names else "it is empty or absent"
     if folders := sorted(name for name in names if name.endswith("/") and not name.startswith(".")):
         found += f"; for `subfolder`, it has {examples(folders)}"
     raise CheckpointError(f"{where} has no weights in .safetensors, .bin, .pt or .pth files: {found}")
 
 
-def _parse(names: Collection[str]) -> list[_Candidate]:
+def _parse(names: Collection[str], variant: str | None) -> list[_Candidate]:
     openvino = {name.removesuffix(".xml") + ".bin" for name in names if name.endswith(".xml")}
     found = []
     for name in names:
@@ -72,7 +79,9 @@ def _parse(names: Collection[str]) -> list[_Candidate]:
     stems = {each.stem for each in found}.union(_USUAL_STEMS)
     for position, each in enumerate(found):
         stem, _, word = each.stem.rpartition(".")
-        if stem and not word.isdecimal() and (stem in stems or _USUAL_VARIANT.fullmatch(word)):
+        if variant and each.stem.endswith(f".{variant}"):
+            found[position] = each._replace(stem=each.stem.removesuffix(f".{variant}"), variant=variant)
+        elif stem and not word.isdecimal() and (stem in stems or _USUAL_VARIANT.fullmatch(word)):
             found[position] = each._replace(stem=stem, variant=word)
     return found
 
@@ -86,21 +95,23 @@ def _best_index(indexes: list[_Candidate], where: object) -> str:
     return names[0]
 
 
-def _is_beside_the_model(file: _Candidate) -> bool:
-    """Whether a file is no part of a model that has a usual name. Many things besides weights end in .bin or .pt."""
-    if file.stem in _USUAL_STEMS:
-        return False
-    return file.stem.startswith("adapter") or not (file.format == "safetensors" or file.is_index)
+def _leading(candidates: list[_Candidate], where: object) -> list[_Candidate]:
+    """The files that decide the format, the variant and the index: those with a model's usual name, if any has one."""
+    usual = [each for each in candidates if _MODEL_STEM.fullmatch(each.stem)]
+    if not any(each.stem in _USUAL_STEMS for each in usual):
+        return candidates
+    others = [each for each in candidates if _completes_a_model(each)]
+    if others and not any(each.format == "safetensors" or each.is_index for each in usual):
+        names = examples(sorted(each.name for each in others))
+        warnings.warn(f"{where}: reading {names} and not {usual[0].name}, as safetensors is preferred", stacklevel=1)
+        return others
+    return usual
 
 
-def _without_other_copies(files: list[_Candidate]) -> list[_Candidate]:
-    """Mistral's `consolidated` files repeat the model under other names, and so does CTranslate2's model.bin."""
-    stems = {each.stem for each in files}
-    if "model" in stems:
-        files = [each for each in files if not each.stem.startswith("consolidated")]
-    if "pytorch_model" in stems:
-        files = [each for each in files if each.name != "model.bin"]
-    return files
+def _completes_a_model(file: _Candidate) -> bool:
+    """Whether a file may be part of a model beside it. Mistral's `consolidated` repeats the model under other names."""
+    is_apart = file.stem.startswith("consolidated") or _ADD_ON.search(file.stem)
+    return file.format == "safetensors" and not (file.is_index or is_apart)
 
 
 def _check_numbering(names: list[str], where: object) -> None:

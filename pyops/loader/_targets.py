@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from pyops.loader._parameters import default_weight_loader, why_unfit, writing_to
+from pyops.loader._parameters import check_range, default_weight_loader, why_unfit, writing_to
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")  # torch.compile's, and activation checkpointing's
 
@@ -42,6 +42,7 @@ class Target:
             if self.tensor.is_meta:
                 like = loaded if is_lazy(self.tensor) else self.tensor
                 if not self.weight_loader and loaded.stride() == like.stride():
+                    check_range(loaded, self.tensor.dtype)
                     self._materialise(loaded.to(self.tensor.dtype))
                     return
                 self._materialise(torch.empty_like(like, dtype=self.tensor.dtype, device=loaded.device))

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import pyops
 from pyops.loader import (
     CheckpointError,
     _engines,
@@ -241,15 +242,13 @@ def test_default_loader_does_not_lose_a_copy_to_the_meta_device():
 
 COMPLEX = "complex64 complex128"
 FLOATS = f"float16 bfloat16 float32 float64 {COMPLEX}"
+INTEGERS = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64"
 CASTS = {
-    "bool": f"uint8 uint16 uint32 uint64 int8 int16 int32 int64 {FLOATS}",
-    "uint8": "uint16 uint32 uint64 int16 int32 int64",
-    "uint16": f"uint32 uint64 int32 int64 {FLOATS}",
-    "uint32": f"uint64 int64 {FLOATS}",
-    "int8": "int16 int32 int64",
-    "int16": f"int32 int64 {FLOATS}",
-    "int32": f"int64 {FLOATS}",
-    **dict.fromkeys(["uint64", "int64", "float16", "bfloat16", "float32", "float64", "float8_e8m0fnu"], FLOATS),
+    "bool": f"{INTEGERS} {FLOATS}",
+    "uint8": INTEGERS.replace(" int8", ""),
+    "int8": INTEGERS.replace(" uint8", ""),
+    **dict.fromkeys(["uint16", "uint32", "uint64", "int16", "int32", "int64"], f"{INTEGERS} float32 float64 {COMPLEX}"),
+    **dict.fromkeys(["float16", "bfloat16", "float32", "float64", "float8_e8m0fnu"], FLOATS),
     **dict.fromkeys(COMPLEX.split(), COMPLEX),
 }
 
@@ -269,6 +268,36 @@ def test_only_casts_that_keep_the_meaning_are_made(stored, length, device):
         else:
             with pytest.raises(CheckpointError, match=f"{stored} into a parameter of {wanted}"):
                 default_weight_loader(param, random_tensor([length], stored))
+
+
+@pytest.mark.parametrize(
+    ("stored", "wanted", "fits", "beyond"),
+    [
+        (torch.int64, torch.int32, 2**31 - 1, 2**31),
+        (torch.int16, torch.int8, -128, -129),
+        (torch.int32, torch.uint64, 0, -1),
+        (torch.uint64, torch.int64, 2**63 - 1, 2**63),
+        (torch.uint8, torch.bool, 1, 2),
+    ],
+)
+def test_integers_are_narrowed_only_if_they_fit(tmp_path, stored, wanted, fits, beyond):
+    param = torch.zeros(2, dtype=wanted)
+    default_weight_loader(param, torch.tensor([1, fits], dtype=stored))
+    too_wide = torch.tensor([0, beyond], dtype=stored)
+    with pytest.raises(CheckpointError, match=f"cannot load {beyond}, .* {wanted}"):
+        default_weight_loader(param, too_wide)
+    assert param.tolist() == [1, fits]
+    module = torch.nn.Module()
+    module.register_buffer("w", param.to("meta"))
+    with pytest.raises(CheckpointError, match=f"cannot load {beyond}"):
+        pyops.load_weights(module, save(tmp_path / "model.safetensors", {"w": too_wide}))
+
+
+def test_the_index_filter_warns_of_a_shard_that_was_not_given(tmp_path):
+    files = [save(tmp_path / name, {name: torch.ones(1)}) for name in ["a.safetensors", "sub/b.safetensors"]]
+    save_index(tmp_path / "index.json", {name: name for name in ["a.safetensors", "sub/b.safetensors"]})
+    with pytest.warns(UserWarning, match="not among those given: sub/b.safetensors"):
+        assert filter_duplicate_safetensors_files(files[:1], tmp_path, "index.json") == files[:1]
 
 
 PARAMS = dict.fromkeys(["0.self_attn.attn.k_scale", "0.self_attn.attn.v_scale", "own.k_scale", "own.kv_scale"])

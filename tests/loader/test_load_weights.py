@@ -494,3 +494,9 @@ def test_a_sharded_transformers_model_gives_the_same_logits(family, tied, home, 
 @pytest.mark.hub
 def test_smollm2_from_the_hub_gives_the_same_logits():
     assert_loads_as_transformers_does("HuggingFaceTB/SmolLM2-135M-Instruct", "meta")
+
+
+def test_meta_is_no_device_to_load_to(tmp_path):
+    path = save(tmp_path / "model.safetensors", {"weight": torch.ones(1, 1)})
+    with pytest.raises(ValueError, match="cannot be meta"):
+        load_weights(torch.nn.Linear(1, 1, bias=False, device="meta"), path, device="meta")

@@ -14,7 +14,8 @@ import pytest
 import torch
 
 from pyops import stream_weights
-from pyops.loader import CheckpointError
+from pyops.cli import main
+from pyops.loader import CheckpointError, compute_weights_checksum
 from tests.loader.support import LFS_POINTER, assert_same, random_tensor, refusal, save
 
 TENSORS = {"w": random_tensor((30, 50)), "b": random_tensor((7,), torch.bfloat16), "step": torch.tensor(3)}
@@ -256,3 +257,30 @@ def test_a_zip_of_files_is_refused_as_one(path):
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("model/config.json", "{}")
     assert "unpack it" in refusal(path.parent)
+
+
+def test_a_storage_cut_short_inside_a_sound_archive(tmp_path):
+    whole = save(tmp_path / "whole.pt", {"a": torch.ones(1000), "b": torch.zeros(1000)})
+    with zipfile.ZipFile(whole) as source, zipfile.ZipFile(tmp_path / "cut.pt", "w") as cut:
+        for name in source.namelist():
+            cut.writestr(name, source.read(name)[: 3000 if name.endswith("data/0") else None])
+    assert "cut.pt is cut short or damaged" in refusal(tmp_path, tmp_path / "cut.pt")
+
+
+def test_tensors_beside_a_wrapper_are_warned_of_unless_they_are_a_trainers(tmp_path):
+    w = torch.ones(1)
+    path = save(tmp_path / "model.pt", {"model": {"w": w}, "optimizer": {"m": w}, "head.weight": w, "ema": {"w": w}})
+    with pytest.warns(UserWarning, match="the tensors in 'head.weight', 'ema' are beside") as caught:
+        assert_same(stream_weights(path), {"w": w})
+    assert len(caught) == 1
+
+
+def test_a_checksum_in_name_order_does_not_load_a_shard_at_every_turn(tmp_path, monkeypatch, capsys):
+    tensors = {f"{i:02}": torch.full((2,), i) for i in range(40)}
+    for first in range(2):
+        save(tmp_path / f"{first}.bin", dict(list(tensors.items())[first::2]))
+    loads, load = [], torch.load
+    monkeypatch.setattr(torch, "load", lambda path, **options: loads.append(path) or load(path, **options))
+    assert main(["inspect", str(tmp_path), "--checksum"]) == 0
+    assert capsys.readouterr().out.split()[-1] == compute_weights_checksum(tensors)
+    assert len(loads) == 4

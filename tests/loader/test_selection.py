@@ -50,6 +50,26 @@ LAYOUTS = {
     "shards with no index": (" ".join(shards("+model-#.safetensors")), {}),
     "shards of any name": ("+a.safetensors +b.safetensors", {}),
     "a head in its own file": ("+model.safetensors +mtp.safetensors", {}),
+    "LoRA beside a pickle": ("+pytorch_model.bin pytorch_lora_weights.safetensors", {}),
+    "a side file beside indexed pickles": (
+        indexed("pytorch_model.bin.index.json", shards("pytorch_model-#.bin"), "+") + "learned_embeds.safetensors",
+        {},
+    ),
+    "a side file's index": (
+        "+model.safetensors " + indexed("vision.safetensors.index.json", ["vision.safetensors"], "+"),
+        {},
+    ),
+    "a copy's index": (
+        "+model.safetensors " + indexed("consolidated.safetensors.index.json", ["consolidated.safetensors"]),
+        {},
+    ),
+    "numbered pickles": ("+model.pt +model_1.pt +model-2.pt notes.pt", {}),
+    "a trainer's states by rank": (
+        "+w.safetensors optimizer_state.safetensors optimizer_rank0.safetensors rng_state_0_1.safetensors",
+        {},
+    ),
+    "variants with no plain copy": ("+net.q4.safetensors net.q8.safetensors", {"variant": "q4"}),
+    "a variant with a dot": ("model.safetensors +model.v1.5.safetensors", {"variant": "v1.5"}),
     "no variant": ("+model.safetensors model.fp16.safetensors model.fp8_e4m3fn.safetensors", {}),
     "a variant": ("model.safetensors +model.fp16.safetensors model.bf16.safetensors", {"variant": "fp16"}),
     "a variant of any name": ("net.safetensors +net.pruned.safetensors", {"variant": "pruned"}),
@@ -203,3 +223,14 @@ def test_many_repeated_names_are_counted_with_eight_examples(tmp_path):
     message = refusal(tmp_path)
     assert message.startswith("20 tensor names ") and "and 12 more" in message
     assert message.count("'w") == message.count("c.safetensors") == 8
+
+
+def test_safetensors_of_another_name_are_preferred_to_a_pickle_with_a_warning(tmp_path):
+    fill(tmp_path, "weights.safetensors pytorch_model.bin")
+    with pytest.warns(UserWarning, match="reading weights.safetensors and not pytorch_model.bin"):
+        assert [name for name, _ in stream_weights(tmp_path)] == ["weights.safetensors"]
+
+
+def test_a_side_file_does_not_stand_in_for_a_model_of_another_variant(tmp_path):
+    fill(tmp_path, "model.fp16.safetensors head.safetensors")
+    assert "for `variant`, it has 'fp16'" in refusal(tmp_path)
