@@ -109,6 +109,8 @@ def _load(shard: Shard) -> tuple[dict[str, torch.Tensor], list[str]]:
             # The pickle was found whole, so this is torch declining it. Only the detail depends on torch's wording.
             detail = re.search(r"GLOBAL [\w.]{1,200}|operand \d+", str(error))
             cause = "holds more than torch loads safely" + (f" ({detail[0]})" if detail else "")
+            if "not in the zipfile format" in str(error):
+                cause = f"is in the format from before torch 1.6, which torch {torch.__version__} does not load safely"
             raise _needs_code(shard.path, cause) from error
         except (ImportError, AttributeError) as error:
             if not shard.runs_code:

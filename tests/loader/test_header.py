@@ -232,14 +232,14 @@ def test_running_out_of_file_descriptors_is_an_oserror(tmp_path):
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
         for name in ("indexed", "indexed/a.safetensors", "zip.bin", "legacy.bin"):
             source = os.path.join(sys.argv[1], name)
-            list(stream_weights(source))
+            list(stream_weights(source, allow_pickle=True))
             held = []
             with contextlib.suppress(OSError):
                 while True:
                     held.append(os.dup(1))
             for num_free in itertools.count():
                 try:
-                    assert dict(stream_weights(source))["w"].tolist() == [1, 1] and num_free > 0
+                    assert dict(stream_weights(source, allow_pickle=True))["w"].tolist() == [1, 1] and num_free > 0
                     break
                 except OSError as error:
                     assert error.errno == errno.EMFILE, error

@@ -75,8 +75,18 @@ def mapped_files(folder):
     return {Path(line.split()[-1]).name for line in lines if str(folder) in line}
 
 
-every_format = pytest.mark.parametrize("write", [save, save_rezipped, save_unaligned, save_without_crc, save_legacy])
-both_formats = pytest.mark.parametrize("write", [save, save_legacy])
+def loads_legacy_safely():
+    save_legacy(file := io.BytesIO(), {})
+    try:
+        return torch.load(io.BytesIO(file.getvalue()), weights_only=True) == {}
+    except pickle.UnpicklingError:
+        return False
+
+
+needs_safe_legacy = pytest.mark.skipif(not loads_legacy_safely(), reason="this torch loads only zip files safely")
+legacy = pytest.param(save_legacy, marks=needs_safe_legacy)
+every_format = pytest.mark.parametrize("write", [save, save_rezipped, save_unaligned, save_without_crc, legacy])
+both_formats = pytest.mark.parametrize("write", [save, legacy])
 
 
 @pytest.fixture
@@ -178,6 +188,13 @@ def test_a_bare_pickle_that_would_run_code_is_refused_unrun(path):
     assert not path.with_name("marker").exists()
 
 
+def test_the_format_before_zip_needs_allow_pickle_only_where_torch_does(path):
+    save_legacy(path, TENSORS)
+    if not loads_legacy_safely():
+        assert "before torch 1.6" in (message := refusal(path.parent)) and "allow_pickle=True" in message
+    assert_same(stream_weights(path, allow_pickle=not loads_legacy_safely()), TENSORS)
+
+
 def test_a_legacy_tar_needs_allow_pickle(path):
     message = refusal(save_tar(path, "w", [1.5, -2.0]).parent)
     assert str(path) in message and "legacy tar" in message and "allow_pickle=True" in message
@@ -193,7 +210,10 @@ def test_a_legacy_tar_needs_allow_pickle(path):
         lambda model, path: torch.save(model.state_dict(), path, pickle, 4, _use_new_zipfile_serialization=False),
         lambda model, path: torch.save(model, path),
         lambda model, path: torch.save({"model": model, "epoch": 3}, path),
-        lambda model, path: torch.jit.trace(model, torch.ones(2)).save(str(path)),
+        pytest.param(
+            lambda model, path: torch.jit.trace(model, torch.ones(2)).save(str(path)),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript"),
+        ),
     ],
     ids=["object", "legacy object", "protocol 4", "legacy protocol 4", "module", "wrapped module", "TorchScript"],
 )
@@ -239,6 +259,7 @@ def test_a_changed_byte_raises_nothing_but_a_refusal(path, write):
             list(stream_weights(path))
 
 
+@needs_safe_legacy
 def test_a_size_that_the_file_cannot_hold_is_damage_and_not_a_lack_of_memory(path):
     original = save_legacy(path, {"w": torch.ones(77)}).read_bytes()
     path.write_bytes(original.replace(b"K\x4dN", b"\x8a\x08" + (2**58).to_bytes(8, "little") + b"N"))
