@@ -216,7 +216,7 @@ def test_streams_in_several_threads(tmp_path, backend, device):
 
 
 UNFINISHED = """
-import os, sys, threading, pyops
+import os, sys, threading, time, pyops
 
 unfinished = pyops.stream_weights(sys.argv[1])
 next(unfinished)
@@ -229,18 +229,21 @@ if os.fork() == 0:
     sys.exit()
 print(os.wait()[1], next(unfinished)[0], flush=True)
 
-def load_for_ever(started):
-    while True:
-        for _ in pyops.stream_weights(sys.argv[1]):
-            started.set()
+def reads():
+    return int(open("/proc/self/io").read().split("syscr:")[1].split()[0])
 
-threading.Thread(target=load_for_ever, args=[started := threading.Event()], daemon=True).start()
-started.wait()
+# The daemon thread stays in the reader's wait. Inside any call to torch, it would abort the process at exit.
+pyops.loader._native._PIECE_BYTES = 1
+endless, before = pyops.stream_weights(sys.argv[2]), reads()
+threading.Thread(target=next, args=[endless], daemon=True).start()
+while reads() < before + 200_000:
+    time.sleep(0.05)
 """
 
 
 def test_forking_and_exiting_in_the_middle_of_a_stream(tmp_path):
-    done = run_python(UNFINISHED, save_zeros(tmp_path / "model.safetensors", [16 * MIB] * 8))
+    short = save_zeros(tmp_path / "short.safetensors", [16 * MIB] * 8)
+    done = run_python(UNFINISHED, short, save_zeros(tmp_path / "long.safetensors", [1024 * MIB]))
     refusal, *rest = done.stdout.splitlines()
     assert "forked process" in refusal
     assert rest == ["8", "0 1"]
