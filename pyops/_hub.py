@@ -47,6 +47,14 @@ def cached_snapshot(name: str, revision: str | None, cache_dir: str | os.PathLik
     return repository / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision)
 
 
+def describe_absence(name: str, revision: str | None, cache_dir: str | os.PathLike[str] | None, reason: object) -> str:
+    """The message for a repository that neither the cache nor the hub gives."""
+    return (
+        f"{name!r} is not a local path, revision {revision or 'main'!r} of it is not in {cache_root(cache_dir)}, "
+        f"and the hub did not give it: {reason}"
+    )
+
+
 def record_commit(name: str, revision: str | None, commit: str, cache_dir: str | os.PathLike[str] | None) -> None:
     """Tells the cache, if it can be written to, which commit a revision stands for when the hub is out of reach."""
     with contextlib.suppress(OSError):

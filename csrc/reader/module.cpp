@@ -19,13 +19,8 @@ constexpr std::chrono::milliseconds kSignalCheckInterval{20};
 // destructor that would abort the process, so the GIL is taken back by a plain call.
 template <class Action>
 void without_gil(Action&& action) {
-  std::exception_ptr error;
   PyThreadState* state = PyEval_SaveThread();
-  try {
-    action();
-  } catch (const std::exception&) {
-    error = std::current_exception();
-  }
+  const std::exception_ptr error = attempt(action);
   PyEval_RestoreThread(state);
   if (error) std::rethrow_exception(error);
 }

@@ -8,19 +8,6 @@
 #include "reader/uploader.h"
 
 namespace pyops::reader {
-namespace {
-
-template <class Action>
-std::exception_ptr attempt(Action&& action) {
-  try {
-    action();
-    return nullptr;
-  } catch (const std::exception&) {
-    return std::current_exception();
-  }
-}
-
-}  // namespace
 
 Reader::Reader(int num_threads, int64_t piece_bytes, std::optional<int> device)
     : piece_bytes_(piece_bytes), to_host_(!device) {

@@ -20,6 +20,17 @@
 
 namespace pyops::reader {
 
+// Runs an action and returns its error, if any, to be thrown in another thread or at a safer time.
+template <class Action>
+std::exception_ptr attempt(Action&& action) {
+  try {
+    action();
+    return nullptr;
+  } catch (const std::exception&) {
+    return std::current_exception();
+  }
+}
+
 struct Request {
   std::shared_ptr<const File> file;
   Region region;

@@ -94,7 +94,6 @@ class _ReadAhead:
             try:
                 self._shard, self._file = shard, _reader.File(os.fsencode(shard.path), self._direct_io)
             except OSError as error:
-                shard.check_unchanged()
                 raise _with_path(error, shard) from None
 
         tensor = part.allocate(self._device)

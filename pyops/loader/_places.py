@@ -80,10 +80,7 @@ class Repository(Folder):
                 self._why_unreachable = _describe(error)
         super().__init__(_hub.cached_snapshot(name, self._commit or revision, self._cache_dir) / subfolder)
         if self._why_unreachable and not self.path.is_dir():
-            raise CheckpointError(
-                f"{name!r} is not a local path, revision {revision or 'main'!r} of it is not in {self._cache_dir}, "
-                f"and the hub did not give it: {self._why_unreachable}"
-            )
+            raise CheckpointError(_hub.describe_absence(name, revision, self._cache_dir, self._why_unreachable))
 
     def __str__(self) -> str:
         name = posixpath.join(self._name, self._subfolder).rstrip("/")

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from types import ModuleType
 
@@ -23,9 +23,26 @@ def import_streamer() -> ModuleType:
 
 def read(parts: Sequence[Part], *, borrow: bool) -> Tensors:
     """With `borrow`, a tensor may be a view of the streamer's buffers, which the next one overwrites."""
-    runai = import_streamer()
     unfinished: dict[str, torch.Tensor] = {}  # The streamer can be told to give spans out of order.
     copied_bytes: Counter[str] = Counter()
+    with closing(_read_spans(parts, borrow=borrow)) as spans:
+        for part, piece, span in spans:
+            name, dtype = part.entry.name, part.entry.dtype
+            is_whole = 0 < part.size_bytes == piece.region.run_bytes
+            if borrow and is_whole and span.data_ptr() % dtype.itemsize == 0:
+                yield part, span.view(-1).view(dtype).view(part.shape)
+                continue
+            if name not in unfinished:
+                unfinished[name] = part.allocate("cpu")
+            piece.copy(span, unfinished[name])
+            copied_bytes[name] += piece.region.size_bytes
+            if copied_bytes[name] == part.size_bytes:
+                yield part, unfinished.pop(name)
+
+
+def _read_spans(parts: Sequence[Part], *, borrow: bool) -> Generator[tuple[Part, Piece, torch.Tensor], None, None]:
+    """Each piece with the bytes of its span, which last until the next is asked for."""
+    runai = import_streamer()
     with runai.FileStreamer() as streamer:
         for batch in _batches(parts, borrow=borrow):
             requests = []
@@ -34,21 +51,9 @@ def read(parts: Sequence[Part], *, borrow: bool) -> Tensors:
                 offsets, sizes = [region.offset for region in regions], [region.span_bytes for region in regions]
                 requests.append(runai.FileChunks(number, str(spans[0][0].entry.shard.path), offsets, sizes))
             streamer.stream_files(requests, memory_limit=_RING_BYTES, owned=False)
-
             with closing(streamer.get_chunks()) as chunks:
                 for number, position, span in chunks:
-                    part, piece = batch[number][position]
-                    name, dtype = part.entry.name, part.entry.dtype
-                    is_whole = 0 < part.size_bytes == piece.region.run_bytes
-                    if borrow and is_whole and span.data_ptr() % dtype.itemsize == 0:
-                        yield part, span.view(-1).view(dtype).view(part.shape)
-                        continue
-                    if name not in unfinished:
-                        unfinished[name] = part.allocate("cpu")
-                    piece.copy(span, unfinished[name])
-                    copied_bytes[name] += piece.region.size_bytes
-                    if copied_bytes[name] == part.size_bytes:
-                        yield part, unfinished.pop(name)
+                    yield *batch[number][position], span
 
 
 def _batches(parts: Sequence[Part], *, borrow: bool) -> Iterator[list[list[tuple[Part, Piece]]]]:

@@ -93,10 +93,7 @@ class Source:
     def _cached_folder(self, reason: Exception) -> Path:
         folder = _hub.cached_snapshot(self.name, self._revision, self._cache_dir) / self._subfolder
         if not folder.is_dir():
-            raise OSError(
-                f"{self.name!r} is not a local path, revision {self._revision or 'main'!r} of it is not in "
-                f"{_hub.cache_root(self._cache_dir)}, and the hub did not give it: {reason}"
-            ) from reason
+            raise OSError(_hub.describe_absence(self.name, self._revision, self._cache_dir, reason)) from reason
         return folder
 
 
