@@ -3,7 +3,20 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from pyops.ops import Routing, add_rms_norm, paged_sink_attention, rms_norm, rope_append_kv, sink_attention, topk_route
+from pyops.ops import (
+    DenseExperts,
+    Mxfp4Experts,
+    Routing,
+    add_norm_route,
+    add_rms_norm,
+    paged_sink_attention,
+    rms_norm,
+    rope_append_kv,
+    route,
+    sink_attention,
+    sort_routing,
+    topk_route,
+)
 
 if TYPE_CHECKING:
     from pyops.integrations.transformers import patch_transformers
@@ -12,7 +25,10 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "DenseExperts",
+    "Mxfp4Experts",
     "Routing",
+    "add_norm_route",
     "add_rms_norm",
     "get_tokenizer",
     "load_weights",
@@ -20,7 +36,9 @@ __all__ = [
     "patch_transformers",
     "rms_norm",
     "rope_append_kv",
+    "route",
     "sink_attention",
+    "sort_routing",
     "stream_weights",
     "topk_route",
 ]
@@ -37,6 +55,6 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name in _LAZY:
         return getattr(importlib.import_module(_LAZY[name]), name)
-    if name in ("integrations", "loader", "tokenizers"):
+    if name in ("gpt_oss", "integrations", "loader", "tokenizers"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,7 +1,8 @@
+#include "bindings/norm.h"
+
 #include <cmath>
 
 #include "bindings/op.h"
-#include "norm/rms_norm.h"
 
 namespace pyops {
 
@@ -35,6 +36,8 @@ void describe_rows(NormParams& params, const Argument& x, const Argument& residu
   }
   params.num_row_dims = std::max(count, 1);
 }
+
+}  // namespace
 
 NormParams describe_norm(const Argument& x, const std::optional<Argument>& residual, const Argument& weight, double eps,
                          bool round_first, const Argument& out) {
@@ -70,6 +73,8 @@ NormParams describe_norm(const Argument& x, const std::optional<Argument>& resid
   if (!residual) params.residual.data = nullptr;
   return params;
 }
+
+namespace {
 
 NormParams rms_norm(const Tensor& x, const Tensor& weight, double eps, bool round_first, const Tensor& out) {
   return describe_norm({"x", x}, std::nullopt, {"weight", weight}, eps, round_first, {"out", out});

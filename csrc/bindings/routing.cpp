@@ -1,3 +1,4 @@
+#include "bindings/norm.h"
 #include "bindings/op.h"
 #include "moe/topk_route.h"
 
@@ -7,30 +8,50 @@ inline Status launch(const TopkParams& params, CudaCall& call) { return launch_t
 
 namespace {
 
-void check_choice(const Argument& logits, int64_t top_k) {
-  logits.expect_float();
-  logits.expect_rank(2, "[tokens, experts]");
-  const int64_t num_experts = logits.sizes[1];
+constexpr int64_t kMaxSlots = int64_t{1} << 30;  // a sort numbers them in 32 bits
+
+// `experts` is a tensor with one of them at each index of dimension `dim`.
+void check_top_k(const Argument& experts, int dim, int64_t top_k) {
+  const int64_t num_experts = experts.sizes[dim];
   if (num_experts < 1 || num_experts > kMaxExperts) {
-    refuse("logits must have 1 to ", kMaxExperts, " experts, got shape ", describe(logits.sizes));
+    refuse(experts.name, " must have 1 to ", kMaxExperts, " experts, got shape ", describe(experts.sizes));
   }
   if (const int64_t most = std::min<int64_t>(kMaxTopK, num_experts); top_k < 1 || top_k > most) {
     refuse("top_k must be 1 to ", most, " with ", num_experts, " experts, got ", top_k);
   }
 }
 
+void check_choice(const Argument& logits, int64_t top_k) {
+  logits.expect_float();
+  logits.expect_rank(2, "[tokens, experts]");
+  check_top_k(logits, 1, top_k);
+}
+
+void check_result(const Argument& result, ScalarType type, std::initializer_list<int64_t> shape, const char* meaning,
+                  const Argument& input) {
+  result.expect_dtype({type});
+  result.expect_device_of(input);
+  result.expect_shape(shape, meaning);
+  result.expect_contiguous();
+}
+
+void check_chosen(const Argument& input, int64_t top_k, const Argument& weights, const Argument& ids) {
+  check_result(weights, ScalarType::Float, {input.sizes[0], top_k}, "tokens, top_k", input);
+  check_result(ids, ScalarType::Int, {input.sizes[0], top_k}, "tokens, top_k", input);
+}
+
+void check_sorted(const Argument& ids, int64_t num_experts, const Tensor& order, const Tensor& expert_offsets) {
+  if (ids.numel >= kMaxSlots) refuse("a sort must have fewer than 2**30 ids, got shape ", describe(ids.sizes));
+  check_result({"order", order}, ScalarType::Int, {ids.numel}, "tokens * top_k", ids);
+  check_result({"expert_offsets", expert_offsets}, ScalarType::Int, {num_experts + 1}, "experts + 1", ids);
+}
+
 TopkParams topk_route(const Tensor& logits_tensor, int64_t top_k, bool renormalize, const Tensor& weights_tensor,
                       const Tensor& ids_tensor) {
   const Argument logits("logits", logits_tensor), weights("weights", weights_tensor), ids("ids", ids_tensor);
   check_choice(logits, top_k);
+  check_chosen(logits, top_k, weights, ids);
   const int64_t num_tokens = logits.sizes[0], num_experts = logits.sizes[1];
-  weights.expect_dtype({ScalarType::Float});
-  ids.expect_dtype({ScalarType::Int});
-  for (const Argument* output : {&weights, &ids}) {
-    output->expect_device_of(logits);
-    output->expect_shape({num_tokens, top_k}, "tokens, top_k");
-    output->expect_contiguous();
-  }
 
   return {.logits = logits.data,
           .token_stride = logits.strides[0],
@@ -57,6 +78,72 @@ std::tuple<Tensor, Tensor> plain_topk_route(const Tensor& logits_tensor, int64_t
 }
 
 PYOPS_DEFINE_SHORTCUT(plain_topk_route, "(Tensor logits, int top_k, bool renormalize) -> (Tensor, Tensor)")
+
+void sort_routing(const Tensor& weights_tensor, const Tensor& ids_tensor, int64_t num_experts, const Tensor& order,
+                  const Tensor& expert_offsets) {
+  const Argument weights("weights", weights_tensor), ids("ids", ids_tensor);
+  ids.expect_dtype({ScalarType::Int});
+  ids.expect_rank(2, "[tokens, top_k]");
+  if (ids.sizes[1] < 1 || ids.sizes[1] > kMaxTopK) {
+    refuse("ids must have 1 to ", kMaxTopK, " ids for each token, got shape ", describe(ids.sizes));
+  }
+  weights.expect_dtype({ScalarType::Float});
+  weights.expect_device_of(ids);
+  weights.expect_shape(ids.sizes, "that of ids");
+  if (num_experts < 1 || num_experts > kMaxExperts) {
+    refuse("num_experts must be 1 to ", kMaxExperts, ", got ", num_experts);
+  }
+  check_sorted(ids, num_experts, order, expert_offsets);
+}
+
+PYOPS_DEFINE_SCHEMA(sort_routing,
+                    "Tensor weights, Tensor ids, int num_experts, Tensor(a!) order, Tensor(b!) expert_offsets")
+
+using OptionalTensor = const std::optional<Tensor>&;
+
+void route(const Tensor& x_tensor, const Tensor& weight_tensor, OptionalTensor bias_tensor, int64_t top_k,
+           bool /*renormalize*/, const Tensor& weights_tensor, const Tensor& ids_tensor, OptionalTensor order,
+           OptionalTensor expert_offsets) {
+  const Argument x("x", x_tensor), weight("weight", weight_tensor), ids("ids", ids_tensor);
+  x.expect_float();
+  x.expect_rank(2, "[tokens, hidden]");
+  weight.expect_device_of(x);
+  weight.expect_dtype({x.scalar_type});
+  weight.expect_rank(2, "[experts, hidden]");
+  const int64_t num_experts = weight.sizes[0];
+  weight.expect_shape({num_experts, x.sizes[1]}, "experts, and the hidden size of x");
+  check_top_k(weight, 0, top_k);
+  if (const auto bias = optional_argument("bias", bias_tensor)) {
+    bias->expect_device_of(x);
+    bias->expect_dtype({x.scalar_type, ScalarType::Float});
+    bias->expect_shape({num_experts}, "the experts of weight");
+  }
+  check_chosen(x, top_k, {"weights", weights_tensor}, ids);
+  if (order.has_value() != expert_offsets.has_value()) refuse("order and expert_offsets must be given together");
+  if (order) check_sorted(ids, num_experts, *order, *expert_offsets);
+}
+
+PYOPS_DEFINE_SCHEMA(route,
+                    "Tensor x, Tensor weight, Tensor? bias, int top_k, bool renormalize, Tensor(a!) weights, "
+                    "Tensor(b!) ids, Tensor(c!)? order, Tensor(d!)? expert_offsets")
+
+void add_norm_route(const Tensor& x, const Tensor& residual_tensor, const Tensor& norm_weight, double eps,
+                    const Tensor& weight, OptionalTensor bias, int64_t top_k, bool renormalize,
+                    const Tensor& out_tensor, const Tensor& weights, const Tensor& ids, OptionalTensor order,
+                    OptionalTensor expert_offsets) {
+  route(x, weight, bias, top_k, renormalize, weights, ids, order, expert_offsets);
+  const Argument residual("residual", residual_tensor), out("out", out_tensor);
+  describe_norm({"x", x}, residual, {"norm_weight", norm_weight}, eps, false, out);
+  for (const Argument* written : {&residual, &out}) {
+    written->expect_apart_from({"weight", weight});
+    if (bias) written->expect_apart_from({"bias", *bias});
+  }
+}
+
+PYOPS_DEFINE_SCHEMA(add_norm_route,
+                    "Tensor x, Tensor(a!) residual, Tensor norm_weight, float eps, Tensor weight, Tensor? bias, "
+                    "int top_k, bool renormalize, Tensor(b!) out, Tensor(c!) weights, Tensor(d!) ids, "
+                    "Tensor(e!)? order, Tensor(f!)? expert_offsets")
 
 }  // namespace
 }  // namespace pyops

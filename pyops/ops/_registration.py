@@ -7,17 +7,18 @@ import torch
 
 import pyops._library  # noqa: F401 (loads the schemas)
 
-_IMPLEMENTATIONS = torch.library.Library("pyops", "IMPL")
+_IMPLEMENTATIONS = torch.library.Library("pyops", "FRAGMENT")
 
 
 def register(name: str, reference: Callable[..., None]) -> Callable[..., Any]:
     """Adds the CPU path and the fake implementation, and returns the op. Its outputs are mutable arguments."""
-    check = getattr(torch.ops.pyops, f"check_{name}").default
-    names = [argument.name for argument in check._schema.arguments]
+    check = getattr(torch.ops.pyops, f"check_{name}", None)
+    names = [argument.name for argument in getattr(torch.ops.pyops, name).default._schema.arguments]
 
     def run_on_cpu(*arguments: Any) -> None:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            check(*arguments)
+            if check is not None:
+                check.default(*arguments)
             reference(*arguments)
 
     def fake(*arguments: Any) -> None:
@@ -28,6 +29,18 @@ def register(name: str, reference: Callable[..., None]) -> Callable[..., Any]:
                 raise ValueError(f"{argument_name} must be on the device of {names[0]}, {expected}, got {value.device}")
 
     return _complete(name, run_on_cpu, fake)
+
+
+def register_without_kernel(name: str, reference: Callable[..., None], schema: str = "") -> Callable[..., Any]:
+    """The same for an op that refuses CUDA tensors. One with a `schema` is defined here, and its caller checks."""
+
+    def refuse(*arguments: Any) -> None:
+        raise NotImplementedError(f"pyops has no CUDA kernel for {name}, which takes CPU tensors only")
+
+    if schema:
+        _IMPLEMENTATIONS.define(f"{name}({schema}) -> ()")
+    _IMPLEMENTATIONS.impl(name, refuse, "CUDA")
+    return register(name, reference)
 
 
 def register_shortcut(name: str, long_way: Callable[..., Any]) -> Callable[..., Any]:

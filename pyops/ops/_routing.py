@@ -1,20 +1,41 @@
 """Top-k routing for mixture-of-experts layers."""
 
+from numbers import Integral
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pyops.ops._autograd import forbid_backward
-from pyops.ops._registration import register, register_shortcut
+from pyops.ops._registration import expect_tensor, register, register_shortcut, register_without_kernel
 from pyops.reference import _routing as reference
 
+MAX_EXPERTS = 512
+MAX_TOP_K = 16
+
 _topk_route = register("topk_route", reference.topk_route)
+_sort_routing = register_without_kernel("sort_routing", reference.sort_routing)
+_route = register_without_kernel("route", reference.route)
+_add_norm_route = register_without_kernel("add_norm_route", reference.add_norm_route)
+
+
+def _size(count: int, most: int) -> int:
+    """For allocating a result before the op has refused a bad count."""
+    return count if isinstance(count, (Integral, torch.SymInt)) and 1 <= count <= most else 0
+
+
+def _new_choices(tokens: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    shape = *tokens.shape[:1], _size(top_k, MAX_TOP_K)
+    return tokens.new_empty(shape, dtype=torch.float32), tokens.new_empty(shape, dtype=torch.int32)
+
+
+def _new_sorting(ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor]:
+    num_offsets = _size(num_experts, MAX_EXPERTS) + 1
+    return ids.new_empty(ids.numel(), dtype=torch.int32), ids.new_empty(num_offsets, dtype=torch.int32)
 
 
 def _allocate_and_route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-    shape = *logits.shape[:1], top_k if 1 <= top_k <= 16 else 0  # the op refuses a bad rank or top_k
-    weights, ids = logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
+    weights, ids = _new_choices(logits, top_k)
     _topk_route(logits, top_k, renormalize, weights, ids)
     return weights, ids
 
@@ -35,7 +56,7 @@ class Routing(NamedTuple):
     """int32 `[experts + 1]`: expert `e` owns `order[offsets[e]:offsets[e + 1]]`; None if unsorted."""
 
 
-def topk_route(logits: Tensor, top_k: int, *, renormalize: bool = True) -> Routing:
+def topk_route(logits: Tensor, top_k: int, *, renormalize: bool = True, sort: bool = False) -> Routing:
     """Chooses each token's `top_k` experts, and weighs them by a softmax.
 
     The lower id wins a tie. NaN ranks below everything and weighs nothing. If a row's largest logit is
@@ -45,8 +66,73 @@ def topk_route(logits: Tensor, top_k: int, *, renormalize: bool = True) -> Routi
         logits: `[tokens, experts]` in bf16, fp16 or fp32, with any strides and 1 to 512 experts.
         top_k: 1 to 16.
         renormalize: take the softmax over the chosen logits; otherwise, over all of them.
+        sort: also give `order` and `expert_offsets`, as `sort_routing` does. CPU only.
     """
     weights, ids = _plain_topk_route(logits, top_k, renormalize)
     if torch.is_grad_enabled():
         forbid_backward((weights,), (logits,))
-    return Routing(weights, ids)
+    return sort_routing(weights, ids, logits.shape[1]) if sort else Routing(weights, ids)
+
+
+def sort_routing(weights: Tensor, ids: Tensor, num_experts: int) -> Routing:
+    """Groups an engine's own routing by expert. CPU only.
+
+    Args:
+        weights: fp32 `[tokens, top_k]`, with `top_k` from 1 to 16. It is returned as it is, and so is `ids`.
+        ids: int32 `[tokens, top_k]`. Those outside `0..num_experts - 1` sort last, past `expert_offsets[-1]`.
+        num_experts: 1 to 512.
+    """
+    order, expert_offsets = _new_sorting(expect_tensor("ids", ids), num_experts)
+    _sort_routing(weights, ids, num_experts, order, expert_offsets)
+    return Routing(weights, ids, order, expert_offsets)
+
+
+def route(
+    x: Tensor, weight: Tensor, bias: Tensor | None, top_k: int, *, renormalize: bool = True, sort: bool = False
+) -> Routing:
+    """`topk_route` of the fp32 logits `x @ weight.T + bias`. CPU only.
+
+    Args:
+        x: `[tokens, hidden]` in bf16, fp16 or fp32, with any strides.
+        weight: `[experts, hidden]`, in the dtype of `x`.
+        bias: `[experts]`, in the dtype of `x` or fp32; or None.
+    """
+    routing = _new_routing(x, weight, top_k, sort)
+    if torch.is_grad_enabled():
+        forbid_backward((routing.weights,), (x, weight, bias))
+    _route(x, weight, bias, top_k, renormalize, *routing)
+    return routing
+
+
+def add_norm_route(
+    x: Tensor,
+    residual: Tensor,
+    norm_weight: Tensor,
+    eps: float,
+    weight: Tensor,
+    bias: Tensor | None,
+    top_k: int,
+    *,
+    renormalize: bool = True,
+    sort: bool = False,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Routing]:
+    """`add_rms_norm`, then `route` of its result as rounded. Returns both results. CPU only.
+
+    `residual` receives `residual + x`. `out` may be `x`, but not `residual`.
+    """
+    routing = _new_routing(x, weight, top_k, sort)
+    if out is None:
+        out = torch.empty_like(x)
+    if torch.is_grad_enabled():
+        forbid_backward((residual,), (x,))
+        forbid_backward((out,), (residual, norm_weight))
+        forbid_backward((routing.weights,), (out, weight, bias))
+    _add_norm_route(x, residual, norm_weight, eps, weight, bias, top_k, renormalize, out, *routing)
+    return out, routing
+
+
+def _new_routing(x: Tensor, weight: Tensor, top_k: int, sort: bool) -> Routing:
+    weights, ids = _new_choices(expect_tensor("x", x), top_k)
+    num_experts = weight.shape[0] if expect_tensor("weight", weight).dim() else 0
+    return Routing(weights, ids, *_new_sorting(ids, num_experts)) if sort else Routing(weights, ids)

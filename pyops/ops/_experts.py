@@ -1,0 +1,190 @@
+"""GPT-OSS's experts, with MXFP4 or dense weights."""
+
+import math
+from numbers import Real
+
+import torch
+from torch import Tensor, nn
+
+from pyops.ops._autograd import forbid_backward
+from pyops.ops._checks import expect, expect_device
+from pyops.ops._registration import register_without_kernel
+from pyops.ops._routing import MAX_EXPERTS, MAX_TOP_K, Routing, sort_routing
+from pyops.reference import _experts as reference
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_BLOCK_VALUES = 32
+
+_mxfp4_experts = register_without_kernel(
+    "mxfp4_experts",
+    reference.mxfp4_experts,
+    "Tensor x, Tensor weights, Tensor ids, Tensor gate_up_blocks, Tensor gate_up_scales, Tensor gate_up_bias, "
+    "Tensor down_blocks, Tensor down_scales, Tensor down_bias, float alpha, float limit, Tensor(a!) out",
+)
+_dense_experts = register_without_kernel(
+    "dense_experts",
+    reference.dense_experts,
+    "Tensor x, Tensor weights, Tensor order, Tensor expert_offsets, Tensor gate_up, Tensor gate_up_bias, "
+    "Tensor down, Tensor down_bias, float alpha, float limit, Tensor(a!) out",
+)
+
+
+class _Experts(nn.Module):
+    """What both kinds of experts share: their tensors, the checks, and `forward`."""
+
+    def __init__(self, tensors: dict[str, Tensor], sizes: tuple[int, int, int], alpha: float, limit: float) -> None:
+        super().__init__()
+        if not isinstance(alpha, (float, Real)) or not math.isfinite(alpha):
+            raise ValueError(f"pyops: alpha must be a finite number, got {alpha!r}")
+        if not isinstance(limit, (float, Real)) or not limit > 0:
+            raise ValueError(f"pyops: limit must be a positive number, got {limit!r}")
+        self.num_experts, self.hidden_size, self.width = sizes
+        self.alpha, self.limit = float(alpha), float(limit)
+        self._names = tuple(tensors)
+        for name, tensor in tensors.items():
+            expect_device(name, tensor, self._names[0], tensors[self._names[0]])
+            if isinstance(tensor, nn.Parameter):
+                self.register_parameter(name, tensor)
+            else:
+                self.register_buffer(name, tensor)
+
+    def forward(self, x: Tensor, routing: Routing) -> Tensor:
+        """The sum of each token's experts' outputs, weighted by its routing.
+
+        Args:
+            x: `[tokens, hidden]` in bf16, fp16 or fp32, with any strides. The result has its shape and dtype.
+            routing: sorted or not. An id outside `0..experts - 1` adds nothing, whatever its weight.
+        """
+        tensors = [getattr(self, name) for name in self._names]
+        self._check_call(x, routing, tensors[0])
+        out = x.new_empty(x.shape)
+        if torch.is_grad_enabled():
+            forbid_backward((out,), (x, routing.weights, *tensors))
+        self._run(x, routing, tensors, out)
+        return out
+
+    def extra_repr(self) -> str:
+        return f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, width={self.width}"
+
+    def _run(self, x: Tensor, routing: Routing, tensors: list[Tensor], out: Tensor) -> None:
+        raise NotImplementedError
+
+    def _check_call(self, x: Tensor, routing: Routing, own: Tensor) -> None:
+        expect("x", x, _FLOATS, ("tokens", self.hidden_size))
+        expect_device("x", x, "the experts", own)
+        if not isinstance(routing, Routing):
+            raise TypeError(f"pyops: routing must be a pyops.Routing, got {type(routing).__name__}")
+        _, top_k = expect("routing.ids", routing.ids, (torch.int32,), (x.shape[0], "top_k"))
+        if not 1 <= top_k <= MAX_TOP_K:
+            raise ValueError(f"pyops: routing.ids must have 1 to {MAX_TOP_K} ids for each token, got {top_k}")
+        expect("routing.weights", routing.weights, (torch.float32,), routing.ids.shape)
+        if routing.order is not None or routing.expert_offsets is not None:
+            expect("routing.order", routing.order, (torch.int32,), (routing.ids.numel(),))
+            expect("routing.expert_offsets", routing.expert_offsets, (torch.int32,), (self.num_experts + 1,))
+        for name, part in zip(Routing._fields, routing, strict=True):
+            if part is not None:
+                expect_device(f"routing.{name}", part, "x", x)
+
+
+class Mxfp4Experts(_Experts):
+    """A layer's experts, whose weights stay in MXFP4. Call it with `(x, routing)`.
+
+    An expert computes `(g * sigmoid(alpha * g) * (u + 1)) @ down.T + down_bias`. `g` and `u` are the even and odd
+    columns of `x @ gate_up.T + gate_up_bias`, with `g` capped at `limit` and `u` clamped to `[-limit, limit]`.
+
+    The tensors are laid out as in GPT-OSS's checkpoints, and are not copied. Treat them as the module's own: read and
+    replace them through `state_dict`, whose keys are the names below, and `load_state_dict`.
+
+    Args:
+        gate_up_blocks: uint8 `[experts, 2 * width, hidden / 32, 16]`. A byte's low nibble is the even element.
+        gate_up_scales: uint8 `[experts, 2 * width, hidden / 32]`. A byte `s` means `2 ** (s - 127)`, and 255 NaN.
+        gate_up_bias: `[experts, 2 * width]` in bf16, fp16 or fp32.
+        down_blocks: uint8 `[experts, hidden, width / 32, 16]`.
+        down_scales: uint8 `[experts, hidden, width / 32]`.
+        down_bias: `[experts, hidden]` in bf16, fp16 or fp32.
+    """
+
+    def __init__(
+        self,
+        gate_up_blocks: Tensor,
+        gate_up_scales: Tensor,
+        gate_up_bias: Tensor,
+        down_blocks: Tensor,
+        down_scales: Tensor,
+        down_bias: Tensor,
+        *,
+        alpha: float = 1.702,
+        limit: float = 7.0,
+    ) -> None:
+        bytes_ = (torch.uint8,)
+        layout = ("experts", "2 * width", "hidden / 32", 16)
+        num_experts, rows, blocks, _ = expect("gate_up_blocks", gate_up_blocks, bytes_, layout)
+        _, hidden, width = sizes = _check_sizes("gate_up_blocks", num_experts, blocks * _BLOCK_VALUES, rows)
+        expect("gate_up_scales", gate_up_scales, bytes_, (num_experts, rows, blocks))
+        expect("gate_up_bias", gate_up_bias, _FLOATS, (num_experts, rows))
+        expect("down_blocks", down_blocks, bytes_, (num_experts, hidden, width // _BLOCK_VALUES, 16))
+        expect("down_scales", down_scales, bytes_, down_blocks.shape[:-1])
+        expect("down_bias", down_bias, _FLOATS, (num_experts, hidden))
+        tensors = {
+            "gate_up_blocks": gate_up_blocks,
+            "gate_up_scales": gate_up_scales,
+            "gate_up_bias": gate_up_bias,
+            "down_blocks": down_blocks,
+            "down_scales": down_scales,
+            "down_bias": down_bias,
+        }
+        super().__init__(tensors, sizes, alpha, limit)
+
+    def _run(self, x: Tensor, routing: Routing, tensors: list[Tensor], out: Tensor) -> None:
+        _mxfp4_experts(x, routing.weights, routing.ids, *tensors, self.alpha, self.limit, out)
+
+
+class DenseExperts(_Experts):
+    """`Mxfp4Experts` for weights that are not quantised, built on torch's grouped matrix product.
+
+    Args:
+        gate_up: `[experts, hidden, 2 * width]` in the dtype of `x`: bf16, fp16 or fp32.
+        gate_up_bias: `[experts, 2 * width]` in any of the three.
+        down: `[experts, width, hidden]`, in the dtype of `gate_up`. Both are contiguous or transposes of contiguous
+            matrices.
+        down_bias: `[experts, hidden]` in any of the three.
+    """
+
+    def __init__(
+        self,
+        gate_up: Tensor,
+        gate_up_bias: Tensor,
+        down: Tensor,
+        down_bias: Tensor,
+        *,
+        alpha: float = 1.702,
+        limit: float = 7.0,
+    ) -> None:
+        shape = expect("gate_up", gate_up, _FLOATS, ("experts", "hidden", "2 * width"))
+        num_experts, hidden, width = sizes = _check_sizes("gate_up", *shape)
+        expect("gate_up_bias", gate_up_bias, _FLOATS, (num_experts, 2 * width))
+        expect("down", down, (gate_up.dtype,), (num_experts, width, hidden))
+        expect("down_bias", down_bias, _FLOATS, (num_experts, hidden))
+        for name, matrices in ("gate_up", gate_up), ("down", down):
+            if not (matrices.is_contiguous() or matrices.mT.is_contiguous()):
+                raise ValueError(f"pyops: {name} or its transpose must be contiguous, got strides {matrices.stride()}")
+        tensors = {"gate_up": gate_up, "gate_up_bias": gate_up_bias, "down": down, "down_bias": down_bias}
+        super().__init__(tensors, sizes, alpha, limit)
+
+    def _run(self, x: Tensor, routing: Routing, tensors: list[Tensor], out: Tensor) -> None:
+        expect("x", x, (tensors[0].dtype,), x.shape)
+        if routing.order is None:
+            routing = sort_routing(routing.weights, routing.ids, self.num_experts)
+        _dense_experts(x, routing.weights, routing.order, routing.expert_offsets, *tensors, self.alpha, self.limit, out)
+
+
+def _check_sizes(name: str, num_experts: int, hidden: int, columns: int) -> tuple[int, int, int]:
+    """Takes the sizes of the first projection, and returns the experts, the hidden size and the width."""
+    if not 1 <= num_experts <= MAX_EXPERTS:
+        raise ValueError(f"pyops: {name} must hold 1 to {MAX_EXPERTS} experts, got {num_experts}")
+    if not hidden or not columns or hidden % _BLOCK_VALUES or columns % (2 * _BLOCK_VALUES):
+        raise ValueError(
+            f"pyops: {name} must have a hidden size and a width that are positive multiples of {_BLOCK_VALUES}, "
+            f"got {hidden} and {columns / 2:g}"
+        )
+    return num_experts, hidden, columns // 2

@@ -1,0 +1,82 @@
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_NIBBLES = (*_MAGNITUDES, *(-magnitude for magnitude in _MAGNITUDES))
+# A byte's two fp32 values, low nibble first, as one word: looking up words is several times faster than rows.
+_PAIRS = torch.tensor([(low, high) for high in _NIBBLES for low in _NIBBLES], dtype=torch.float32, device="cpu")
+_PAIR_WORDS = _PAIRS.view(torch.int64).flatten()
+
+_MAX_FP32_SCALE = 252  # 6 * 2 ** (253 - 127) is past fp32's range
+_MAX_EXPANDED_BYTES = 2**18  # of packed weights at a time, so that their expansion stays in the cache
+
+
+def mxfp4_experts(
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    gate_up_blocks: Tensor,
+    gate_up_scales: Tensor,
+    gate_up_bias: Tensor,
+    down_blocks: Tensor,
+    down_scales: Tensor,
+    down_bias: Tensor,
+    alpha: float,
+    limit: float,
+    out: Tensor,
+) -> None:
+    total = torch.zeros_like(x, dtype=torch.float32)
+    for expert in ids[(ids >= 0) & (ids < len(down_bias))].unique().tolist():
+        tokens, choices = torch.where(ids == expert)
+        gate_up = _project(x[tokens], gate_up_blocks[expert], gate_up_scales[expert]) + gate_up_bias[expert]
+        activations = _swiglu(gate_up, alpha, limit).to(x.dtype)
+        results = _project(activations, down_blocks[expert], down_scales[expert]) + down_bias[expert]
+        total.index_add_(0, tokens, results * weights[tokens, choices, None])
+    out.copy_(total)
+
+
+def dense_experts(
+    x: Tensor,
+    weights: Tensor,
+    order: Tensor,
+    expert_offsets: Tensor,
+    gate_up: Tensor,
+    gate_up_bias: Tensor,
+    down: Tensor,
+    down_bias: Tensor,
+    alpha: float,
+    limit: float,
+    out: Tensor,
+) -> None:
+    """No shape here depends on the routing, so nothing waits for the device."""
+    (num_tokens, top_k), ends = weights.shape, expert_offsets[1:].contiguous()
+    experts = torch.searchsorted(ends, torch.arange(len(order), device=x.device), right=True)
+    is_absent = experts == len(ends)
+    experts.clamp_(max=len(ends) - 1)
+
+    # The products leave the rows of absent experts unwritten.
+    projected = F.grouped_mm(x[order // top_k].contiguous(), gate_up, offs=ends).float() + gate_up_bias[experts]
+    activations = _swiglu(projected, alpha, limit).to(x.dtype)
+    results = F.grouped_mm(activations, down, offs=ends).float() + down_bias[experts]
+    results.mul_(weights.flatten()[order, None]).masked_fill_(is_absent[:, None], 0)
+
+    by_slot = torch.empty_like(results).index_copy_(0, order.long(), results)
+    out.copy_(by_slot.unflatten(0, (num_tokens, top_k)).sum(1))
+
+
+def _swiglu(gate_up: Tensor, alpha: float, limit: float) -> Tensor:
+    gate, up = gate_up[:, 0::2].clamp(max=limit), gate_up[:, 1::2].clamp(-limit, limit)
+    return gate * torch.sigmoid(alpha * gate) * (up + 1)
+
+
+def _project(x: Tensor, blocks: Tensor, scales: Tensor) -> Tensor:
+    """`x @ W.T` in fp32, for one expert's MXFP4 matrix."""
+    x = x.to(torch.float64 if scales.max() > _MAX_FP32_SCALE else torch.float32)
+    factors = scales.view(torch.float8_e8m0fnu).to(x.dtype)[..., None]
+    num_rows = max(1, _MAX_EXPANDED_BYTES // blocks[0].numel())
+    columns = []
+    for packed, factor in zip(blocks.split(num_rows), factors.split(num_rows), strict=True):
+        values = _PAIR_WORDS.index_select(0, packed.flatten().int()).view(torch.float32).view(len(packed), -1, 32)
+        columns.append(x @ values.to(x.dtype).mul_(factor).flatten(1).T)
+    return torch.cat(columns, dim=1).float()
