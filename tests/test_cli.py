@@ -19,7 +19,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import pyops
-from pyops import _library
+from pyops import _library, _memory
 from pyops._commands import CommandError, machine
 from pyops.cli import main
 from tests.integrations.recording import GRANITE
@@ -213,7 +213,7 @@ def test_reply_stops_at_the_end_of_the_context(generate, checkpoint):
 
 
 def test_bfloat16_when_memory_is_short(generate, checkpoint, monkeypatch):
-    monkeypatch.setattr(machine, "available_memory_bytes", lambda: 2**20)
+    monkeypatch.setattr(_memory, "available_memory_bytes", lambda: 2**20)
     result = generate(checkpoint, "hello")
     assert result.dtype == "bfloat16"
     assert "using bfloat16" in result.err
@@ -234,7 +234,7 @@ def test_available_memory(tmp_path, files, expected):
     for name, content in (files | {"proc/meminfo": "MemTotal:  99 kB\nMemAvailable:   8 kB\n"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
-    assert machine.available_memory_bytes(tmp_path) == expected
+    assert _memory.available_memory_bytes(tmp_path) == expected
 
 
 def test_a_mislabelled_tokenizer_gives_the_same_reply(generate, checkpoint, tmp_path):

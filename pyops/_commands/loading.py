@@ -8,8 +8,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from transformers.utils.quantization_config import Mxfp4Config
 
-from pyops import _hub
-from pyops._commands import CommandError, machine, note, reported_as
+from pyops import _hub, _memory
+from pyops._commands import CommandError, note, reported_as
 from pyops.integrations.transformers import patch_transformers
 from pyops.integrations.transformers._support import check_config
 
@@ -45,7 +45,7 @@ def choose_dtype(requested: str, device: torch.device, config: PreTrainedConfig)
     # Most CPUs have no bf16 arithmetic, and are several times faster in fp32.
     with reported_as("the model's config is not usable"), torch.device("meta"):
         weight_bytes = 4 * AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
-    available = machine.available_memory_bytes()
+    available = _memory.available_memory_bytes()
     if available is None or _FLOAT32_HEADROOM * weight_bytes <= available:
         return torch.float32
     note(

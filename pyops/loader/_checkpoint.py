@@ -34,9 +34,22 @@ class Search:
         """The wanted tensors, file by file and in the order of their bytes."""
         if self.key_filter is not None and not callable(self.key_filter):
             raise TypeError(f"key_filter must be a function of a tensor's name, got {quoted(self.key_filter)}")
-        is_wanted = functools.cache(self.key_filter) if self.key_filter else lambda name: True
+        return self.find_in(*self._locate(source))
 
+    def place_of(self, source: StrPath) -> Folder:
+        """The folder or repository of a model, for a caller that reads its config before `find_in`."""
+        if not isinstance(source, str | os.PathLike):
+            raise TypeError(f"source must be a folder or a hub id, got {quoted(source)}")
         place, names = self._locate(source)
+        if names:
+            problem = "is a file" if os.path.exists(_absolute(source)) else "does not exist"
+            raise CheckpointError(f"{source} {problem}: give a hub id, or the folder that holds config.json")
+        return place
+
+    def find_in(self, place: Folder, names: list[str] | None = None) -> list[Entry]:
+        """`names` are the files of weights, or an index. By default they are chosen from the place's."""
+        is_wanted = functools.cache(self.key_filter) if self.key_filter else lambda name: True
+        names = names or _selection.select(place.list_files(), self.variant or None, place)
         if len(names) == 1 and names[0].endswith(".json"):
             entries = self._read_indexed(place, names[0], is_wanted)
         else:
@@ -46,7 +59,8 @@ class Search:
         place.keep()
         return [entry for entry in entries if is_wanted(entry.name)]
 
-    def _locate(self, source: Source) -> tuple[Folder, list[str]]:
+    def _locate(self, source: Source) -> tuple[Folder, list[str] | None]:
+        """The place, and the files in it that the source names, if it names any."""
         if not isinstance(source, str | os.PathLike):
             if isinstance(source, bytes) or not isinstance(source, Iterable):
                 raise TypeError(f"source must be a folder, a file, a list of files or a hub id, got {quoted(source)}")
@@ -74,7 +88,7 @@ class Search:
             )
         else:
             raise CheckpointError(f"{source!r} is not an existing file or folder, nor a hub id such as owner/name")
-        return place, _selection.select(place.list_files(), self.variant or None, place)
+        return place, None
 
     def _read_indexed(self, place: Folder, index: str, is_wanted: Callable[[str], object]) -> list[Entry]:
         place.fetch([index])

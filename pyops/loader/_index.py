@@ -1,13 +1,11 @@
 """The index of a sharded checkpoint: a JSON file whose `weight_map` gives each tensor's file."""
 
-import json
 import posixpath
 import re
 from pathlib import Path
 
-from pyops.loader import _json
 from pyops.loader._errors import CheckpointError, DamagedFileError, quoted
-from pyops.loader._files import open_file, refuse_impostor
+from pyops.loader._settings import read_json
 
 _MAX_FILES = 100_000
 _MAX_NAME_LENGTH = 1024
@@ -15,19 +13,7 @@ _MAX_NAME_LENGTH = 1024
 
 def read_index(path: Path) -> dict[str, list[str]]:
     """The names of the tensors in each file, by the file's normalised path from the index's folder."""
-    with open_file(path) as (file, status):
-        if status.st_size > _json.MAX_BYTES:
-            raise DamagedFileError(f"{path} has {status.st_size} bytes, over an index's limit of {_json.MAX_BYTES:,}")
-        data = file.read()
-    try:
-        data = data.decode(json.detect_encoding(data)).encode()
-        index = _json.parse_object(data)
-    except ValueError as error:
-        refuse_impostor(path, data[:512])
-        cause = f"is not text: {error}" if isinstance(error, UnicodeError) else error
-        raise DamagedFileError(f"{path} {cause}") from None
-
-    weight_map = index.get("weight_map")
+    weight_map = read_json(path).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise DamagedFileError(f'{path} has no "weight_map" that gives the file of each tensor')
     normalised: dict[str, str] = {}

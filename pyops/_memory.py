@@ -1,0 +1,31 @@
+"""How much of the host's memory is free."""
+
+import re
+from pathlib import Path
+
+# The limit, the usage, and the statistic that counts page cache, for cgroups v2 and v1.
+_CGROUP_FILES = [
+    ("memory.max", "memory.current", "memory.stat", "file"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_cache"),
+]
+
+
+def _read_number(path: Path, label: str = "") -> int | None:
+    try:
+        match = re.search(rf"^{label}\s*(\d+)", path.read_text(), re.MULTILINE)
+    except OSError:
+        return None
+    return int(match[1]) if match else None
+
+
+def available_memory_bytes(root: Path = Path("/")) -> int | None:
+    """The host memory that this process could still use, within its container's limit; None if unknown."""
+    bounds = []
+    if (available_kib := _read_number(root / "proc/meminfo", "MemAvailable:")) is not None:
+        bounds.append(available_kib * 1024)
+    cgroup = root / "sys/fs/cgroup"
+    for limit_file, usage_file, stat_file, cache_label in _CGROUP_FILES:
+        if (limit := _read_number(cgroup / limit_file)) is not None:
+            reclaimable = _read_number(cgroup / stat_file, cache_label) or 0
+            bounds.append(limit - (_read_number(cgroup / usage_file) or 0) + reclaimable)
+    return min(bounds, default=None)

@@ -1,0 +1,119 @@
+"""A GPT-OSS checkpoint in either layout: its config, and checking and reading its weights."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pyops.gpt_oss._config import GptOssConfig, is_original_layout, stop_ids_of
+from pyops.gpt_oss._names import Piece, Recipes
+from pyops.loader._checkpoint import Search
+from pyops.loader._errors import CheckpointError, count, examples
+from pyops.loader._files import Entry, StrPath
+from pyops.loader._parameters import why_unfit
+from pyops.loader._settings import read_settings
+from pyops.loader._slices import Part, part_of
+from pyops.loader._stream import Reading
+
+_READING_OPTIONS = ("backend", "progress", "direct_io")
+_SEARCH_OPTIONS = ("subfolder", "variant", "revision", "cache_dir", "token", "allow_pickle")
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class Checkpoint:
+    """Making one reads only the config, so that whatever it rules out is refused before the weights are downloaded."""
+
+    def __init__(self, source: StrPath, device: Any, dtype: torch.dtype, options: Mapping[str, Any]) -> None:
+        if unknown := sorted(options.keys() - {*_READING_OPTIONS, *_SEARCH_OPTIONS}):
+            raise TypeError(f"from_pretrained() got an unexpected keyword argument {unknown[0]!r}")
+        if dtype not in _DTYPES:
+            raise ValueError(f"dtype must be torch.bfloat16, torch.float16 or torch.float32, got {dtype!r}")
+        if isinstance(device, int) or str(device).startswith("cuda"):
+            raise NotImplementedError(
+                f"device must be 'cpu', got {device!r}: pyops has no CUDA kernels for GPT-OSS's router and experts. "
+                "On a GPU, use pyops.patch_transformers"
+            )
+        if str(device).partition(":")[0] != "cpu":
+            raise ValueError(f"device must be 'cpu', got {device!r}")
+        self._reading = Reading(device=device, **{key: options[key] for key in _READING_OPTIONS if key in options})
+        self._search = Search(**{key: options[key] for key in _SEARCH_OPTIONS if key in options})
+        self._place = self._search.place_of(source)
+        self._entries: dict[str, Entry] = {}
+
+        settings = read_settings(self._place, ["config.json", "generation_config.json"])
+        if "config.json" not in settings:
+            raise CheckpointError(f"{self._place} has no config.json")
+        self.is_original = is_original_layout(settings["config.json"])
+        with self._blaming("config.json"):
+            self.config = GptOssConfig.from_dict(settings["config.json"])
+        with self._blaming("generation_config.json"):
+            if stop_ids := stop_ids_of(settings.get("generation_config.json", {})):
+                self.config = dataclasses.replace(self.config, stop_ids=stop_ids)
+
+    def find_weights(self, prefix: str = "") -> None:
+        """Checks the files of the tensors whose names start so. They, not the config, say if the experts are MXFP4."""
+        search = dataclasses.replace(self._search, key_filter=lambda name: name.startswith(prefix))
+        self._entries = {entry.name: entry for entry in search.find_in(self._place)}
+        is_packed = self.is_original or any(name.endswith(("_proj_blocks", "_proj_scales")) for name in self._entries)
+        self.config = dataclasses.replace(self.config, mxfp4=is_packed)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def fill(self, module: nn.Module, recipes: Recipes) -> None:
+        """Gives a module on the meta device its weights, after checking all of them."""
+        targets = module.state_dict()
+        self._check(recipes, targets)
+        wanted = {piece: targets[name].dtype for name, pieces in recipes.items() for piece in pieces}
+        loaded = {piece: tensor.to(wanted[piece]) for piece, tensor in self._read(list(wanted))}
+        # Joining frees its pieces as it goes, so that no more than one weight is held twice.
+        weights = {
+            name: loaded[pieces[0]] if len(pieces) == 1 else torch.cat([loaded.pop(piece) for piece in pieces])
+            for name, pieces in recipes.items()
+        }
+        module.load_state_dict(weights, assign=True)
+
+    def _check(self, recipes: Recipes, targets: Mapping[str, Tensor]) -> None:
+        expected = {
+            piece.name: targets[name].new_empty(piece.shape) for name, pieces in recipes.items() for piece in pieces
+        }
+        misfits = []
+        for name, entry in self._entries.items():
+            if (like := expected.get(name)) is None:
+                continue
+            is_castable = entry.dtype == like.dtype or (like.is_floating_point() and entry.dtype.is_floating_point)
+            if entry.shape != like.shape:
+                misfits.append(f"{name} (has shape {list(entry.shape)}, expected {list(like.shape)})")
+            elif not is_castable or why_unfit(like, entry.shape, entry.dtype):
+                misfits.append(f"{name} (has dtype {entry.dtype}, expected {like.dtype})")
+        problems = {
+            "missing tensor": [name for name in expected if name not in self._entries],
+            "misfit": misfits,
+            "unexpected tensor": [name for name in self._entries if name not in expected],
+        }
+        if found := [f"{count(len(items), noun)}: {examples(items)}" for noun, items in problems.items() if items]:
+            raise CheckpointError(f"{self._place} does not match its config.json. {'. '.join(found)}")
+
+    def _read(self, pieces: list[Piece]) -> Iterator[tuple[Piece, Tensor]]:
+        """A stream gives each name once, so further pieces of one tensor take further streams."""
+        while pieces:
+            by_name = {piece.name: piece for piece in pieces}
+            parts = [_part_of(entry, by_name[name]) for name, entry in self._entries.items() if name in by_name]
+            with closing(self._reading.stream(parts)) as tensors:
+                yield from ((by_name[name], tensor) for name, tensor in tensors)
+            pieces = [piece for piece in pieces if piece is not by_name[piece.name]]
+
+    @contextmanager
+    def _blaming(self, file: str) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise CheckpointError(f"{file} of {self._place} is not that of a usable GPT-OSS: {error}") from None
+
+
+def _part_of(entry: Entry, piece: Piece) -> Part:
+    cuts = None if piece.part is None else (*[slice(None)] * piece.dim, slice(piece.part.start, piece.part.stop))
+    return part_of(entry, lambda name, shape: cuts)

@@ -1,0 +1,107 @@
+"""Which stored tensors, and which parts of them, make each of a rank's weights."""
+
+from typing import NamedTuple
+
+from pyops.gpt_oss._config import GptOssConfig
+from pyops.gpt_oss._ranks import Share
+
+# A layer's weights: our name, the Hugging Face layout's and the original/ layout's.
+_LAYER_NAMES = {
+    "attention_norm": ("input_layernorm.weight", "attn.norm.scale"),
+    "sinks": ("self_attn.sinks", "attn.sinks"),
+    "out_weight": ("self_attn.o_proj.weight", "attn.out.weight"),
+    "out_bias": ("self_attn.o_proj.bias", "attn.out.bias"),
+    "experts_norm": ("post_attention_layernorm.weight", "mlp.norm.scale"),
+    "router_weight": ("mlp.router.weight", "mlp.gate.weight"),
+    "router_bias": ("mlp.router.bias", "mlp.gate.bias"),
+    "experts.gate_up": ("mlp.experts.gate_up_proj", "mlp.mlp1_weight"),
+    "experts.gate_up_blocks": ("mlp.experts.gate_up_proj_blocks", "mlp.mlp1_weight.blocks"),
+    "experts.gate_up_scales": ("mlp.experts.gate_up_proj_scales", "mlp.mlp1_weight.scales"),
+    "experts.gate_up_bias": ("mlp.experts.gate_up_proj_bias", "mlp.mlp1_bias"),
+    "experts.down": ("mlp.experts.down_proj", "mlp.mlp2_weight"),
+    "experts.down_blocks": ("mlp.experts.down_proj_blocks", "mlp.mlp2_weight.blocks"),
+    "experts.down_scales": ("mlp.experts.down_proj_scales", "mlp.mlp2_weight.scales"),
+    "experts.down_bias": ("mlp.experts.down_proj_bias", "mlp.mlp2_bias"),
+}
+
+
+class Piece(NamedTuple):
+    """A stored tensor, and the part of it that is read."""
+
+    name: str
+    shape: tuple[int, ...]
+    part: range | None = None  # None for all
+    dim: int = 0
+
+
+# Each weight is its pieces' rows, one after another.
+Recipes = dict[str, list[Piece]]
+
+
+def layer_prefix(index: int, is_original: bool) -> str:
+    return f"block.{index}." if is_original else f"model.layers.{index}."
+
+
+def expert_shapes(config: GptOssConfig) -> dict[str, tuple[int, ...]]:
+    """Of one expert, by the arguments of its module."""
+    hidden, width = config.hidden_size, config.intermediate_size
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, inputs, outputs in ("gate_up", hidden, 2 * width), ("down", width, hidden):
+        if config.mxfp4:
+            shapes |= {f"{name}_blocks": (outputs, inputs // 32, 16), f"{name}_scales": (outputs, inputs // 32)}
+        else:
+            shapes[name] = inputs, outputs
+        shapes[f"{name}_bias"] = (outputs,)
+    return shapes
+
+
+def layer_recipes(config: GptOssConfig, share: Share, index: int, is_original: bool) -> Recipes:
+    prefix = layer_prefix(index, is_original)
+    hidden, num_experts = config.hidden_size, config.num_local_experts
+    q_size, kv_size = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
+    recipes: Recipes = {}
+
+    def add(name: str, shape: tuple[int, ...], part: range | None = None, dim: int = 0) -> None:
+        recipes[name] = [Piece(prefix + _LAYER_NAMES[name][is_original], shape, part, dim)]
+
+    def channels(heads: range, offset: int = 0) -> range:
+        return range(offset + heads.start * config.head_dim, offset + heads.stop * config.head_dim)
+
+    projections = (
+        ("q", share.q_heads, q_size, 0),
+        ("k", share.kv_heads, kv_size, q_size),
+        ("v", share.kv_heads, kv_size, q_size + kv_size),
+    )
+    for kind, row in ("weight", (hidden,)), ("bias", ()):
+        recipes[f"qkv_{kind}"] = [
+            Piece(f"{prefix}attn.qkv.{kind}", (q_size + 2 * kv_size, *row), channels(heads, offset))
+            if is_original
+            else Piece(f"{prefix}self_attn.{letter}_proj.{kind}", (size, *row), channels(heads))
+            for letter, heads, size, offset in projections
+        ]
+    add("attention_norm", (hidden,))
+    add("sinks", (config.num_attention_heads,), share.q_heads)
+    add("out_weight", (hidden, q_size), channels(share.q_heads), dim=1)
+    add("out_bias", (hidden,))
+    add("experts_norm", (hidden,))
+    add("router_weight", (num_experts, hidden))
+    add("router_bias", (num_experts,))
+    for name, shape in expert_shapes(config).items():
+        add(f"experts.{name}", (num_experts, *shape), share.experts)
+    return recipes
+
+
+def model_recipes(config: GptOssConfig, share: Share, is_original: bool, has_head: bool) -> Recipes:
+    """`has_head` says whether the output projection is stored apart from the embedding."""
+    table = config.vocab_size, config.hidden_size
+    embedding = Piece("embedding.weight" if is_original else "model.embed_tokens.weight", table, share.vocabulary)
+    head = embedding._replace(name="unembedding.weight" if is_original else "lm_head.weight")
+    recipes = {
+        "embedding": [embedding],
+        "norm": [Piece("norm.scale" if is_original else "model.norm.weight", (config.hidden_size,))],
+        "unembedding": [head if has_head or not config.tie_word_embeddings else embedding],
+    }
+    for index in range(config.num_hidden_layers):
+        layer = layer_recipes(config, share, index, is_original)
+        recipes |= {f"layers.{index}.{name}": pieces for name, pieces in layer.items()}
+    return recipes

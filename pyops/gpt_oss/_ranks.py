@@ -1,0 +1,81 @@
+"""How a model is divided among the ranks of a process group, and how their results are combined."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from pyops.gpt_oss._config import GptOssConfig
+
+Group: TypeAlias = "dist.ProcessGroup | None"
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one rank holds. Sizes need not divide evenly."""
+
+    group: Group
+    rank: int
+    num_ranks: int
+    q_heads: range
+    kv_heads: range
+    experts: range
+    vocabulary: range
+
+    @classmethod
+    def of(cls, config: GptOssConfig, group: Group) -> "Share":
+        if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+            raise TypeError(f"group must be a torch.distributed group that this process is in, or None, got {group!r}")
+        rank, num_ranks = (0, 1) if group is None else (group.rank(), group.size())
+        for name in "num_attention_heads", "num_local_experts", "vocab_size":
+            if num_ranks > getattr(config, name):
+                raise ValueError(f"group has {num_ranks} ranks, more than the model's {name}, {getattr(config, name)}")
+        experts, vocabulary = (
+            _part(config.num_local_experts, num_ranks, rank),
+            _part(config.vocab_size, num_ranks, rank),
+        )
+        return cls(group, rank, num_ranks, *_heads(config, num_ranks, rank), experts, vocabulary)
+
+    def sum(self, partial: Tensor) -> Tensor:
+        """Adds up the ranks' tensors in place."""
+        if self.num_ranks > 1:
+            dist.all_reduce(partial, group=self.group)
+        return partial
+
+    def join(self, columns: Tensor, total: int) -> Tensor:
+        """Puts the ranks' columns side by side, `total` in all."""
+        if self.num_ranks == 1:
+            return columns
+        widths = [len(_part(total, self.num_ranks, rank)) for rank in range(self.num_ranks)]
+        padded = F.pad(columns, (0, max(widths) - columns.shape[1]))
+        gathered = [torch.empty_like(padded) for _ in widths]
+        dist.all_gather(gathered, padded, group=self.group)
+        return torch.cat([part[:, :width] for part, width in zip(gathered, widths, strict=True)], dim=1)
+
+    def least(self, value: int, device: torch.device) -> int:
+        """The smallest of the ranks' values, so that all decide alike."""
+        if self.num_ranks == 1:
+            return value
+        tensor = torch.tensor(value, device=device)
+        dist.all_reduce(tensor, dist.ReduceOp.MIN, group=self.group)
+        return int(tensor)
+
+
+def _part(size: int, num_parts: int, index: int) -> range:
+    return range(size * index // num_parts, size * (index + 1) // num_parts)
+
+
+def _heads(config: GptOssConfig, num_ranks: int, rank: int) -> tuple[range, range]:
+    """A rank takes whole KV heads with all their queries. With more ranks than that, several divide one's queries."""
+    num_kv_heads = config.num_key_value_heads
+    per_kv_head = config.num_attention_heads // num_kv_heads
+    if num_ranks <= num_kv_heads:
+        kv_heads = _part(num_kv_heads, num_ranks, rank)
+        return range(kv_heads.start * per_kv_head, kv_heads.stop * per_kv_head), kv_heads
+    head = next(head for head in range(num_kv_heads) if rank in _part(num_ranks, num_kv_heads, head))
+    holders = _part(num_ranks, num_kv_heads, head)
+    queries = _part(per_kv_head, len(holders), rank - holders.start)
+    return range(head * per_kv_head + queries.start, head * per_kv_head + queries.stop), range(head, head + 1)
