@@ -14,14 +14,17 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import pyops
 from pyops import _library, _memory
 from pyops._commands import CommandError, machine
+from pyops._commands.model import find_settings
+from pyops._commands.patched import PatchedModel
 from pyops.cli import main
+from pyops.gpt_oss import GptOss
+from tests.gpt_oss import checkpoints as gpt_oss
 from tests.integrations.recording import GRANITE
 from tests.integrations.tiny_models import FAMILIES, tiny_model
 from tests.tokenizers.checkpoints import HARMONY_TEMPLATE
@@ -114,18 +117,68 @@ def test_gpu_is_the_default(cli, tmp_path):
     assert "runs the CUDA kernels" in cli("info").out
 
 
-def test_mxfp4_checkpoint_is_dequantised(generate, tmp_path):
-    weights_file = write_checkpoint(tmp_path, "gpt_oss") / "model.safetensors"
-    tensors = load_file(weights_file)
-    generator = torch.Generator().manual_seed(0)
-    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
-        experts, inputs, outputs = tensors.pop(name).shape
-        shape = (experts, outputs, inputs // 32)
-        tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8, generator=generator)
-        tensors[f"{name}_scales"] = torch.full(shape, 121, dtype=torch.uint8)
-    save_file(tensors, weights_file, metadata={"format": "pt"})
-    edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
-    assert generate(tmp_path, "hello").tokens == 12
+@pytest.fixture(scope="module")
+def gpt_oss_folders(tmp_path_factory):
+    """One model in each layout. As on the hub, original/ is inside the MXFP4 folder, and has no tokenizer."""
+    root = tmp_path_factory.mktemp("gpt_oss")
+    folders = {"mxfp4": root / "mxfp4", "original": root / "mxfp4/original", "dense": root / "dense"}
+    for layout, folder in folders.items():
+        gpt_oss.write_checkpoint(folder, layout, vocab_size=256)
+        if layout != "original":
+            byte_tokenizer().save_pretrained(folder)
+    return folders
+
+
+@pytest.mark.parametrize("layout", gpt_oss.LAYOUTS)
+def test_gpt_oss_runs_on_our_model(generate, gpt_oss_folders, layout):
+    want = unpatched_reply(gpt_oss_folders["dense"], "Q: hello A:")
+    with mock.patch.object(transformers.GptOssForCausalLM, "forward", side_effect=AssertionError):
+        assert generate(gpt_oss_folders[layout], "hello").reply == want
+
+
+def test_gpt_oss_samples_as_asked(generate, gpt_oss_folders):
+    def reply(*options):
+        return generate(gpt_oss_folders["mxfp4"], "hi", "--temperature", 1, *options).reply
+
+    assert reply("--seed", 1) == reply("--seed", 1) != reply("--seed", 2**64 - 1)
+    assert reply("--top-p", 1e-9) == generate(gpt_oss_folders["mxfp4"], "hi").reply
+
+
+def test_the_model_for_a_gpu_dequantises_mxfp4(gpt_oss_folders):
+    def reply(layout):
+        source, ids = str(gpt_oss_folders[layout]), []
+        model = PatchedModel(source, find_settings(source))
+        model.load(torch.device("cpu"), torch.bfloat16)
+        model.reply([1, 2, 3], 12, SimpleNamespace(temperature=0, seed=0), ids.append)
+        return ids
+
+    want = reply("dense")
+    assert len(want) == 12
+    assert reply("mxfp4") == want
+
+
+def test_unusable_gpt_oss(cli, gpt_oss_folders, tmp_path, monkeypatch):
+    def refused(folder, match, device="cpu"):
+        assert_one_line_error(cli("generate", folder, "hi", "--device", device, "--dtype", "bfloat16"), match)
+
+    refused(shutil.copytree(gpt_oss_folders["original"], tmp_path / "alone"), "nor the folder above it")
+    folder = shutil.copytree(gpt_oss_folders["dense"], tmp_path / "dense")
+    edit_config(folder, intermediate_size=32)
+    refused(folder, r"model\.layers\.0\.mlp\.experts\.down_proj \(has shape")
+    gpt_oss.write_checkpoint(folder, "dense", vocab_size=256, edit=lambda weights: weights["lm_head.weight"].div_(0))
+    refused(folder, "not finite")
+    monkeypatch.setattr(_memory, "available_memory_bytes", lambda: 1)
+    refused(gpt_oss_folders["mxfp4"], "available")
+    pretend_gpu(monkeypatch, (8, 0), ("80",))
+    refused(gpt_oss_folders["original"], "needs --device cpu", device="cuda")
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "llama"])
+def test_generation_config_ends_the_reply(generate, tmp_path, family):
+    (write_checkpoint(tmp_path, family) / "generation_config.json").write_text(
+        json.dumps({"eos_token_id": [*range(256)]})
+    )
+    assert generate(tmp_path, "hello").tokens == 1
 
 
 @pytest.fixture
@@ -135,19 +188,11 @@ def gpt_oss_says(cli, tmp_path):
     names = ("start", "channel", "constrain", "message", "end", "call", "return")
     tokenizer.add_tokens([f"<|{name}|>" for name in names], special_tokens=True)
     tiny_model("gpt_oss", vocab_size=len(tokenizer)).save_pretrained(tmp_path)
-    real_generate = transformers.GptOssForCausalLM.generate
 
     def run(reply, *options, template=HARMONY_TEMPLATE):
         tokenizer.chat_template = template
         tokenizer.save_pretrained(tmp_path)
-        ids = tokenizer.encode(reply)
-
-        def steered(model, prompt, **settings):
-            settings["max_new_tokens"] = len(ids)
-            settings["prefix_allowed_tokens_fn"] = lambda _, so_far: [ids[len(so_far) - prompt.shape[1]]]
-            return real_generate(model, prompt, **settings)
-
-        with mock.patch.object(transformers.GptOssForCausalLM, "generate", steered):
+        with mock.patch.object(GptOss, "stream", return_value=iter(tokenizer.encode(reply))):
             result = cli("generate", tmp_path, "hi", "--device", "cpu", *options)
         assert result.status == 0, result.err
         return re.sub(r"\n\d+ tokens, .*\n$", "", result.out), result.err

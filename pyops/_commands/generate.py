@@ -5,35 +5,17 @@ import logging
 import sys
 import time
 import warnings
-from typing import Any
 
 import huggingface_hub
 import torch
 import transformers
-from transformers import PreTrainedConfig
-from transformers.generation.streamers import BaseStreamer
 
-from pyops._commands import CommandError, loading, machine, note, text
-
-
-class _Printer(BaseStreamer):
-    """Prints each token as `generate` hands it over, and notes when."""
-
-    def __init__(self, reply: text.Reply) -> None:
-        self._reply = reply
-        self._start: float | None = None
-        self.arrivals_s: list[float] = []
-
-    def put(self, value: torch.Tensor) -> None:
-        if self._start is None:  # The first call brings the prompt.
-            self._start = time.perf_counter()
-            return
-        for token_id in value.flatten().tolist():
-            self.arrivals_s.append(time.perf_counter() - self._start)
-            self._reply.push(token_id)
-
-    def end(self) -> None:
-        self._reply.finish()
+from pyops._commands import CommandError, machine, note, reported_as, text
+from pyops._commands.gpt_oss import GptOssModel
+from pyops._commands.model import Model, choose_dtype, find_settings
+from pyops._commands.patched import PatchedModel
+from pyops.gpt_oss._config import is_original_layout
+from pyops.tokenizers import TokenizerLike
 
 
 def _silence_libraries() -> None:
@@ -56,24 +38,27 @@ def _read_prompt(argument: str) -> str:
     return prompt
 
 
-def _room_for_reply(prompt_ids: list[int], config: PreTrainedConfig) -> int:
+def _find_model(source: str, device: torch.device) -> tuple[Model, TokenizerLike]:
+    settings = find_settings(source)
+    is_original = is_original_layout(settings.config)
+    is_gpt_oss = is_original or settings.config.get("model_type") == "gpt_oss"
+    if is_original and device.type != "cpu":
+        raise CommandError("GPT-OSS's original/ layout needs --device cpu; a GPU takes the Hugging Face layout")
+    with reported_as(f"cannot load {source}"):
+        # Our own model has no GPU path.
+        model = (GptOssModel if is_gpt_oss and device.type == "cpu" else PatchedModel)(source, settings)
+    return model, text.load_tokenizer(text.tokenizer_of_original(source) if is_original else source, is_gpt_oss)
+
+
+def _room_for_reply(prompt_ids: list[int], model: Model) -> int:
     """The number of tokens that fit after the prompt, which must be one that the model can read."""
     if not prompt_ids:
         raise CommandError("the tokenizer made no tokens of PROMPT")
-    if (largest := max(prompt_ids)) >= config.vocab_size:
-        raise CommandError(
-            f"the tokenizer made id {largest}, but the model's vocabulary has {config.vocab_size} tokens"
-        )
-    context: int = config.max_position_embeddings
-    if len(prompt_ids) >= context:
-        raise CommandError(f"PROMPT has {len(prompt_ids)} tokens, which leaves no room in a context of {context}")
-    return context - len(prompt_ids)
-
-
-def _sampling_options(args: argparse.Namespace) -> dict[str, Any]:
-    if args.temperature < 1e-5:  # Dividing by less can overflow the logits, and would pick the likeliest token anyway.
-        return {"do_sample": False}
-    return {"do_sample": True, "temperature": args.temperature, "top_p": args.top_p, "top_k": 0}
+    if (largest := max(prompt_ids)) >= model.vocab_size:
+        raise CommandError(f"the tokenizer made id {largest}, but the model's vocabulary has {model.vocab_size} tokens")
+    if len(prompt_ids) >= model.context:
+        raise CommandError(f"PROMPT has {len(prompt_ids)} tokens, which leaves no room in a context of {model.context}")
+    return model.context - len(prompt_ids)
 
 
 def _summary(arrivals_s: list[float], device: torch.device, dtype: torch.dtype) -> str:
@@ -89,32 +74,28 @@ def run(args: argparse.Namespace) -> None:
     _silence_libraries()
     prompt = _read_prompt(args.prompt)
     device = machine.choose_device(args.device)
-    config = loading.load_config(args.model)
-    dtype = loading.choose_dtype(args.dtype, device, config)
-    tokenizer = text.load_tokenizer(args.model)
+    model, tokenizer = _find_model(args.model, device)
+    dtype = choose_dtype(args.dtype, device, model)
     prompt_ids = text.encode_prompt(tokenizer, prompt, raw=args.raw)
-    room = _room_for_reply(prompt_ids, config)
+    room = _room_for_reply(prompt_ids, model)
     limit = min(args.max_new_tokens, room)
+    reply = text.start_reply(tokenizer, prompt_ids, raw=args.raw)
+    with reported_as(f"cannot load the weights of {args.model}"):
+        model.load(device, dtype)
 
-    printer = _Printer(text.start_reply(tokenizer, prompt_ids, raw=args.raw))
+    arrivals_s: list[float] = []
+    start = time.perf_counter()
+
+    def push(token_id: int) -> None:
+        arrivals_s.append(time.perf_counter() - start)
+        reply.push(token_id)
+
     try:
-        model = loading.load_model(args.model, config, device, dtype)
-        input_ids = torch.tensor([prompt_ids], device=device)
-        if args.seed is None:
-            torch.seed()
-        else:
-            torch.manual_seed(args.seed)
-        model.generate(
-            input_ids,
-            attention_mask=torch.ones_like(input_ids),
-            max_new_tokens=limit,
-            num_beams=1,
-            streamer=printer,
-            **_sampling_options(args),
-        )
+        model.reply(prompt_ids, limit, args, push)
     except torch.OutOfMemoryError:
         raise CommandError(f"{device} ran out of memory: try a smaller model or prompt, or --device cpu") from None
+    reply.finish()
 
-    print(f"\n{_summary(printer.arrivals_s, device, dtype)}", flush=True)
-    if len(printer.arrivals_s) == limit:
+    print(f"\n{_summary(arrivals_s, device, dtype)}", flush=True)
+    if len(arrivals_s) == limit:
         note("the reply filled the model's context" if limit == room else f"the reply reached --max-new-tokens {limit}")

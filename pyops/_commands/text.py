@@ -1,16 +1,31 @@
 """From the command line's text to a prompt's ids, and from a reply's ids to the terminal."""
 
+import contextlib
 import sys
+from pathlib import Path
 from typing import Any, Protocol
 
-from pyops._commands import note, reported_as
+from pyops._commands import CommandError, note, reported_as
 from pyops.tokenizers import Detokenizer, HarmonyParser, TokenizerLike, get_tokenizer
 
 
-def load_tokenizer(source: str) -> TokenizerLike:
+def load_tokenizer(source: str, is_gpt_oss: bool) -> TokenizerLike:
     with reported_as(f"cannot load the tokenizer of {source}"):
-        # The model is loaded by transformers, so its tokenizer is too, whatever other formats lie beside it.
+        if is_gpt_oss:
+            with contextlib.suppress(ValueError):  # The architecture may have been trained with another vocabulary.
+                return get_tokenizer(source, tokenizer_mode="harmony")
+        # The weights are transformers', so the tokenizer is too, whatever other formats lie beside it.
         return get_tokenizer(source, tokenizer_mode="hf")
+
+
+def tokenizer_of_original(source: str) -> str:
+    """GPT-OSS's repositories have their tokenizer in the folder above original/."""
+    folder = Path(source).expanduser()
+    if not folder.is_dir() or (folder / "tokenizer.json").exists():
+        return source
+    if not (folder.resolve().parent / "tokenizer.json").exists():
+        raise CommandError(f"neither {source} nor the folder above it has GPT-OSS's tokenizer.json")
+    return str(folder.resolve().parent)
 
 
 def encode_prompt(tokenizer: Any, prompt: str, *, raw: bool) -> list[int]:

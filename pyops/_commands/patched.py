@@ -1,0 +1,93 @@
+"""`pyops generate` with one of transformers' models, patched."""
+
+import argparse
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers.generation.streamers import BaseStreamer
+from transformers.utils.quantization_config import Mxfp4Config
+
+from pyops._commands import CommandError
+from pyops._commands.model import Settings
+from pyops.integrations.transformers import patch_transformers
+from pyops.integrations.transformers._support import check_config
+from pyops.loader import stream_weights
+
+
+class PatchedModel:
+    def __init__(self, source: str, settings: Settings) -> None:
+        self._source, self._settings = source, settings
+        self._config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        check_config(self._config)
+        self.vocab_size: int = self._config.vocab_size
+        self.context: int = self._config.max_position_embeddings
+
+    def float32_bytes(self) -> int:
+        return 4 * int(AutoModelForCausalLM.from_config(copy.deepcopy(self._config)).num_parameters())
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> None:
+        # Our loader finds, checks and reads the tensors, and transformers renames them as its release expects.
+        # Widening each as it comes spares holding both copies of all.
+        weights = {
+            name: tensor.float() if dtype == torch.float32 and tensor.dtype in (torch.bfloat16, torch.half) else tensor
+            for name, tensor in stream_weights(self._source)
+        }
+        options: dict[str, Any] = {}
+        if self._settings.generation is not None:
+            options["generation_config"] = GenerationConfig.from_dict(self._settings.generation)
+        if (self._settings.config.get("quantization_config") or {}).get("quant_method") == "mxfp4":
+            options["quantization_config"] = Mxfp4Config(dequantize=True)
+        model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(self._config)]
+        model, report = model_class.from_pretrained(
+            None,
+            config=self._config,
+            state_dict=weights,
+            dtype=dtype,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **options,
+        )
+        # transformers fills these with random numbers, and carries on.
+        if unloaded := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
+            others = f" and {len(unloaded) - 1} more" if len(unloaded) > 1 else ""
+            raise CommandError(f"{self._source} does not match its config: missing or misshapen {unloaded[0]}{others}")
+        self._model = patch_transformers(model).to(device)
+
+    def reply(self, prompt_ids: list[int], limit: int, args: argparse.Namespace, push: Callable[[int], None]) -> None:
+        input_ids = torch.tensor([prompt_ids], device=self._model.device)
+        if args.seed is None:
+            torch.seed()
+        else:
+            torch.manual_seed(args.seed)
+        self._model.generate(
+            input_ids,
+            attention_mask=torch.ones_like(input_ids),
+            max_new_tokens=limit,
+            num_beams=1,
+            streamer=_Streamer(push),
+            **_sampling_options(args),
+        )
+
+
+class _Streamer(BaseStreamer):
+    def __init__(self, push: Callable[[int], None]) -> None:
+        self._push = push
+        self._has_prompt = False
+
+    def put(self, value: torch.Tensor) -> None:
+        if self._has_prompt:  # The first call brings the prompt.
+            for token_id in value.flatten().tolist():
+                self._push(token_id)
+        self._has_prompt = True
+
+    def end(self) -> None:
+        pass
+
+
+def _sampling_options(args: argparse.Namespace) -> dict[str, Any]:
+    if args.temperature < 1e-5:  # Dividing by less can overflow the logits, and would pick the likeliest token anyway.
+        return {"do_sample": False}
+    return {"do_sample": True, "temperature": args.temperature, "top_p": args.top_p, "top_k": 0}
