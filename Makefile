@@ -85,8 +85,11 @@ $(VENV)/.package: pyproject.toml | compile
 	$(pip_install) --no-build-isolation --editable .
 	touch $@
 
+# OpenAI's gpt-oss is a reference for the tests. It asks for Python 3.12 and a web server's worth of packages,
+# but gpt_oss.torch, the part that they use, needs only torch and safetensors.
 $(VENV)/.test: pyproject.toml | compile
 	$(pip_install) --no-build-isolation --editable ".[test]"
+	$(pip_install) --no-deps --ignore-requires-python gpt-oss==0.0.9
 	touch $@ $(VENV)/.package
 
 # Outside site-packages, where these would replace the CUDA runtime that torch pins.
