@@ -24,6 +24,15 @@ def new_weight(*shape: int, dtype: torch.dtype) -> nn.Parameter:
     return nn.Parameter(torch.zeros(shape, dtype=dtype), requires_grad=False)
 
 
+def _expect_vector_rows(name: str, cache: Tensor) -> None:
+    steps = [cache.stride(dim) * cache.itemsize for dim in range(3) if cache.shape[dim] > 1]
+    if cache.numel() and (cache.stride(3) != 1 or any(step % 16 for step in steps)):
+        raise ValueError(
+            f"pyops: {name} must have stride 1 in its last dimension and multiples of 16 bytes in the others, "
+            f"got {cache.stride()}"
+        )
+
+
 class GptOssLayer(nn.Module):
     """Attention, then experts. Its weights are zero until they are loaded; `from_pretrained` reads them.
 
@@ -147,7 +156,7 @@ class GptOssLayer(nn.Module):
         return F.linear(out.flatten(1), self.out_weight, self.out_bias if self._share.rank == 0 else None)
 
     def _check(self, x: Tensor, residual: Tensor | None, batch: PagedBatch, k_cache: Tensor, v_cache: Tensor) -> None:
-        """The ops check all this too, but by then `residual` has been written."""
+        """The ops check all this and more, but by then `residual` has been written."""
         dtype, int32, integers = self.qkv_weight.dtype, (torch.int32,), (torch.int32, torch.int64)
         num_tokens, _ = expect("x", x, (dtype,), ("tokens", self.config.hidden_size))
         expect_device("x", x, "the layer", self.qkv_weight)
@@ -164,6 +173,14 @@ class GptOssLayer(nn.Module):
         expect("batch.page_table", batch.page_table, int32, (size, "max_pages"))
         if batch.q_offsets is not None:
             expect("batch.q_offsets", batch.q_offsets, int32, (size + 1,))
+        if batch.max_q_len is not None and not (is_integer(batch.max_q_len) and batch.max_q_len >= 0):
+            raise ValueError(f"pyops: batch.max_q_len must be an integer that is not negative, got {batch.max_q_len!r}")
+        for name, field in zip(PagedBatch._fields, batch, strict=True):
+            if isinstance(field, Tensor):
+                expect_device(f"batch.{name}", field, "x", x)
+        for name, cache in ("k_cache", k_cache), ("v_cache", v_cache):
+            expect_device(name, cache, "x", x)
+            _expect_vector_rows(name, cache)
 
     def _place_cos_sin(self, *_hook_arguments: object) -> None:
         config, device = self.config, self.qkv_weight.device

@@ -152,7 +152,7 @@ class GptOss(nn.Module):
         draws = draw_uniform(seed, len(lengths), request.max_new_tokens).to(self.norm.device)
         return self._generate(request, chunks, cache, draws)
 
-    @torch.no_grad()
+    @torch.inference_mode()  # With no_grad, a cache made in the caller's inference mode could not be written after it.
     def _generate(
         self, request: Request, chunks: list[list[Span]], cache: KvCache, draws: Tensor
     ) -> Iterator[tuple[int, int]]:

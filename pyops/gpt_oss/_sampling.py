@@ -11,7 +11,7 @@ NO_TOKEN = -1
 # Probabilities become whole multiples of the likeliest token's over this. Unlike a running sum of floats, theirs is
 # exact, so that a seed gives the same token whatever order a device adds them in.
 _RESOLUTION = 2**40
-_MIN_TEMPERATURE = 1e-30  # fp32 can still divide by it
+_MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-30, 1e30  # in fp32, neither 0 nor infinite
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,8 @@ class Sampler:
         """One id for each row, given a float64 in `[0, 1)`; `NO_TOKEN` if its largest logit is not finite."""
         largest, ids = logits.max(dim=1)
         if self.temperature > 0:
-            exponents = (logits.float() - largest[:, None]) / max(self.temperature, _MIN_TEMPERATURE)
+            temperature = min(max(self.temperature, _MIN_TEMPERATURE), _MAX_TEMPERATURE)
+            exponents = (logits.float() - largest[:, None]) / temperature
             ids = self._draw(exponents.exp_().nan_to_num_(1.0, 1.0).mul_(_RESOLUTION).long(), draws[:, None])[:, 0]
         return torch.where(largest.isfinite(), ids, NO_TOKEN)
 
