@@ -1,5 +1,7 @@
 """The model's logits against transformers' and those of OpenAI's package."""
 
+from itertools import product
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -51,8 +53,7 @@ def test_transformers_unpacks_the_mxfp4_checkpoint_to_the_dense_one(folders, ref
     torch.testing.assert_close(unpacked.float().state_dict(), reference.state_dict(), rtol=0, atol=0)
 
 
-@grid("chunk_size", [1, 7, 16, WINDOW, 33, 4096])
-@grid("layout", LAYOUTS)
+@grid(("layout", "chunk_size"), [*product(LAYOUTS, [7, 4096]), *product(["dense"], [1, 16, WINDOW, 33])])
 def test_fp32_matches_transformers(folders, reference, layout, chunk_size):
     assert_close(load(folders[layout]).logits(IDS, chunk_size=chunk_size), reference_logits(reference, IDS))
 

@@ -1,0 +1,75 @@
+"""What each process of test_ranks.py runs under torchrun. It saves what it sees, and the tests judge that."""
+
+import re
+import sys
+from datetime import timedelta
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from pyops import _memory
+from pyops.gpt_oss import GptOss, GptOssLayer
+
+from .checkpoints import VOCAB_SIZE, random_ids
+
+WORLD_SIZE = 4
+GROUPS = {2: [[0, 2], [1, 3]], 3: [[1, 2, 3]], 4: [[0, 1, 2, 3]]}  # A rank in a group is not its rank in the world.
+IDS = list(range(VOCAB_SIZE))  # both ends of every rank's share of the embedding
+PROMPTS = [random_ids(23), random_ids(2, seed=1)]
+
+
+def bytes_read():
+    return int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text())[1])
+
+
+def load(folder, group, dtype=torch.float32):
+    return GptOss.from_pretrained(folder, dtype=dtype, group=group)
+
+
+def error_of(call, *arguments):
+    try:
+        call(*arguments)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def results(root, group):
+    """With no group, what the ranks must agree with."""
+    seen = {name: load(root / name, group).logits(IDS) for name in ("mxfp4", "dense", "original", "many_heads", "tied")}
+    seen["bf16"] = load(root / "mxfp4", group, torch.bfloat16).logits(IDS)
+    seen["only_biases"] = load(root / "only_biases", group).logits(IDS[:4])
+    for name in "many_heads", "many_heads_original":
+        before = bytes_read()
+        model = load(root / name, group, torch.bfloat16)
+        seen[name, "bytes_read"] = bytes_read() - before
+        seen[name, "bytes_held"] = sum(each.untyped_storage().nbytes() for each in model.parameters())
+
+    model = load(root / "dense", group)
+    seen["layer"] = GptOssLayer.from_pretrained(root / "dense", 1, dtype=torch.float32, group=group).state_dict()
+    seen["models_layer"] = model.layers[1].state_dict()
+    seen["too_many_ranks"] = error_of(load, root / "one_expert", group)
+    is_short = group is not None and group.rank() == 1
+    with mock.patch.object(_memory, "available_memory_bytes", lambda: 1000 if is_short else None):
+        seen["out_of_memory"] = error_of(model.stream, [1], 2)
+    seen["greedy"] = model.generate(PROMPTS, 4, chunk_size=16)
+    seen["stopped"] = model.generate(PROMPTS, 3, stop_ids=seen["greedy"][0][:1])
+    seen["seeded"] = model.generate(PROMPTS, 3, temperature=1.0, top_p=0.9, seed=0)
+    seen["unseeded"] = model.generate(PROMPTS, 3, temperature=2.0)
+    return seen
+
+
+def main(root):
+    dist.init_process_group("gloo", timeout=timedelta(seconds=120))
+    load(root / "mxfp4", None)  # Imports that the first load makes would count as bytes read.
+    for size, ranks in GROUPS.items():
+        group, _ = dist.new_subgroups_by_enumeration(ranks)
+        if any(dist.get_rank() in members for members in ranks):
+            torch.save(results(root, group), root / f"{size}-{dist.get_rank()}.pt")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,194 @@
+"""What `from_pretrained` accepts, refuses and downloads."""
+
+import re
+
+import pytest
+import torch
+from huggingface_hub import constants
+
+from pyops.gpt_oss import GptOss, GptOssLayer
+from pyops.loader import CheckpointError
+from pyops.loader._stream import Reading
+from tests.loader import test_hub
+from tests.loader.mock_hub import REPOSITORY
+from tests.loader.support import assert_same
+from tests.ops.support import grid
+
+from .checkpoints import tiny_config, write_checkpoint, write_json
+from .support import load
+
+cache, hub = test_hub.cache, test_hub.hub  # fixtures
+
+SHARDS = [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
+NAMES = [
+    ("mxfp4", "model.layers.2.self_attn.k_proj.bias"),
+    ("mxfp4", "model.layers.0.mlp.experts.gate_up_proj_scales"),
+    ("dense", "model.layers.1.mlp.experts.down_proj"),
+    ("dense", "lm_head.weight"),
+    ("original", "block.1.attn.qkv.weight"),
+    ("original", "block.2.mlp.mlp2_weight.blocks"),
+]
+
+
+@pytest.fixture
+def refusal(monkeypatch):
+    """Gives the message for a source, which must be refused before any weight is read."""
+    monkeypatch.delattr(Reading, "stream")
+
+    def message(source, **options):
+        with pytest.raises(CheckpointError) as caught:
+            load(source, **options)
+        return str(caught.value)
+
+    return message
+
+
+@grid(("layout", "name"), NAMES)
+def test_a_missing_tensor(tmp_path, refusal, layout, name):
+    write_checkpoint(tmp_path, layout, edit=lambda weights: weights.pop(name))
+    assert f"1 missing tensor: {name}" in refusal(tmp_path)
+
+
+@grid(("layout", "name"), NAMES)
+def test_a_misshapen_tensor(tmp_path, refusal, layout, name):
+    write_checkpoint(tmp_path, layout, edit=lambda weights: weights.update({name: weights[name][1:]}))
+    assert f"{name} (has shape" in refusal(tmp_path)
+
+
+@grid(
+    ("name", "dtype"),
+    [
+        ("model.layers.0.mlp.experts.down_proj_blocks", torch.int8),
+        ("model.layers.0.mlp.experts.down_proj_scales", torch.bfloat16),
+        ("model.layers.0.self_attn.q_proj.weight", torch.int8),
+        ("model.layers.0.self_attn.q_proj.weight", torch.float8_e4m3fn),
+    ],
+)
+def test_a_tensor_of_the_wrong_dtype(tmp_path, refusal, name, dtype):
+    write_checkpoint(tmp_path, edit=lambda weights: weights.update({name: weights[name].to(dtype)}))
+    assert f"{name} (has dtype {dtype}" in refusal(tmp_path)
+
+
+@grid("name", ["model.layers.3.self_attn.sinks", "model.layers.0.self_attn.q_proj.lora_A.weight"])
+def test_an_unexpected_tensor(tmp_path, refusal, name):
+    write_checkpoint(tmp_path, edit=lambda weights: weights.update({name: torch.zeros(6)}))
+    assert f"1 unexpected tensor: {name}" in refusal(tmp_path)
+
+
+@grid(
+    ("file", "content", "cause"),
+    [
+        ("config.json", tiny_config(model_type="llama"), "'llama'"),
+        ("config.json", tiny_config(quantization_config={"quant_method": "bitsandbytes"}), "'bitsandbytes'"),
+        ("config.json", tiny_config(head_dim=80), "head_dim"),
+        ("config.json", tiny_config(num_hidden_layers=4), "missing tensors: model.layers.3."),
+        ("config.json", {}, "model_type"),
+        ("config.json", [], "object"),
+        ("config.json", '{"model_type": ', "JSON"),
+        ("config.json", None, "has no config.json"),
+        ("generation_config.json", {"eos_token_id": ["</s>"]}, "eos_token_id"),
+        (SHARDS[1], None, "model.safetensors.index.json"),
+    ],
+)
+def test_a_bad_or_missing_file(tmp_path, refusal, file, content, cause):
+    path = write_checkpoint(tmp_path) / file
+    path.unlink() if content is None else path.write_text(content) if isinstance(content, str) else write_json(
+        path, content
+    )
+    message = refusal(tmp_path).replace(str(tmp_path), "")
+    assert file in message
+    assert cause in message
+
+
+def test_a_source_that_is_no_folder(folders, refusal):
+    assert "is a file" in refusal(folders["original"] / "model.safetensors")
+    assert "does not exist" in refusal(folders["original"] / "absent")
+    assert "no subfolder 'original'" in refusal(folders["mxfp4"], subfolder="original")
+
+
+@grid(
+    ("options", "error", "named"),
+    [
+        ({"device": "cuda"}, NotImplementedError, "'cuda'"),
+        ({"device": torch.device("cuda", 1)}, NotImplementedError, "cuda"),
+        ({"device": 0}, NotImplementedError, "device"),
+        ({"device": "meta"}, ValueError, "device"),
+        ({"dtype": torch.float64}, ValueError, "dtype"),
+        ({"dtype": "auto"}, ValueError, "dtype"),
+        ({"backend": "fast"}, ValueError, "backend"),
+        ({"device_map": "auto"}, TypeError, "device_map"),
+        ({"group": 2}, TypeError, "group"),
+    ],
+)
+def test_bad_options(folders, options, error, named):
+    with pytest.raises(error, match=named):
+        GptOss.from_pretrained(folders["mxfp4"], **options)
+    with pytest.raises(error, match=named):
+        GptOssLayer.from_pretrained(folders["mxfp4"], 0, **options)
+
+
+@grid("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows(tmp_path, model, encoding):
+    path = write_checkpoint(tmp_path) / "config.json"
+    path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    assert load(tmp_path).config == model.config
+
+
+@grid(("layout", "stated"), [("mxfp4", None), ("dense", {"quant_method": "mxfp4"})])
+def test_the_tensors_say_whether_the_experts_are_packed(tmp_path, folders, layout, stated):
+    write_checkpoint(tmp_path, layout, quantization_config=stated)
+    assert_same(load(tmp_path).state_dict(), load(folders[layout]).state_dict())
+
+
+def test_fp32_tensors_are_cast_and_bf16_is_the_default(tmp_path, folders):
+    write_checkpoint(tmp_path, "dense", edit=lambda weights: weights.update({k: v.float() for k, v in weights.items()}))
+    assert_same(GptOss.from_pretrained(tmp_path).state_dict(), load(folders["dense"], torch.bfloat16).state_dict())
+
+
+@pytest.fixture
+def upstream(tmp_path):
+    """What `hub` serves: three copies of the weights, as in the released repositories."""
+    folder = write_checkpoint(tmp_path / "upstream", stop_ids=[5, 6])
+    write_checkpoint(folder / "original", "original")
+    (folder / "metal").mkdir()
+    (folder / "metal/model.bin").write_bytes(bytes(100))
+    return folder
+
+
+@grid(
+    ("subfolder", "files"),
+    [
+        (None, ["config.json", "generation_config.json", *SHARDS, "model.safetensors.index.json"]),
+        ("original", ["original/config.json", "original/model.safetensors"]),
+    ],
+)
+def test_only_the_layout_in_use_is_downloaded_and_then_loads_offline(hub, model, monkeypatch, subfolder, files):
+    online = load(REPOSITORY, subfolder=subfolder)
+    assert hub.take_downloads() == files
+    assert online.config.stop_ids == ((199_999, 200_002, 200_012) if subfolder else (5, 6))
+    assert_same(online.state_dict(), model.state_dict())
+
+    hub.requests.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    offline = load(REPOSITORY, subfolder=subfolder)
+    assert not hub.requests
+    assert offline.config == online.config
+    assert_same(offline.state_dict(), model.state_dict())
+
+
+def test_one_layer_downloads_only_its_shard(hub, model):
+    layer = GptOssLayer.from_pretrained(REPOSITORY, 2, dtype=torch.float32)
+    assert [name for name in hub.downloads if name in SHARDS] == SHARDS[1:]
+    assert_same(layer.state_dict(), model.layers[2].state_dict())
+
+
+def test_refusals_come_before_the_weights_are_downloaded(hub, upstream, refusal):
+    with pytest.raises(NotImplementedError):
+        load(REPOSITORY, device="cuda")
+    assert not hub.requests
+    with pytest.raises(ValueError, match="index"):
+        GptOssLayer.from_pretrained(REPOSITORY, 3)
+    write_json(upstream / "config.json", tiny_config(model_type="llama"))
+    hub.publish(upstream)
+    assert re.search(f"{REPOSITORY}.*'llama'", refusal(REPOSITORY))
+    assert set(hub.downloads) == {"config.json", "generation_config.json"}
