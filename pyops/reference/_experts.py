@@ -8,7 +8,7 @@ _NIBBLES = (*_MAGNITUDES, *(-magnitude for magnitude in _MAGNITUDES))
 _PAIRS = torch.tensor([(low, high) for high in _NIBBLES for low in _NIBBLES], dtype=torch.float32, device="cpu")
 _PAIR_WORDS = _PAIRS.view(torch.int64).flatten()
 
-_MAX_FP32_SCALE = 252  # 6 * 2 ** (253 - 127) is past fp32's range
+_MAX_FP32_SCALE = 127 + 64  # with larger scales, a sum could pass fp32's range on the way to a finite result
 _MAX_EXPANDED_BYTES = 2**18  # of packed weights at a time, so that their expansion stays in the cache
 
 
@@ -32,7 +32,7 @@ def mxfp4_experts(
         gate_up = _project(x[tokens], gate_up_blocks[expert], gate_up_scales[expert]) + gate_up_bias[expert]
         activations = _swiglu(gate_up, alpha, limit).to(x.dtype)
         results = _project(activations, down_blocks[expert], down_scales[expert]) + down_bias[expert]
-        total.index_add_(0, tokens, results * weights[tokens, choices, None])
+        total.index_add_(0, tokens, (results * weights[tokens, choices, None]).float())
     out.copy_(total)
 
 
@@ -66,12 +66,15 @@ def dense_experts(
 
 
 def _swiglu(gate_up: Tensor, alpha: float, limit: float) -> Tensor:
-    gate, up = gate_up[:, 0::2].clamp(max=limit), gate_up[:, 1::2].clamp(-limit, limit)
+    # A gate that overflowed to -inf would give -inf * 0.
+    largest = torch.finfo(gate_up.dtype).max
+    limit = limit if limit <= largest else torch.inf
+    gate, up = gate_up[:, 0::2].clamp(-largest, limit), gate_up[:, 1::2].clamp(-limit, limit)
     return gate * torch.sigmoid(alpha * gate) * (up + 1)
 
 
 def _project(x: Tensor, blocks: Tensor, scales: Tensor) -> Tensor:
-    """`x @ W.T` in fp32, for one expert's MXFP4 matrix."""
+    """`x @ W.T` for one expert's MXFP4 matrix: in fp32, or float64 if a scale is huge."""
     x = x.to(torch.float64 if scales.max() > _MAX_FP32_SCALE else torch.float32)
     factors = scales.view(torch.float8_e8m0fnu).to(x.dtype)[..., None]
     num_rows = max(1, _MAX_EXPANDED_BYTES // blocks[0].numel())
@@ -79,4 +82,4 @@ def _project(x: Tensor, blocks: Tensor, scales: Tensor) -> Tensor:
     for packed, factor in zip(blocks.split(num_rows), factors.split(num_rows), strict=True):
         values = _PAIR_WORDS.index_select(0, packed.flatten().int()).view(torch.float32).view(len(packed), -1, 32)
         columns.append(x @ values.to(x.dtype).mul_(factor).flatten(1).T)
-    return torch.cat(columns, dim=1).float()
+    return torch.cat(columns, dim=1)
