@@ -1,5 +1,6 @@
 """The ops as float64 formulas, each with the error that rounding may add. Nothing here uses pyops."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -42,6 +43,83 @@ def topk_route(logits, top_k, renormalize=True):
     weights = (terms / terms.sum(-1, keepdim=True))[:, :top_k]
     relative = FP32_SLACK * (1 + gaps[:, :top_k].abs().clamp(max=128) / 4)
     return Expected(weights, relative * weights + 2.0**-125), ids[:, :top_k].int()
+
+
+def sort_routing(ids, num_experts):
+    """Returns (order, expert_offsets)."""
+    slots = [[] for _ in range(num_experts + 1)]
+    for slot, expert in enumerate(ids.flatten().tolist()):
+        slots[expert if 0 <= expert < num_experts else num_experts].append(slot)
+    offsets = itertools.accumulate(map(len, slots[:-1]), initial=0)
+    return ids.new_tensor(list(itertools.chain(*slots))), ids.new_tensor(list(offsets))
+
+
+def linear(x, weight, bias, product_dtype=None):
+    """`x @ weight.T + bias`, summed in fp32. The product may be rounded to `product_dtype` before the bias is added."""
+    x, weight, bias = x.double(), weight.double(), 0.0 if bias is None else bias.double()
+    product, (relative, absolute) = x @ weight.T, rounding(product_dtype) if product_dtype else (0, 0)
+    error = FP32_SLACK * (x.abs() @ weight.abs().T + abs(bias)) + relative * product.abs() + absolute
+    return Expected(product + bias, error)
+
+
+def route(x, weight, bias, ids, renormalize=True):
+    """Returns (weights, the gaps from the logits of `ids` to those that belong in their places, the gap allowed).
+
+    Logits closer than their errors may rank either way, so this judges the `ids` that an op chose.
+    """
+    logits, error = linear(x, weight, bias)
+    error = 2 * error.amax(-1, keepdim=True)  # of a difference between two logits
+    (weights, tolerance), best = topk_route(logits, ids.shape[1], renormalize)
+    gaps = logits.gather(1, best.long()) - logits.gather(1, ids.long())
+    return Expected(weights, tolerance + weights * error.expm1()), gaps, error
+
+
+def mxfp4(blocks, scales):
+    """The matrices that `blocks` and `scales` stand for. A nibble is a sign, two bits of exponent, and one more."""
+    codes = torch.arange(16, dtype=torch.float64, device=blocks.device)
+    sign, exponent, mantissa = codes // 8, codes // 2 % 4, codes % 2
+    values = (1 - 2 * sign) * torch.where(exponent == 0, mantissa / 2, (1 + mantissa / 2) * 2 ** (exponent - 1))
+    factors = values.new_tensor([*(2.0 ** (scale - 127) for scale in range(255)), math.nan])
+    nibbles = torch.stack([blocks & 15, blocks >> 4], -1).flatten(-2)
+    return values[nibbles.int()].mul_(factors[scales.int(), None]).flatten(-2)
+
+
+def swiglu(projected, dtype, alpha, limit):
+    """The activations, rounded to `dtype`, of an `Expected` first projection."""
+
+    def activation(gate, up):
+        gate = gate.clamp(max=limit)
+        return gate / (1 + (-alpha * gate).exp()) * (up.clamp(-limit, limit) + 1)
+
+    (gate, up), (gate_error, up_error) = (part.unflatten(1, (-1, 2)).unbind(2) for part in projected)
+    value, (relative, absolute) = activation(gate, up), rounding(dtype)
+    corners = torch.stack([activation(gate + i * gate_error, up + j * up_error) for i in (-1, 1) for j in (-1, 1)])
+    relative += FP32_SLACK * (1 + (-alpha * gate).clamp(0, 128) / 4)
+    return Expected(value, (corners - value).abs().amax(0) * (1 + relative) + relative * value.abs() + absolute)
+
+
+def experts(x, weights, ids, tensors, alpha=1.702, limit=7.0):
+    """`tensors` are those of either kind of experts. The dense kind rounds its products, as torch's own do."""
+    product_dtype = x.dtype if "down" in tensors else None
+
+    def matrix(name, expert):
+        if name in tensors:
+            return tensors[name][expert].double().T
+        return mxfp4(tensors[f"{name}_blocks"][expert], tensors[f"{name}_scales"][expert])
+
+    total, tolerance = x.new_zeros((2, *x.shape), dtype=torch.float64)
+    for expert in set(ids.flatten().tolist()) & set(range(len(tensors["down_bias"]))):
+        tokens, choices = (ids == expert).nonzero().T
+        projected = linear(x[tokens], matrix("gate_up", expert), tensors["gate_up_bias"][expert], product_dtype)
+        activations, down = swiglu(projected, x.dtype, alpha, limit), matrix("down", expert)
+        value, error = linear(activations.value, down, tensors["down_bias"][expert], product_dtype)
+        # The activations' errors are independent, and add in quadrature as those of attention's keys do.
+        error += 4 * (activations.tolerance.square() @ down.square().T).sqrt()
+        shares = weights[tokens, choices, None].double()
+        total.index_add_(0, tokens, shares * value)
+        tolerance.index_add_(0, tokens, shares.abs() * error)
+    relative, absolute = rounding(x.dtype)
+    return Expected(total, tolerance * (1 + relative) + relative * total.abs() + absolute)
 
 
 def head_scale(scale, device):

@@ -7,9 +7,19 @@ import pytest
 import torch
 from hypothesis import Phase, given, settings
 
+from . import formulas
+
 HALF_DTYPES = [torch.bfloat16, torch.float16]
 FLOAT_DTYPES = [*HALF_DTYPES, torch.float32]
 FP8 = torch.float8_e4m3fn
+
+# The ops that refuse CUDA tensors, by their workloads' names. Taking one out turns on all of its GPU tests.
+CPU_ONLY = ["sorted_topk_route", "sort_routing", "route", "add_norm_route", "mxfp4_experts", "dense_experts"]
+
+
+def skip_without_kernel(name, device):
+    if device == "cuda" and name in CPU_ONLY:
+        pytest.skip(f"{name} has no CUDA kernel")
 
 
 def short_id(value):
@@ -140,6 +150,11 @@ def assert_same_bits(got, want, label=""):
     bad = got.view(bits) != want.detach().view(bits)
     if bad.any():
         _fail(label, bad, got=got.double(), want=want.double())
+
+
+def assert_sorted(routing, num_experts, label=""):
+    """`order` and `expert_offsets` are those of the routing's own ids."""
+    assert_same_bits(routing[2:], formulas.sort_routing(routing.ids, num_experts), f"the sort of {label}")
 
 
 def assert_gaps_untouched(view, label=""):

@@ -10,8 +10,9 @@ import torch
 import pyops
 
 from .attention_cases import Dense, Paged
+from .expert_cases import KINDS, Experts
 from .rope_cases import Rope
-from .support import FP8, assert_same_bits, grid, int32, laid_out
+from .support import CPU_ONLY, FP8, assert_same_bits, grid, int32, laid_out
 from .workloads import Call, workload
 
 # Ways to spoil an argument.
@@ -38,6 +39,16 @@ FAULTS = {
     "overlapping": lambda t: t[:1].expand_as(t),
 }
 UNALIGNED = "every_other odd_rows misaligned"
+BAD_ROUTER = {
+    "x": "float64 int64 extra_dim missing_dim",
+    "weight": "float32 float16 extra_dim missing_dim half_last",
+    "bias": "float64 float16 int64 extra_dim missing_dim short_first",
+}
+BAD_EXPERTS_CALL = {
+    "x": "float64 int64 extra_dim missing_dim half_last",
+    "weights": "float64 bfloat16 extra_dim missing_dim short_first short_second",
+    "ids": "int64 float32 extra_dim missing_dim short_first",
+}
 BAD_TENSORS = {
     "rms_norm": {
         "x": "float64 int64",
@@ -51,6 +62,20 @@ BAD_TENSORS = {
         "out": "float32 short_first overlapping",
     },
     "topk_route": {"logits": "float64 int64 extra_dim missing_dim"},
+    "sorted_topk_route": {"logits": "float64 int64 extra_dim missing_dim"},
+    "sort_routing": {
+        "weights": "float64 bfloat16 extra_dim missing_dim short_first short_second",
+        "ids": "int64 float32 extra_dim missing_dim",
+    },
+    "route": BAD_ROUTER,
+    "add_norm_route": {
+        **BAD_ROUTER,
+        "residual": "float32 extra_dim missing_dim short_first half_last overlapping",
+        "norm_weight": "float64 float16 extra_dim missing_dim short_first",
+        "out": "float32 extra_dim short_first half_last overlapping",
+    },
+    "mxfp4_experts": BAD_EXPERTS_CALL,
+    "dense_experts": BAD_EXPERTS_CALL | {"x": BAD_EXPERTS_CALL["x"] + " float16 float32"},
     "dense_decode": {
         "q": f"float64 int64 extra_dim missing_dim half_last short_third {UNALIGNED}",
         "k": f"float16 missing_dim short_first half_last {UNALIGNED}",
@@ -90,14 +115,37 @@ BAD_TENSORS = {
     "fp8_rope_append_kv": {"k_scale": "float64 extra_dim", "v_scale": "bfloat16 extra_dim"},
 }
 BAD_SCALES = [0.0, -1.0, math.nan, math.inf, 1e-60, 1e60, "1"]
+BAD_TOP_K = [0, -1, 17, 2**32 + 4, 4.5, "4", None]
 BAD_SCALARS = {
     "rms_norm": {"eps": [-1e-5, math.nan]},
     "add_rms_norm": {"eps": [-1e-5, math.nan]},
     "topk_route": {"top_k": [0, -1, 17, 2**32 + 4]},
+    "sorted_topk_route": {"top_k": BAD_TOP_K},
+    "sort_routing": {"num_experts": [0, -1, 513, 2**32 + 4, 32.5, "32", None]},
+    "route": {"top_k": BAD_TOP_K, "bias": [[1.0], 1.0]},
+    "add_norm_route": {"top_k": BAD_TOP_K, "eps": [-1e-5, math.nan, None], "bias": [[1.0]], "out": [[1.0]]},
     "dense_decode": {"window": [0, -1], "scale": [math.nan, math.inf]},
     "paged_mixed": {"window": [0, -1], "scale": [math.nan], "max_q_len": [-1], "max_kv_len": [-1, 1.5, "a"]},
     "fp8_mixed": {"k_scale": BAD_SCALES, "v_scale": BAD_SCALES},
     "fp8_rope_append_kv": {"k_scale": BAD_SCALES, "v_scale": BAD_SCALES},
+}
+BAD_BIAS = "float64 int64 extra_dim missing_dim short_first short_second"
+BAD_SCALE_BYTES = "float32 e5m2 extra_dim missing_dim short_first short_second short_third"
+BAD_WEIGHTS = {
+    "mxfp4_experts": {
+        "gate_up_blocks": "int16 e5m2 extra_dim missing_dim short_second half_last",
+        "gate_up_scales": BAD_SCALE_BYTES,
+        "gate_up_bias": BAD_BIAS,
+        "down_blocks": "int16 extra_dim missing_dim short_first short_second short_third half_last",
+        "down_scales": BAD_SCALE_BYTES,
+        "down_bias": BAD_BIAS,
+    },
+    "dense_experts": {
+        "gate_up": "float64 e4m3 extra_dim missing_dim short_second short_third every_other odd_rows",
+        "gate_up_bias": BAD_BIAS,
+        "down": "float16 extra_dim missing_dim short_first short_second short_third every_other odd_rows",
+        "down_bias": BAD_BIAS,
+    },
 }
 
 
@@ -138,7 +186,7 @@ def test_required_tensors_that_are_not_tensors(device, name, value, allocates):
     call = call if allocates else with_out(call)
     parameters = inspect.signature(call.op).parameters
     for argument in call.tensors:
-        if parameters[argument].default is inspect.Parameter.empty:
+        if parameters[argument].default is inspect.Parameter.empty and argument != "bias":  # which may be None
             with pytest.raises(TypeError, match=rf"\b{argument} must be a tensor, got {type(value).__name__}"):
                 call.op(**call.arguments | {argument: value})
 
@@ -165,6 +213,96 @@ def test_messages_say_what_was_expected_and_what_came(device):
 def test_expert_count_limits(device, experts, top_k, argument):
     logits = torch.zeros(2, experts, device=device)
     assert_refused(workload("topk_route", device).replace(logits=logits, top_k=top_k), argument)
+
+
+@grid("name", ["route", "add_norm_route"])
+@grid("experts, argument", [(3, "top_k"), (513, "weight"), (0, "weight")])
+def test_router_expert_count_limits(device, name, experts, argument):
+    call = workload(name, device)
+    assert_refused(call.replace(weight=call.tensors["weight"].new_zeros(experts, 2880), bias=None), argument)
+
+
+@grid("name", ["sort_routing", *KINDS])
+@grid("top_k", [0, 17])
+def test_ids_per_token_limits(device, name, top_k):
+    call = workload(name, device)
+    spoiled = {key: call.tensors[key].new_zeros(33, top_k) for key in ("weights", "ids")}
+    assert_refused(call.replace(**spoiled), "ids", "16", str(top_k))
+
+
+def test_refused_add_norm_route_writes_nothing(device):
+    call = with_out(workload("add_norm_route", device))
+    tensors, before = call.tensors, [tensor.clone() for tensor in call.tensors.values()]
+    faults = [(key, value) for key, values in BAD_SCALARS["add_norm_route"].items() for value in values]
+    for key, names in BAD_TENSORS["add_norm_route"].items():
+        faults += [(key, FAULTS[fault](tensors[key])) for fault in names.split()]
+    faults += [("out", tensors["residual"]), ("renormalize", "yes")]
+    for written in tensors["residual"], tensors["out"]:
+        faults += [("weight", written[:32]), ("bias", written[0, :32]), ("norm_weight", written[0])]
+    for key, value in faults:
+        assert_refused(call.replace(**{key: value}).in_place, key)
+        assert_same_bits(tensors.values(), before, key)
+
+
+@grid("kind, argument", [(kind, argument) for kind, faults in BAD_WEIGHTS.items() for argument in faults])
+def test_bad_expert_weights(device, kind, argument):
+    case = Experts(kind)
+    tensors = case.tensors(device)
+    spoiled = [FAULTS[fault](tensors[argument]) for fault in BAD_WEIGHTS[kind][argument].split()]
+    for value in *spoiled, tensors[argument].to("meta"), None, [1.0]:
+        assert_refused(partial(case.module, tensors | {argument: value}), argument)
+
+
+@grid("kind", KINDS)
+@grid("sizes", [{"experts": 0}, {"experts": 513}, {"hidden": 0}, {"width": 0}])
+def test_expert_size_limits(device, kind, sizes):
+    case = Experts(kind, **{"hidden": 32, "width": 32} | sizes)
+    assert_refused(
+        partial(case.module, case.tensors(device)), "gate_up(_blocks)?", "512" if "experts" in sizes else "32"
+    )
+
+
+@grid("size", ["hidden", "width"])
+def test_dense_sizes_are_multiples_of_32(device, size):
+    case = Experts("dense_experts", **{size: 48})
+    assert_refused(partial(case.module, case.tensors(device)), "gate_up", "32", "48")
+
+
+@grid("kind", KINDS)
+@grid("argument, values", [("alpha", [math.nan, math.inf, "1", None]), ("limit", [0, -7.0, math.nan, "7", None])])
+def test_bad_activation_constants(device, kind, argument, values):
+    tensors = Experts(kind).tensors(device)
+    for value in values:
+        assert_refused(partial(Experts(kind, **{argument: value}).module, tensors), argument, repr(value).lower())
+
+
+@grid("kind", KINDS)
+def test_bad_routings(device, kind):
+    x, weights, ids, experts = workload(kind, device).arguments.values()
+    routing = pyops.sort_routing(weights, ids, experts.num_experts)
+    for value in None, ids, tuple(routing):
+        assert_refused(partial(experts, x, value), "routing", type(value).__name__.lower())
+    for field, good in routing._asdict().items():
+        for value in None, good.long(), good[None], good[:-1], good.to("meta"):
+            assert_refused(partial(experts, x, routing._replace(**{field: value})), f"routing.{field}")
+    assert_refused(partial(experts, x.to("meta"), routing), "x", "meta", device)
+
+
+@grid("name", CPU_ONLY)
+def test_the_cuda_dispatch_key_refuses_ops_without_a_kernel(name):
+    """Needs no GPU: the last op that the call reaches is sent to the CUDA key with its CPU tensors."""
+    op, args, kwargs = workload(name, "cpu").ops()[-1]
+    with pytest.raises(NotImplementedError, match=f"no CUDA kernel for {op.__name__.removesuffix('.default')},"):
+        op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CUDA), *args, **kwargs)
+
+
+@pytest.mark.cuda
+@grid("name", CPU_ONLY)
+def test_ops_without_a_kernel_refuse_cuda_tensors(name):
+    call = workload(name, "cpu")
+    on_gpu = {key: value.cuda() for key, value in call.arguments.items() if hasattr(value, "cuda")}
+    with pytest.raises(NotImplementedError, match="no CUDA kernel"):
+        call.replace(**on_gpu)()
 
 
 @grid("dim", [32, 96, 256])

@@ -1,20 +1,20 @@
-"""torch.compile and torch.library.opcheck. Tracing is the same for every backend, so slow Inductor runs once."""
+"""torch.compile and torch.library.opcheck. Tracing is the same for every backend, so slow Inductor runs little."""
 
 import math
 
 import pytest
 import torch
 from torch.fx.experimental import _config as shape_config
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import pyops
 
 from .attention_cases import Dense, Paged
+from .expert_cases import KINDS, Experts
 from .rope_cases import Rope
-from .support import Random, assert_same_bits, grid
-from .workloads import ONE_PER_OP, WITH_FP8, every_op, with_parameters, workload
+from .support import Random, assert_same_bits, grid, skip_without_kernel
+from .workloads import ONE_PER_OP, WITH_FP8, every_float_op, every_op, with_parameters, workload
 
-WITH_OUT = [name for name in ONE_PER_OP if name not in ("topk_route", "rope_append_kv")]
+WITH_OUT = ["rms_norm", "add_rms_norm", "dense_decode", "paged_mixed", "add_norm_route"]
 
 
 @pytest.fixture(autouse=True)
@@ -26,25 +26,13 @@ def compiled(function, **options):
     return torch.compile(function, fullgraph=True, **{"backend": "aot_eager"} | options)
 
 
-class _RecordOps(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "pyops":
-            self.calls.append((op, args, kwargs))
-        return op(*args, **kwargs or {})
-
-
 @grid("name", [*ONE_PER_OP, *WITH_FP8])
 def test_opcheck(device, name):
     """Checks the registered op on the very arguments that the public function passes to it."""
     call = workload(name, device)
     finite = call.replace(**{key: t.double().nan_to_num().to(t.dtype) for key, t in call.tensors.items()})
-    with _RecordOps() as recorder:
-        finite()
-    [(op, args, kwargs)] = recorder.calls
+    *before, (op, args, kwargs) = finite.ops()
+    assert len(before) == (name in ("sorted_topk_route", "dense_experts"))  # an op that has its own workload
     # torch's schema test needs allclose, which FP8 lacks.
     options = {"test_utils": ("test_autograd_registration", "test_faketensor")} if name in WITH_FP8 else {}
     assert set(torch.library.opcheck(op, args, kwargs, **options).values()) == {"SUCCESS"}
@@ -69,7 +57,7 @@ def test_fullgraph_with_options(device, name):
         assert_same_bits(compiled(lambda: call())(), call())
 
 
-@every_op
+@every_float_op
 def test_compiled_backward_raises(device, name):
     call = with_parameters(workload(name, device))
     loss = compiled(lambda: call()[0].sum())() + torch.ones((), device=device, requires_grad=True)
@@ -137,3 +125,43 @@ def test_dynamic_shapes_compile_once(device):
 def test_inductor(device):
     layer = compiled(_layer, backend="inductor", options={"compile_threads": 1})
     assert_same_bits(layer(*_layer_inputs(device, 11)), _layer(*_layer_inputs(device, 11)))
+
+
+def _moe_layer(x, residual, norm_weight, weight, bias, experts):
+    """Every way to a routing, each of them into the experts."""
+    normed, fused = pyops.add_norm_route(x, residual, norm_weight, 1e-5, weight, bias, 4, sort=True, out=x)
+    unsorted = pyops.route(normed, weight, None, 2, renormalize=False)
+    resorted = pyops.sort_routing(unsorted.weights, unsorted.ids - 1, len(weight))
+    from_logits = pyops.topk_route(normed[:, : len(weight)], 3, sort=True)
+    return x, residual, *fused, *(experts(normed, routing) for routing in (fused, unsorted, resorted, from_logits))
+
+
+@grid("kind, backend", [("mxfp4_experts", "inductor"), ("dense_experts", "aot_eager")])
+@shape_config.patch(use_duck_shape=False)
+def test_moe_layer_compiles_once(device, kind, backend):
+    for name in kind, "add_norm_route", "route", "sort_routing", "sorted_topk_route":
+        skip_without_kernel(name, device)
+    case, options = Experts(kind), {"compile_threads": 1} if backend == "inductor" else None
+    experts = case.module(case.tensors(device))
+
+    def inputs(n):
+        random = Random(device, n)
+        shapes = (n, case.hidden), (n, case.hidden), (case.hidden,), (case.experts, case.hidden), (case.experts,)
+        return *(random.normal(shape, case.dtype) for shape in shapes), experts
+
+    layer = compiled(_moe_layer, dynamic=True, backend=backend, options=options)
+    for n, stance in (11, "default"), (2, "fail_on_recompile"), (70, "fail_on_recompile"):
+        with torch.compiler.set_stance(stance):
+            assert_same_bits(layer(*inputs(n)), _moe_layer(*inputs(n)), f"{n=}")
+
+
+@grid("kind", KINDS)
+def test_experts_with_parameters(device, kind):
+    call = workload(kind, device)
+    want, experts = call(), call.arguments["experts"]
+    learned = {name: torch.nn.Parameter(t, t.is_floating_point()) for name, t in experts.state_dict().items()}
+    call = call.replace(experts=type(experts)(**learned))
+    got = compiled(lambda: call())()
+    assert_same_bits(got, want)
+    with pytest.raises(RuntimeError, match="inference"):
+        got[0].sum().backward()

@@ -6,10 +6,10 @@ from torch.profiler import ProfilerActivity, profile
 
 from .attention_cases import Dense, Paged
 from .support import assert_same_bits, grid, poisoned_allocations
-from .workloads import every_kernel, every_op, with_parameters, workload
+from .workloads import every_float_op, every_op, every_workload, with_parameters, workload
 
 
-@every_kernel
+@every_workload
 def test_same_bits_on_every_run(device, name):
     call, other = workload(name, device), workload(name, device, seed=1)
     with poisoned_allocations():
@@ -19,7 +19,7 @@ def test_same_bits_on_every_run(device, name):
         assert_same_bits(call(), want, f"run {run}")
 
 
-@every_kernel
+@every_workload
 def test_inputs_are_left_alone(device, name):
     call = workload(name, device)
     before = [tensor.clone() for tensor in call.tensors.values()]
@@ -51,7 +51,7 @@ def test_parameters_are_accepted(device, name, mode):
         assert_same_bits(call(), want)
 
 
-@every_op
+@every_float_op
 def test_backward_raises(device, name):
     """The loss also reaches a parameter directly, so an op that merely detached its result would go unnoticed."""
     result = with_parameters(workload(name, device))()[0]

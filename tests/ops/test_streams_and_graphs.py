@@ -166,9 +166,9 @@ def test_first_call_of_a_process_may_be_captured():
     script = """
 import torch
 from tests.ops.support import assert_same_bits
-from tests.ops.workloads import ONE_PER_OP, workload
+from tests.ops.workloads import GPU_OPS, workload
 
-calls = [workload(name, "cuda") for name in ONE_PER_OP]
+calls = [workload(name, "cuda") for name in GPU_OPS]
 graph = torch.cuda.CUDAGraph()
 with torch.cuda.graph(graph):
     got = [call() for call in calls]

@@ -1,15 +1,29 @@
 """One ready-made call for each op and kind of kernel, for the tests of promises that every op makes."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import pyops
 
 from .attention_cases import Dense, Paged
+from .expert_cases import Experts
 from .rope_cases import Rope
-from .support import Random, grid
+from .support import CPU_ONLY, Random, grid, skip_without_kernel
+
+
+class _RecordOps(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "pyops":
+            self.calls.append((op, args, kwargs or {}))
+        return op(*args, **kwargs or {})
 
 
 @dataclass(frozen=True)
@@ -26,11 +40,11 @@ class Call:
         """The arguments that the op changes."""
         if self.op is pyops.rope_append_kv:
             return ["q", "k_cache", "v_cache"]
-        return ["residual"] if self.op is pyops.add_rms_norm else []
+        return ["residual"] if self.op in (pyops.add_rms_norm, pyops.add_norm_route) else []
 
     @property
     def takes_out(self):
-        return self.op is not pyops.topk_route and self.op is not pyops.rope_append_kv
+        return "out" in inspect.signature(self.op).parameters
 
     def replace(self, **changes):
         return Call(self.op, self.arguments | changes)
@@ -40,9 +54,23 @@ class Call:
         return self.replace(**{name: self.arguments[name].clone() for name in self.updated}).in_place()
 
     def in_place(self):
-        result = self.op(**self.arguments)
-        returned = result if isinstance(result, tuple) else [result]
-        return [*(part for part in returned if part is not None), *(self.arguments[name] for name in self.updated)]
+        return [*_flattened(self.op(**self.arguments)), *(self.arguments[name] for name in self.updated)]
+
+    def ops(self):
+        """Makes the call, and returns (op, args, kwargs) for each registered op that it reached."""
+        with _RecordOps() as recorder:
+            self()
+        return recorder.calls
+
+
+def _flattened(result):
+    if isinstance(result, tuple):
+        return [tensor for part in result for tensor in _flattened(part)]
+    return [] if result is None else [result]
+
+
+def _call_experts(x, weights, ids, experts, order=None, expert_offsets=None):
+    return experts(x, pyops.Routing(weights, ids, order, expert_offsets))
 
 
 def _attention(case, device):
@@ -51,6 +79,7 @@ def _attention(case, device):
 
 def workload(name, device, seed=0):
     """Other seeds give other values in tensors of the same shapes."""
+    skip_without_kernel(name, device)
     random = Random(device, seed)
     match name:
         case "rms_norm" | "add_rms_norm" | "generic_rms_norm":
@@ -62,6 +91,23 @@ def workload(name, device, seed=0):
             return call
         case "topk_route":
             return Call(pyops.topk_route, {"logits": random.normal((33, 32), torch.bfloat16), "top_k": 4})
+        case "sorted_topk_route":
+            return workload("topk_route", device, seed).replace(sort=True)
+        case "sort_routing":
+            _, weights, ids = Experts(tokens=33, experts=32).inputs(device, seed)
+            return Call(pyops.sort_routing, {"weights": weights, "ids": ids, "num_experts": 32})
+        case "route" | "add_norm_route":
+            x, weight = random.normal((33, 2880), torch.bfloat16), random.normal((32, 2880), torch.bfloat16, 0.03)
+            router = {"x": x, "weight": weight, "bias": random.normal((32,), x.dtype), "top_k": 4, "sort": True}
+            if name == "route":
+                return Call(pyops.route, router)
+            norm = {"residual": random.normal(x.shape, x.dtype), "norm_weight": random.normal((2880,), x.dtype)}
+            return Call(pyops.add_norm_route, router | norm | {"eps": 1e-5})
+        case "mxfp4_experts" | "dense_experts":  # the module owns its weights, so they are the same for every seed
+            case = Experts(name, tokens=33)
+            x, weights, ids = case.inputs(device, seed)
+            experts = case.module(case.tensors(device))
+            return Call(_call_experts, {"x": x, "weights": weights, "ids": ids, "experts": experts})
         case "dense_decode":
             return _attention(Dense(1, 6000, starts=[0, 900], ends=[6000, 5000], seed=seed), device)
         case "dense_prefill":
@@ -84,12 +130,18 @@ def workload(name, device, seed=0):
 
 
 def with_parameters(call):
-    learned = {"q", "k"} if call.op is pyops.rope_append_kv else {"weight", "sinks", "logits"} & call.tensors.keys()
+    learned = {"weight", "norm_weight", "bias", "sinks", "logits", "weights"} & call.tensors.keys()
+    if call.op is pyops.rope_append_kv:
+        learned = {"q", "k"}
     return call.replace(**{name: torch.nn.Parameter(call.tensors[name]) for name in learned})
 
 
 ONE_PER_OP = ["rms_norm", "add_rms_norm", "topk_route", "dense_decode", "paged_mixed", "rope_append_kv"]
+ONE_PER_OP += ["sorted_topk_route", "sort_routing", "route", "add_norm_route", "mxfp4_experts", "dense_experts"]
+GPU_OPS = [name for name in ONE_PER_OP if name not in CPU_ONLY]
 WITH_FP8 = ["fp8_mixed", "fp8_rope_append_kv"]
 OTHER_KERNELS = ["generic_rms_norm", "dense_prefill", "window_prefill", "paged_decode", "batch_invariant"]
 every_op = grid("name", ONE_PER_OP)
-every_kernel = grid("name", [*ONE_PER_OP, *WITH_FP8, *OTHER_KERNELS])
+every_float_op = grid("name", [name for name in ONE_PER_OP if name != "sort_routing"])  # it makes no floats
+every_workload = grid("name", [*ONE_PER_OP, *WITH_FP8, *OTHER_KERNELS])
+every_kernel = grid("name", [*GPU_OPS, *WITH_FP8, *OTHER_KERNELS])
