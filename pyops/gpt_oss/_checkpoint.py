@@ -1,13 +1,14 @@
 """A GPT-OSS checkpoint in either layout: its config, and checking and reading its weights."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from pyops import _memory
 from pyops.gpt_oss._config import GptOssConfig, is_original_layout, stop_ids_of
 from pyops.gpt_oss._names import Piece, Recipes
 from pyops.loader._checkpoint import Search
@@ -21,6 +22,8 @@ from pyops.loader._stream import Reading
 _READING_OPTIONS = ("backend", "progress", "direct_io")
 _SEARCH_OPTIONS = ("subfolder", "variant", "revision", "cache_dir", "token", "allow_pickle")
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+_Module = TypeVar("_Module", bound=nn.Module)
 
 
 class Checkpoint:
@@ -53,12 +56,17 @@ class Checkpoint:
             if stop_ids := stop_ids_of(settings.get("generation_config.json", {})):
                 self.config = dataclasses.replace(self.config, stop_ids=stop_ids)
 
-    def find_weights(self, prefix: str = "") -> None:
-        """Checks the files of the tensors whose names start so. They, not the config, say if the experts are MXFP4."""
+    def prepare(self, build: Callable[[GptOssConfig], _Module], prefix: str = "") -> _Module:
+        """Checks the files of the tensors whose names start so, and builds their module on the meta device.
+
+        The tensors, not the config, say if the experts are MXFP4. Until they are downloaded, the smaller is assumed.
+        """
+        self._outline(build, dataclasses.replace(self.config, mxfp4=True))
         search = dataclasses.replace(self._search, key_filter=lambda name: name.startswith(prefix))
         self._entries = {entry.name: entry for entry in search.find_in(self._place)}
         is_packed = self.is_original or any(name.endswith(("_proj_blocks", "_proj_scales")) for name in self._entries)
         self.config = dataclasses.replace(self.config, mxfp4=is_packed)
+        return self._outline(build, self.config)
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
@@ -75,6 +83,18 @@ class Checkpoint:
             for name, pieces in recipes.items()
         }
         module.load_state_dict(weights, assign=True)
+
+    def _outline(self, build: Callable[[GptOssConfig], _Module], config: GptOssConfig) -> _Module:
+        """Linux grants more memory than it has, and would kill the process partway through the load."""
+        with torch.device("meta"):
+            module = build(config)
+        needed = sum(tensor.nbytes for tensor in module.state_dict().values())
+        if (available := _memory.available_memory_bytes()) is not None and needed > available:
+            raise torch.OutOfMemoryError(
+                f"the weights of {self._place} need at least {needed / 1e9:.2f} GB of memory, "
+                f"and {available / 1e9:.2f} GB is available"
+            )
+        return module
 
     def _check(self, recipes: Recipes, targets: Mapping[str, Tensor]) -> None:
         expected = {

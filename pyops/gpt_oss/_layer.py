@@ -93,11 +93,8 @@ class GptOssLayer(nn.Module):
     ) -> "GptOssLayer":
         """Reads one layer of a checkpoint, with the arguments of `GptOss.from_pretrained`."""
         checkpoint = Checkpoint(source, device, dtype, options)
-        with torch.device("meta"):
-            cls(checkpoint.config, index, group=group)  # refuses a bad index or group before any download
-        checkpoint.find_weights(_names.layer_prefix(index, checkpoint.is_original))
-        with torch.device("meta"):
-            layer = cls(checkpoint.config, index, group=group, dtype=dtype)
+        prefix = _names.layer_prefix(index, checkpoint.is_original)
+        layer = checkpoint.prepare(lambda config: cls(config, index, group=group, dtype=dtype), prefix)
         checkpoint.fill(layer, _names.layer_recipes(layer.config, layer._share, index, checkpoint.is_original))
         return layer
 

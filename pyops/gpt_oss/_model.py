@@ -69,14 +69,12 @@ class GptOss(nn.Module):
         Raises:
             CheckpointError: before any weight is read, for another architecture or a tensor that is missing,
                 misshapen or unexpected.
+            torch.OutOfMemoryError: as early, if the weights need more memory than is available.
         """
         checkpoint = Checkpoint(source, device, dtype, options)
-        share = Share.of(checkpoint.config, group)
-        checkpoint.find_weights()
-        with torch.device("meta"):
-            model = cls(checkpoint.config, group=group, dtype=dtype)
-        recipes = _names.model_recipes(model.config, share, checkpoint.is_original, "lm_head.weight" in checkpoint)
-        checkpoint.fill(model, recipes)
+        model = checkpoint.prepare(lambda config: cls(config, group=group, dtype=dtype))
+        has_head = "lm_head.weight" in checkpoint
+        checkpoint.fill(model, _names.model_recipes(model.config, model._share, checkpoint.is_original, has_head))
         return model
 
     @torch.no_grad()

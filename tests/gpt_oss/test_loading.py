@@ -1,11 +1,13 @@
 """What `from_pretrained` accepts, refuses and downloads."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
 from huggingface_hub import constants
 
+from pyops import _memory
 from pyops.gpt_oss import GptOss, GptOssLayer
 from pyops.loader import CheckpointError
 from pyops.loader._stream import Reading
@@ -14,7 +16,7 @@ from tests.loader.mock_hub import REPOSITORY
 from tests.loader.support import assert_same
 from tests.ops.support import grid
 
-from .checkpoints import tiny_config, write_checkpoint, write_json
+from .checkpoints import LAYOUTS, tiny_config, write_checkpoint, write_json
 from .support import load
 
 cache, hub = test_hub.cache, test_hub.hub  # fixtures
@@ -92,9 +94,12 @@ def test_an_unexpected_tensor(tmp_path, refusal, name):
 )
 def test_a_bad_or_missing_file(tmp_path, refusal, file, content, cause):
     path = write_checkpoint(tmp_path) / file
-    path.unlink() if content is None else path.write_text(content) if isinstance(content, str) else write_json(
-        path, content
-    )
+    if content is None:
+        path.unlink()
+    elif isinstance(content, str):
+        path.write_text(content)
+    else:
+        write_json(path, content)
     message = refusal(tmp_path).replace(str(tmp_path), "")
     assert file in message
     assert cause in message
@@ -145,6 +150,19 @@ def test_fp32_tensors_are_cast_and_bf16_is_the_default(tmp_path, folders):
     assert_same(GptOss.from_pretrained(tmp_path).state_dict(), load(folders["dense"], torch.bfloat16).state_dict())
 
 
+@grid("layout", LAYOUTS)
+@grid("load_part", [load, lambda folder: GptOssLayer.from_pretrained(folder, 1)])
+def test_weights_beyond_the_memory_are_refused_before_any_is_read(folders, monkeypatch, layout, load_part):
+    size = sum(tensor.nbytes for tensor in load_part(folders[layout]).state_dict().values())
+    monkeypatch.setattr(_memory, "available_memory_bytes", lambda: size)
+    load_part(folders[layout])
+
+    monkeypatch.setattr(_memory, "available_memory_bytes", lambda: size - 1)
+    monkeypatch.delattr(Reading, "stream")
+    with pytest.raises(torch.OutOfMemoryError, match=r"the weights of .* need at least"):
+        load_part(folders[layout])
+
+
 @pytest.fixture
 def upstream(tmp_path):
     """What `hub` serves: three copies of the weights, as in the released repositories."""
@@ -188,6 +206,8 @@ def test_refusals_come_before_the_weights_are_downloaded(hub, upstream, refusal)
     assert not hub.requests
     with pytest.raises(ValueError, match="index"):
         GptOssLayer.from_pretrained(REPOSITORY, 3)
+    with mock.patch.object(_memory, "available_memory_bytes", lambda: 1000), pytest.raises(torch.OutOfMemoryError):
+        load(REPOSITORY)
     write_json(upstream / "config.json", tiny_config(model_type="llama"))
     hub.publish(upstream)
     assert re.search(f"{REPOSITORY}.*'llama'", refusal(REPOSITORY))
