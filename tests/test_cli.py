@@ -14,6 +14,7 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
@@ -181,6 +182,31 @@ def test_generation_config_ends_the_reply(generate, tmp_path, family):
     assert generate(tmp_path, "hello").tokens == 1
 
 
+@pytest.mark.parametrize("family", ["gpt_oss", "llama"])
+def test_config_ends_the_reply_if_generation_config_does_not(generate, tmp_path, family):
+    (write_checkpoint(tmp_path, family) / "generation_config.json").write_text("{}")
+    edit_config(tmp_path, eos_token_id=[*range(256)])
+    assert generate(tmp_path, "hello").tokens == 1
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"repetition_penalty": 50.0},
+        {"suppress_tokens": [*range(200)]},
+        {"stop_strings": ["x"]},
+        {"do_sample": True, "num_return_sequences": 2},
+        {"num_beams": 3},
+        {"output_attentions": True},
+    ],
+    ids=lambda settings: [*settings][-1],
+)
+def test_generation_config_does_not_change_the_sampling(generate, checkpoint, tmp_path, settings):
+    folder = shutil.copytree(checkpoint, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    assert generate(folder, "hello").reply == generate(checkpoint, "hello").reply
+
+
 @pytest.fixture
 def gpt_oss_says(cli, tmp_path):
     """Runs a model with GPT-OSS's markers, steered to write a given reply."""
@@ -240,6 +266,16 @@ def test_raw_skips_the_chat_template(generate, checkpoint):
 def test_prompt_from_standard_input(generate, checkpoint, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("hello\n"))
     assert generate(checkpoint, "-").reply == generate(checkpoint, "hello").reply
+
+
+def test_closed_standard_input(cli, checkpoint, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    assert_one_line_error(cli("generate", checkpoint, "-"), "standard input is closed")
+
+
+def test_a_path_from_the_home_folder(generate, checkpoint, monkeypatch):
+    monkeypatch.setenv("HOME", str(checkpoint.parent))
+    assert generate(f"~/{checkpoint.name}", "hello").reply == generate(checkpoint, "hello").reply
 
 
 def test_seed_makes_sampling_repeatable(generate, checkpoint):
@@ -329,6 +365,16 @@ def test_paths_that_are_not_models(cli, checkpoint, tmp_path):
     assert_one_line_error(cli("generate", checkpoint / "model.safetensors", "hi"), "is a file")
 
 
+def poison_weights(folder):
+    weights = load_file(folder / "model.safetensors")
+    save_file(weights | {"model.norm.weight": weights["model.norm.weight"] * torch.nan}, folder / "model.safetensors")
+
+
+def move_weights(folder, name):
+    (folder / name).parent.mkdir(exist_ok=True)
+    return (folder / "model.safetensors").rename(folder / name)
+
+
 DAMAGE = {
     "other_family": (lambda folder: edit_config(folder, model_type="mistral"), "got model type 'mistral'"),
     "unknown_family": (lambda folder: edit_config(folder, model_type="novel"), "novel"),
@@ -339,6 +385,15 @@ DAMAGE = {
     "bad_json": (lambda folder: (folder / "config.json").write_text("{"), "config.json"),
     "no_weights": (lambda folder: (folder / "model.safetensors").unlink(), "cannot load the weights"),
     "short_weights": (lambda folder: os.truncate(folder / "model.safetensors", 9999), "cannot load the weights"),
+    "nan_weights": (poison_weights, "logits are not finite"),
+    "variant": (lambda folder: move_weights(folder, "model.fp16.safetensors"), "only the variants 'fp16'"),
+    "subfolder": (lambda folder: move_weights(folder, "hf/model.safetensors"), "a folder inside it: hf/"),
+    "unsafe_pickle": (
+        lambda folder: torch.save({"arguments": SimpleNamespace()}, move_weights(folder, "pytorch_model.bin")),
+        "any code, so convert it to safetensors",
+    ),
+    "bidirectional": (lambda folder: edit_config(folder, is_causal=False), "is_causal=False"),
+    "bad_stop_id": (lambda folder: (folder / "generation_config.json").write_text('{"eos_token_id": "a"}'), "eos_"),
     "no_tokenizer": (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "tokenizer"),
     "bad_tokenizer": (lambda folder: (folder / "tokenizer.json").write_text("{}"), "cannot load the tokenizer"),
     "bad_template": (lambda folder: (folder / "chat_template.jinja").write_text("{% if"), "--raw skips it"),
@@ -372,6 +427,14 @@ def pretend_gpu(monkeypatch, capability, architectures):
     monkeypatch.setattr(_library, "runs_on", lambda asked: "{}{}".format(*asked) in architectures)
 
 
+@pytest.mark.parametrize("stage", ["load", "reply"])
+def test_a_full_gpu_gets_advice(cli, checkpoint, monkeypatch, stage):
+    pretend_gpu(monkeypatch, (8, 0), ("80",))
+    monkeypatch.setattr(PatchedModel, "load", mock.Mock())
+    monkeypatch.setattr(PatchedModel, stage, mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory")))
+    assert_one_line_error(cli("generate", checkpoint, "hi"), "cuda:0 ran out of memory.*--device cpu")
+
+
 def test_supported_gpu(cli, checkpoint, monkeypatch):
     pretend_gpu(monkeypatch, (8, 0), ("80", "90a", "120+PTX"))
     out = cli("info").out
@@ -398,6 +461,24 @@ def test_info_as_a_module():
     result = subprocess.run([sys.executable, "-m", "pyops", "info"], capture_output=True, text=True, check=True)
     assert re.match(rf"pyops +{re.escape(pyops.__version__)} ", result.stdout)
     assert torch.__version__ in result.stdout
+
+
+def test_full_standard_output():
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "pyops", "info"]
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert_one_line_error(SimpleNamespace(status=result.returncode, out="", err=result.stderr), "No space left")
+
+
+def test_a_config_that_is_not_cached_while_offline(cli, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--owner--name", "a" * 40
+    (repository / "snapshots" / commit).mkdir(parents=True)
+    (repository / "snapshots" / commit / "model.safetensors").touch()
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert_one_line_error(cli("generate", "owner/name", "hi"), "cached copy of owner/name .*offline.* no config.json")
 
 
 def test_uncached_model_while_offline(tmp_path):

@@ -2,9 +2,12 @@
 
 import argparse
 import logging
+import os
 import sys
 import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import huggingface_hub
 import torch
@@ -15,7 +18,15 @@ from pyops._commands.gpt_oss import GptOssModel
 from pyops._commands.model import Model, choose_dtype, find_settings
 from pyops._commands.patched import PatchedModel
 from pyops.gpt_oss._config import is_original_layout
+from pyops.loader import CheckpointError
 from pyops.tokenizers import TokenizerLike
+
+# The loader's advice names options that this command does not have.
+_REWORDED_ADVICE = {
+    ": if you trust it, pass allow_pickle=True": ", so convert it to safetensors first",
+    "for `variant`, it has": "it has only the variants",
+    "for `subfolder`, it has": "MODEL may have to be a folder inside it:",
+}
 
 
 def _silence_libraries() -> None:
@@ -28,6 +39,8 @@ def _silence_libraries() -> None:
 
 
 def _read_prompt(argument: str) -> str:
+    if argument == "-" and sys.stdin is None:
+        raise CommandError("PROMPT is -, but standard input is closed")
     try:
         prompt = sys.stdin.read().removesuffix("\n") if argument == "-" else argument
         prompt.encode()
@@ -61,6 +74,28 @@ def _room_for_reply(prompt_ids: list[int], model: Model) -> int:
     return model.context - len(prompt_ids)
 
 
+@contextmanager
+def _running_on(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        advice = f"{device} ran out of memory: try a smaller model or prompt, or --device cpu"
+        raise CommandError(str(error) if device.type == "cpu" else advice) from None
+    except FloatingPointError as error:
+        raise CommandError(str(error)) from None
+
+
+def _load(model: Model, source: str, device: torch.device, dtype: torch.dtype) -> None:
+    with reported_as(f"cannot load the weights of {source}"), _running_on(device):
+        try:
+            model.load(device, dtype)
+        except CheckpointError as error:
+            message = str(error)
+            for advice, reworded in _REWORDED_ADVICE.items():
+                message = message.replace(advice, reworded)
+            raise CheckpointError(message) from error
+
+
 def _summary(arrivals_s: list[float], device: torch.device, dtype: torch.dtype) -> str:
     count, first, last = len(arrivals_s), arrivals_s[0], arrivals_s[-1]
     rate = (count - 1) / (last - first) if count > 1 else 1 / first
@@ -74,14 +109,14 @@ def run(args: argparse.Namespace) -> None:
     _silence_libraries()
     prompt = _read_prompt(args.prompt)
     device = machine.choose_device(args.device)
-    model, tokenizer = _find_model(args.model, device)
+    source = os.path.expanduser(args.model)
+    model, tokenizer = _find_model(source, device)
     dtype = choose_dtype(args.dtype, device, model)
     prompt_ids = text.encode_prompt(tokenizer, prompt, raw=args.raw)
     room = _room_for_reply(prompt_ids, model)
     limit = min(args.max_new_tokens, room)
     reply = text.start_reply(tokenizer, prompt_ids, raw=args.raw)
-    with reported_as(f"cannot load the weights of {args.model}"):
-        model.load(device, dtype)
+    _load(model, source, device, dtype)
 
     arrivals_s: list[float] = []
     start = time.perf_counter()
@@ -90,10 +125,8 @@ def run(args: argparse.Namespace) -> None:
         arrivals_s.append(time.perf_counter() - start)
         reply.push(token_id)
 
-    try:
+    with _running_on(device):
         model.reply(prompt_ids, limit, args, push)
-    except torch.OutOfMemoryError:
-        raise CommandError(f"{device} ran out of memory: try a smaller model or prompt, or --device cpu") from None
     reply.finish()
 
     print(f"\n{_summary(arrivals_s, device, dtype)}", flush=True)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import torch
 
-from pyops._commands import CommandError
 from pyops._commands.model import Settings
 from pyops.gpt_oss import GptOss, GptOssConfig
 
@@ -24,9 +23,6 @@ class GptOssModel:
         self._model = GptOss.from_pretrained(self._source, device=device, dtype=dtype)
 
     def reply(self, prompt_ids: list[int], limit: int, args: argparse.Namespace, push: Callable[[int], None]) -> None:
-        try:
-            options = {"temperature": args.temperature, "top_p": args.top_p, "seed": args.seed}
-            for token_id in self._model.stream(prompt_ids, limit, **options):
-                push(token_id)
-        except (torch.OutOfMemoryError, FloatingPointError) as error:
-            raise CommandError(str(error)) from None
+        options = {"temperature": args.temperature, "top_p": args.top_p, "seed": args.seed}
+        for token_id in self._model.stream(prompt_ids, limit, **options):
+            push(token_id)

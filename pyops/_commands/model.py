@@ -17,10 +17,10 @@ _FLOAT32_HEADROOM = 1.5
 
 
 class Settings(NamedTuple):
-    """A model's config.json and generation_config.json, which may be absent."""
+    """A model's config.json and generation_config.json, which is empty if absent."""
 
     config: dict[str, Any]
-    generation: dict[str, Any] | None
+    generation: dict[str, Any]
 
 
 class Model(Protocol):
@@ -39,12 +39,13 @@ class Model(Protocol):
 
 def find_settings(source: str) -> Settings:
     with reported_as(f"cannot load {source}"):
-        if not (source and Path(source).expanduser().exists()) and not _hub.is_repository_id(source):
+        if not (source and Path(source).exists()) and not _hub.is_repository_id(source):
             raise CommandError(f"{source!r} is neither a folder nor a hub id such as owner/name")
-        files = read_settings(Search().place_of(source), ["config.json", "generation_config.json"])
+        place = Search().place_of(source)
+        files = read_settings(place, ["config.json", "generation_config.json"])
     if "config.json" not in files:
-        raise CommandError(f"{source} has no config.json")
-    return Settings(files["config.json"], files.get("generation_config.json"))
+        raise CommandError(f"{place} has no config.json")
+    return Settings(files["config.json"], files.get("generation_config.json", {}))
 
 
 def choose_dtype(requested: str, device: torch.device, model: Model) -> torch.dtype:

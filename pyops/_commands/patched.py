@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers.generation.logits_process import LogitsProcessorList
 from transformers.generation.streamers import BaseStreamer
 from transformers.utils.quantization_config import Mxfp4Config
 
 from pyops._commands import CommandError
 from pyops._commands.model import Settings
+from pyops.gpt_oss._config import stop_ids_of
 from pyops.integrations.transformers import patch_transformers
 from pyops.integrations.transformers._support import check_config
 from pyops.loader import stream_weights
@@ -22,6 +24,7 @@ class PatchedModel:
         self._source, self._settings = source, settings
         self._config = AutoConfig.from_pretrained(source, trust_remote_code=False)
         check_config(self._config)
+        self._stop_ids = stop_ids_of(settings.generation) or stop_ids_of(settings.config)
         self.vocab_size: int = self._config.vocab_size
         self.context: int = self._config.max_position_embeddings
 
@@ -35,9 +38,8 @@ class PatchedModel:
             name: tensor.float() if dtype == torch.float32 and tensor.dtype in (torch.bfloat16, torch.half) else tensor
             for name, tensor in stream_weights(self._source)
         }
-        options: dict[str, Any] = {}
-        if self._settings.generation is not None:
-            options["generation_config"] = GenerationConfig.from_dict(self._settings.generation)
+        # The command line alone decides how to sample, whatever penalties or filters the checkpoint suggests.
+        options: dict[str, Any] = {"generation_config": GenerationConfig(eos_token_id=list(self._stop_ids) or None)}
         if (self._settings.config.get("quantization_config") or {}).get("quant_method") == "mxfp4":
             options["quantization_config"] = Mxfp4Config(dequantize=True)
         model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(self._config)]
@@ -66,7 +68,7 @@ class PatchedModel:
             input_ids,
             attention_mask=torch.ones_like(input_ids),
             max_new_tokens=limit,
-            num_beams=1,
+            logits_processor=LogitsProcessorList([_expect_finite]),
             streamer=_Streamer(push),
             **_sampling_options(args),
         )
@@ -85,6 +87,12 @@ class _Streamer(BaseStreamer):
 
     def end(self) -> None:
         pass
+
+
+def _expect_finite(_ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    if not logits.isfinite().all():
+        raise FloatingPointError("the logits are not finite: the weights hold NaN, or the activations overflow --dtype")
+    return logits
 
 
 def _sampling_options(args: argparse.Namespace) -> dict[str, Any]:

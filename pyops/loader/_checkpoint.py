@@ -68,6 +68,8 @@ class Search:
             if not paths:
                 raise CheckpointError("the list of files is empty")
             if len(paths) > 1:
+                if index := next((path for path in paths if path.suffix == ".json"), None):
+                    raise CheckpointError(f"{index} is not a file of weights: give an index alone, or leave it out")
                 return Folder(Path("/")), [str(path) for path in paths]
             return Folder(paths[0].parent), [paths[0].name]
 

@@ -150,6 +150,11 @@ def test_a_name_in_two_listed_files_is_refused(tmp_path):
         next(safetensors_weights_iterator(files))
 
 
+def test_an_index_among_listed_files_is_refused(tmp_path):
+    with pytest.raises(CheckpointError, match=f"{INDEX} is not a file of weights: give an index alone"):
+        next(safetensors_weights_iterator([*save_shards(tmp_path), tmp_path / INDEX]))
+
+
 def test_a_pickle_that_needs_code_loads_only_if_allowed(tmp_path):
     files = [save(tmp_path / "model.pt", {**TENSORS, "arguments": SimpleNamespace(rate=1)})]
     with pytest.raises(CheckpointError, match="allow_pickle=True"):

@@ -39,6 +39,8 @@ def check_config(config: PreTrainedConfig) -> None:
             raise ValueError(f"num_experts_per_tok must be at most {_MAX_TOP_K}, got {config.num_experts_per_tok}")
     if config.output_attentions:
         raise ValueError("config.output_attentions is set, but pyops attention never forms the attention weights")
+    if getattr(config, "is_causal", None) is False:
+        raise ValueError("pyops attention is causal, but the config has is_causal=False")
 
 
 def check_model(model: object) -> None:
