@@ -20,7 +20,7 @@ def load_tokenizer(source: str, is_gpt_oss: bool) -> TokenizerLike:
 
 def tokenizer_of_original(source: str) -> str:
     """GPT-OSS's repositories have their tokenizer in the folder above original/."""
-    folder = Path(source).expanduser()
+    folder = Path(source)
     if not folder.is_dir() or (folder / "tokenizer.json").exists():
         return source
     if not (folder.resolve().parent / "tokenizer.json").exists():

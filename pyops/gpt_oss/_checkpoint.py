@@ -18,10 +18,10 @@ from pyops.loader._parameters import why_unfit
 from pyops.loader._settings import read_settings
 from pyops.loader._slices import Part, part_of
 from pyops.loader._stream import Reading
+from pyops.ops._limits import FLOAT_DTYPES
 
 _READING_OPTIONS = ("backend", "progress", "direct_io")
 _SEARCH_OPTIONS = ("subfolder", "variant", "revision", "cache_dir", "token", "allow_pickle")
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -32,7 +32,7 @@ class Checkpoint:
     def __init__(self, source: StrPath, device: Any, dtype: torch.dtype, options: Mapping[str, Any]) -> None:
         if unknown := sorted(options.keys() - {*_READING_OPTIONS, *_SEARCH_OPTIONS}):
             raise TypeError(f"from_pretrained() got an unexpected keyword argument {unknown[0]!r}")
-        if dtype not in _DTYPES:
+        if dtype not in FLOAT_DTYPES:
             raise ValueError(f"dtype must be torch.bfloat16, torch.float16 or torch.float32, got {dtype!r}")
         if isinstance(device, int) or str(device).startswith("cuda"):
             raise NotImplementedError(

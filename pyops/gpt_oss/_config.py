@@ -6,7 +6,7 @@ from typing import Any
 
 from pyops.gpt_oss._rope import Rope
 from pyops.gpt_oss._values import expect_integer, expect_number, is_integer
-from pyops.ops._routing import MAX_EXPERTS, MAX_TOP_K
+from pyops.ops._limits import HEAD_DIMS, MAX_EXPERTS, MAX_TOP_K
 
 _WINDOW, _FULL = "sliding_attention", "full_attention"
 _SIZES = (
@@ -68,7 +68,7 @@ class GptOssConfig:
         expect_number("swiglu_limit", self.swiglu_limit)
         most_chosen = min(MAX_TOP_K, self.num_local_experts)
         for name, is_valid, expected in (
-            ("head_dim", self.head_dim in (64, 128), "64 or 128"),
+            ("head_dim", self.head_dim in HEAD_DIMS, "64 or 128"),
             ("hidden_size", self.hidden_size % 32 == 0, "a multiple of 32"),
             ("intermediate_size", self.intermediate_size % 32 == 0, "a multiple of 32"),
             (

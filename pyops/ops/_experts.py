@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from pyops.ops._autograd import forbid_backward
 from pyops.ops._checks import expect, expect_device
+from pyops.ops._limits import FLOAT_DTYPES, MAX_EXPERTS, MAX_TOP_K
 from pyops.ops._registration import register_without_kernel
-from pyops.ops._routing import MAX_EXPERTS, MAX_TOP_K, Routing, sort_routing
+from pyops.ops._routing import Routing, sort_routing
 from pyops.reference import _experts as reference
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _BLOCK_VALUES = 32
 
 _mxfp4_experts = register_without_kernel(
@@ -70,7 +70,7 @@ class _Experts(nn.Module):
         raise NotImplementedError
 
     def _check_call(self, x: Tensor, routing: Routing, own: Tensor) -> None:
-        expect("x", x, _FLOATS, ("tokens", self.hidden_size))
+        expect("x", x, FLOAT_DTYPES, ("tokens", self.hidden_size))
         expect_device("x", x, "the experts", own)
         if not isinstance(routing, Routing):
             raise TypeError(f"pyops: routing must be a pyops.Routing, got {type(routing).__name__}")
@@ -121,10 +121,10 @@ class Mxfp4Experts(_Experts):
         num_experts, rows, blocks, _ = expect("gate_up_blocks", gate_up_blocks, bytes_, layout)
         _, hidden, width = sizes = _check_sizes("gate_up_blocks", num_experts, blocks * _BLOCK_VALUES, rows)
         expect("gate_up_scales", gate_up_scales, bytes_, (num_experts, rows, blocks))
-        expect("gate_up_bias", gate_up_bias, _FLOATS, (num_experts, rows))
+        expect("gate_up_bias", gate_up_bias, FLOAT_DTYPES, (num_experts, rows))
         expect("down_blocks", down_blocks, bytes_, (num_experts, hidden, width // _BLOCK_VALUES, 16))
         expect("down_scales", down_scales, bytes_, down_blocks.shape[:-1])
-        expect("down_bias", down_bias, _FLOATS, (num_experts, hidden))
+        expect("down_bias", down_bias, FLOAT_DTYPES, (num_experts, hidden))
         tensors = {
             "gate_up_blocks": gate_up_blocks,
             "gate_up_scales": gate_up_scales,
@@ -160,11 +160,11 @@ class DenseExperts(_Experts):
         alpha: float = 1.702,
         limit: float = 7.0,
     ) -> None:
-        shape = expect("gate_up", gate_up, _FLOATS, ("experts", "hidden", "2 * width"))
+        shape = expect("gate_up", gate_up, FLOAT_DTYPES, ("experts", "hidden", "2 * width"))
         num_experts, hidden, width = sizes = _check_sizes("gate_up", *shape)
-        expect("gate_up_bias", gate_up_bias, _FLOATS, (num_experts, 2 * width))
+        expect("gate_up_bias", gate_up_bias, FLOAT_DTYPES, (num_experts, 2 * width))
         expect("down", down, (gate_up.dtype,), (num_experts, width, hidden))
-        expect("down_bias", down_bias, _FLOATS, (num_experts, hidden))
+        expect("down_bias", down_bias, FLOAT_DTYPES, (num_experts, hidden))
         for name, matrices in ("gate_up", gate_up), ("down", down):
             if not (matrices.is_contiguous() or matrices.mT.is_contiguous()):
                 raise ValueError(f"pyops: {name} or its transpose must be contiguous, got strides {matrices.stride()}")

@@ -7,11 +7,9 @@ import torch
 from torch import Tensor
 
 from pyops.ops._autograd import forbid_backward
+from pyops.ops._limits import MAX_EXPERTS, MAX_TOP_K
 from pyops.ops._registration import expect_tensor, register, register_shortcut, register_without_kernel
 from pyops.reference import _routing as reference
-
-MAX_EXPERTS = 512
-MAX_TOP_K = 16
 
 _topk_route = register("topk_route", reference.topk_route)
 _sort_routing = register_without_kernel("sort_routing", reference.sort_routing)

@@ -7,12 +7,10 @@ from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeAttenti
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 from pyops.integrations.transformers._modules import REPLACEMENTS
+from pyops.ops._limits import HEAD_DIMS, MAX_EXPERTS, MAX_TOP_K
 
 _MODEL_TYPES = ("gpt_oss", "granitemoe", "llama")
 _FAMILY_NAMES = "GPT-OSS, Granite MoE and Llama"
-_HEAD_DIMS = (64, 128)
-_MAX_EXPERTS = 512
-_MAX_TOP_K = 16
 
 # The modules that are replaced, and those that must call them or the attention interface.
 _ON_THE_PATH: tuple[type[nn.Module], ...] = (
@@ -30,13 +28,13 @@ def check_config(config: PreTrainedConfig) -> None:
     if config.model_type not in _MODEL_TYPES:
         raise ValueError(f"pyops supports {_FAMILY_NAMES} models, got model type {config.model_type!r}")
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    if head_dim not in _HEAD_DIMS:
+    if head_dim not in HEAD_DIMS:
         raise ValueError(f"pyops attention needs a head_dim of 64 or 128, got {head_dim}")
     if config.model_type != "llama":
-        if config.num_local_experts > _MAX_EXPERTS:
-            raise ValueError(f"num_local_experts must be at most {_MAX_EXPERTS}, got {config.num_local_experts}")
-        if config.num_experts_per_tok > _MAX_TOP_K:
-            raise ValueError(f"num_experts_per_tok must be at most {_MAX_TOP_K}, got {config.num_experts_per_tok}")
+        if config.num_local_experts > MAX_EXPERTS:
+            raise ValueError(f"num_local_experts must be at most {MAX_EXPERTS}, got {config.num_local_experts}")
+        if config.num_experts_per_tok > MAX_TOP_K:
+            raise ValueError(f"num_experts_per_tok must be at most {MAX_TOP_K}, got {config.num_experts_per_tok}")
     if config.output_attentions:
         raise ValueError("config.output_attentions is set, but pyops attention never forms the attention weights")
     if getattr(config, "is_causal", None) is False:

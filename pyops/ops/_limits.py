@@ -1,0 +1,8 @@
+"""What the ops take, for code that must know before it calls one. The bindings enforce the same."""
+
+import torch
+
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+HEAD_DIMS = (64, 128)
+MAX_EXPERTS = 512
+MAX_TOP_K = 16
