@@ -25,6 +25,7 @@ add_library(pyops SHARED
   csrc/bindings/argument.cpp
   csrc/bindings/attention.cpp
   csrc/bindings/build_info.cpp
+  csrc/bindings/experts.cpp
   csrc/bindings/kv_cache.cpp
   csrc/bindings/norm.cpp
   csrc/bindings/rope_append_kv.cpp
@@ -85,6 +86,13 @@ add_library(kernels OBJECT
   csrc/attention/prefill.cu
   csrc/attention/rope_append_kv.cu
   csrc/common/counters.cu
+  csrc/moe/experts.cu
+  csrc/moe/experts_few.cu
+  csrc/moe/experts_many.cu
+  csrc/moe/route.cu
+  csrc/moe/route_resident.cu
+  csrc/moe/route_streaming.cu
+  csrc/moe/sort_routing.cu
   csrc/moe/topk_route.cu
   csrc/norm/rms_norm.cu)
 target_include_directories(kernels PRIVATE csrc)
@@ -99,10 +107,11 @@ get_target_property(portable_sources kernels SOURCES)
 set_source_files_properties(${portable_sources} PROPERTIES COMPILE_OPTIONS "${architecture_flags}")
 
 if(architectures MATCHES "90a")
-  target_sources(kernels PRIVATE csrc/attention/prefill_hopper.cu)
-  set_source_files_properties(csrc/attention/prefill_hopper.cu PROPERTIES
-    COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
-  set_source_files_properties(csrc/attention/attention.cu PROPERTIES COMPILE_DEFINITIONS PYOPS_WITH_HOPPER)
+  set(hopper_sources csrc/attention/prefill_hopper.cu csrc/moe/experts_many_hopper.cu)
+  target_sources(kernels PRIVATE ${hopper_sources})
+  set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+  set_source_files_properties(csrc/attention/attention.cu csrc/moe/experts.cu PROPERTIES
+    COMPILE_DEFINITIONS PYOPS_WITH_HOPPER)
 endif()
 
 set_target_properties(pyops PROPERTIES CUDA_RUNTIME_LIBRARY Static)

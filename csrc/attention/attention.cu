@@ -1,9 +1,6 @@
 // Chooses the kernels for an attention call. The host knows shapes but no lengths, so every choice here is about speed
 // alone: each kernel is right for any lengths.
 
-#include <cstdlib>
-#include <string_view>
-
 #include "attention/kernels.cuh"
 
 namespace pyops {
@@ -15,13 +12,7 @@ constexpr int kFewKeys = 1024;        // up to here, splitting a sequence's keys
 
 Status launch_best_prefill(const AttentionParams& p, int decoded_q_len, Queue queue) {
 #ifdef PYOPS_WITH_HOPPER
-  static const bool portable = [] {
-    const char* setting = std::getenv("PYOPS_PORTABLE_KERNELS");
-    return setting && std::string_view(setting) == "1";
-  }();
-  if (!portable && !p.cache.is_fp8 && device_attribute<cudaDevAttrComputeCapabilityMajor>(queue.device) == 9) {
-    return launch_prefill_hopper(p, decoded_q_len, queue);
-  }
+  if (!p.cache.is_fp8 && use_hopper_kernels(queue.device)) return launch_prefill_hopper(p, decoded_q_len, queue);
 #endif
   return launch_prefill(p, decoded_q_len, queue);
 }

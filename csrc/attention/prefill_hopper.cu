@@ -182,7 +182,7 @@ PYOPS_DEVICE void consume(const AttentionParams& p, S& shared) {
       const bool is_first = key == plan.key_begin, needs_mask = plan.needs_mask(key, S::kKeys);
       if constexpr (!kQStays) rows.load_q(staging, plan.negate_q), pin_registers(rows.q);
       shared.kv_ring.wait_until_full(kv_at);
-      fence_shared_for_wgmma();
+      fence_shared_for_async();
 
       typename Rows::Scores scores;
       rows.multiply_keys(keys, scores);

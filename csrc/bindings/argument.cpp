@@ -47,6 +47,7 @@ std::string describe(Sizes sizes) {
 
 Argument::Argument(const char* name, const Tensor& tensor)
     : name(name),
+      handle(tensor.get()),
       data(tensor.data_ptr()),
       sizes(tensor.sizes().data(), tensor.dim()),
       strides(tensor.strides().data(), sizes.size()),
@@ -66,6 +67,14 @@ Tensor new_tensor(Sizes sizes, int32_t dtype, const Argument& other) {
     throw std::runtime_error("pyops is out of memory for a result of shape " + describe(sizes));
   }
   return Tensor(handle);
+}
+
+void* Copies::copy(const Argument& argument) {
+  int32_t dtype;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(argument.handle, &dtype));
+  const Tensor& tensor = tensors_.emplace_back(new_tensor(argument.sizes, dtype, argument));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(tensor.get(), argument.handle, false));
+  return tensor.data_ptr();
 }
 
 Dtype Argument::dtype() const {
@@ -109,13 +118,16 @@ void Argument::expect_like(const Argument& other) const {
   }
 }
 
-void Argument::expect_contiguous() const {
-  if (numel == 0) return;
+bool Argument::is_contiguous() const {
   int64_t expected = 1;
-  for (int dim = rank() - 1; dim >= 0; expected *= sizes[dim--]) {
-    if (sizes[dim] > 1 && strides[dim] != expected)
-      refuse(name, " must be contiguous, got strides ", describe(strides));
+  for (int dim = rank() - 1; dim >= 0 && numel > 0; expected *= sizes[dim--]) {
+    if (sizes[dim] > 1 && strides[dim] != expected) return false;
   }
+  return true;
+}
+
+void Argument::expect_contiguous() const {
+  if (!is_contiguous()) refuse(name, " must be contiguous, got strides ", describe(strides));
 }
 
 void Argument::expect_vector_rows() const {

@@ -9,6 +9,7 @@
 #include <sstream>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "common/dtype.h"
 
@@ -33,6 +34,7 @@ class Argument {
   Argument(const char* name, const Tensor& tensor);
 
   const char* name;
+  AtenTensorHandle handle;  // borrowed
   void* data;
   Sizes sizes;
   Sizes strides;  // in elements
@@ -44,6 +46,8 @@ class Argument {
 
   int rank() const { return static_cast<int>(sizes.size()); }
   Dtype dtype() const;
+  bool is_contiguous() const;
+  bool is_cuda() const { return device_type == aoti_torch_device_type_cuda(); }
 
   void expect_rank(int expected, const char* layout) const;
   void expect_shape(Sizes expected, const char* meaning) const;
@@ -69,6 +73,22 @@ class Argument {
 
 // A contiguous tensor of at most four dimensions, on the device of `other`. `dtype` is the C interface's code.
 Tensor new_tensor(Sizes sizes, int32_t dtype, const Argument& other);
+
+// For inputs that an op takes with any strides, and its kernels only contiguous. It must live until they are queued.
+class Copies {
+ public:
+  // The argument's own data if that is contiguous and aligned, or on the CPU; otherwise a copy's.
+  template <typename T>
+  T* contiguous(const Argument& argument, size_t alignment = 1) {
+    const bool suits = argument.is_contiguous() && reinterpret_cast<uintptr_t>(argument.data) % alignment == 0;
+    return static_cast<T*>(suits || !argument.is_cuda() ? argument.data : copy(argument));
+  }
+
+ private:
+  void* copy(const Argument& argument);
+
+  std::vector<Tensor> tensors_;
+};
 
 inline std::optional<Argument> optional_argument(const char* name, const std::optional<Tensor>& tensor) {
   if (!tensor) return std::nullopt;

@@ -96,18 +96,14 @@ struct Op<describe> {
 
 }  // namespace pyops
 
-// Defines `name`, and `check_<name>`, which the CPU path calls first.
-#define PYOPS_DEFINE_SCHEMA(name, arguments)             \
-  using name##_op = ::pyops::Op<name>;                   \
-  STABLE_TORCH_LIBRARY_FRAGMENT(pyops, library) {        \
-    library.def(#name "(" arguments ") -> ()");          \
-    library.def("check_" #name "(" arguments ") -> ()"); \
-  }                                                      \
-  STABLE_TORCH_LIBRARY_IMPL(pyops, CPU, library) { library.impl("check_" #name, TORCH_BOX(&name##_op::check)); }
-
-// The same, with a CUDA implementation.
+// Defines `name` for CUDA, and `check_<name>`, which the CPU path calls first.
 #define PYOPS_DEFINE_OP(name, arguments) \
-  PYOPS_DEFINE_SCHEMA(name, arguments)   \
+  using name##_op = ::pyops::Op<name>; \
+  STABLE_TORCH_LIBRARY_FRAGMENT(pyops, library) { \
+    library.def(#name "(" arguments ") -> ()"); \
+    library.def("check_" #name "(" arguments ") -> ()"); \
+  } \
+  STABLE_TORCH_LIBRARY_IMPL(pyops, CPU, library) { library.impl("check_" #name, TORCH_BOX(&name##_op::check)); } \
   STABLE_TORCH_LIBRARY_IMPL(pyops, CUDA, library) { library.impl(#name, TORCH_BOX(&name##_op::run_on_cuda)); }
 
 // Defines a CUDA op that allocates its results and calls another. That costs the host a fifth less than allocating

@@ -1,14 +1,21 @@
 #include "bindings/norm.h"
 #include "bindings/op.h"
-#include "moe/topk_route.h"
+#include "moe/routing.h"
 
 namespace pyops {
 
+struct SortCall {
+  Routing routing;
+  Copies copies;
+};
+
 inline Status launch(const TopkParams& params, CudaCall& call) { return launch_topk_route(params, call.queue()); }
+inline Status launch(const SortCall& sort, CudaCall& call) { return launch_sort_routing(sort.routing, call.queue()); }
+inline Status launch(const RouteParams& params, CudaCall& call) { return launch_route(params, call, call.queue()); }
 
 namespace {
 
-constexpr int64_t kMaxSlots = int64_t{1} << 30;  // a sort numbers them in 32 bits
+using OptionalTensor = const std::optional<Tensor>&;
 
 // `experts` is a tensor with one of them at each index of dimension `dim`.
 void check_top_k(const Argument& experts, int dim, int64_t top_k) {
@@ -35,37 +42,46 @@ void check_result(const Argument& result, ScalarType type, std::initializer_list
   result.expect_contiguous();
 }
 
-void check_chosen(const Argument& input, int64_t top_k, const Argument& weights, const Argument& ids) {
+Matrix as_matrix(const Argument& argument) { return {argument.data, argument.strides[0], argument.strides[1]}; }
+
+void describe_sort(Routing& routing, const Argument& ids, const Argument& order, const Argument& expert_offsets) {
+  if (ids.numel >= kMaxSlots) refuse("a sort must have fewer than 2**30 ids, got shape ", describe(ids.sizes));
+  check_result(order, ScalarType::Int, {ids.numel}, "tokens * top_k", ids);
+  check_result(expert_offsets, ScalarType::Int, {routing.num_experts + 1}, "experts + 1", ids);
+  routing.order = static_cast<int32_t*>(order.data);
+  routing.expert_offsets = static_cast<int32_t*>(expert_offsets.data);
+}
+
+// `input` has a row for each token.
+Routing describe_routing(const Argument& input, int64_t num_experts, int64_t top_k, bool renormalize,
+                         const Argument& weights, const Argument& ids, OptionalTensor order,
+                         OptionalTensor expert_offsets) {
   check_result(weights, ScalarType::Float, {input.sizes[0], top_k}, "tokens, top_k", input);
   check_result(ids, ScalarType::Int, {input.sizes[0], top_k}, "tokens, top_k", input);
+  Routing routing{.weights = static_cast<float*>(weights.data),
+                  .ids = static_cast<int32_t*>(ids.data),
+                  .num_tokens = input.sizes[0],
+                  .num_experts = static_cast<int>(num_experts),
+                  .top_k = static_cast<int>(top_k),
+                  .renormalize = renormalize};
+  if (order.has_value() != expert_offsets.has_value()) refuse("order and expert_offsets must be given together");
+  if (order) describe_sort(routing, ids, {"order", *order}, {"expert_offsets", *expert_offsets});
+  return routing;
 }
 
-void check_sorted(const Argument& ids, int64_t num_experts, const Tensor& order, const Tensor& expert_offsets) {
-  if (ids.numel >= kMaxSlots) refuse("a sort must have fewer than 2**30 ids, got shape ", describe(ids.sizes));
-  check_result({"order", order}, ScalarType::Int, {ids.numel}, "tokens * top_k", ids);
-  check_result({"expert_offsets", expert_offsets}, ScalarType::Int, {num_experts + 1}, "experts + 1", ids);
-}
-
-TopkParams topk_route(const Tensor& logits_tensor, int64_t top_k, bool renormalize, const Tensor& weights_tensor,
-                      const Tensor& ids_tensor) {
-  const Argument logits("logits", logits_tensor), weights("weights", weights_tensor), ids("ids", ids_tensor);
+TopkParams topk_route(const Tensor& logits_tensor, int64_t top_k, bool renormalize, const Tensor& weights,
+                      const Tensor& ids, OptionalTensor order, OptionalTensor expert_offsets) {
+  const Argument logits("logits", logits_tensor);
   check_choice(logits, top_k);
-  check_chosen(logits, top_k, weights, ids);
-  const int64_t num_tokens = logits.sizes[0], num_experts = logits.sizes[1];
-
-  return {.logits = logits.data,
-          .token_stride = logits.strides[0],
-          .expert_stride = logits.strides[1],
-          .weights = static_cast<float*>(weights.data),
-          .ids = static_cast<int32_t*>(ids.data),
-          .num_tokens = num_tokens,
-          .num_experts = static_cast<int>(num_experts),
-          .top_k = static_cast<int>(top_k),
-          .renormalize = renormalize,
+  return {.routing = describe_routing(logits, logits.sizes[1], top_k, renormalize, {"weights", weights}, {"ids", ids},
+                                      order, expert_offsets),
+          .logits = as_matrix(logits),
           .dtype = logits.dtype()};
 }
 
-PYOPS_DEFINE_OP(topk_route, "Tensor logits, int top_k, bool renormalize, Tensor(a!) weights, Tensor(b!) ids")
+PYOPS_DEFINE_OP(topk_route,
+                "Tensor logits, int top_k, bool renormalize, Tensor(a!) weights, Tensor(b!) ids, Tensor(c!)? order, "
+                "Tensor(d!)? expert_offsets")
 
 std::tuple<Tensor, Tensor> plain_topk_route(const Tensor& logits_tensor, int64_t top_k, bool renormalize) {
   const Argument logits("logits", logits_tensor);
@@ -73,14 +89,14 @@ std::tuple<Tensor, Tensor> plain_topk_route(const Tensor& logits_tensor, int64_t
   const int64_t shape[] = {logits.sizes[0], top_k};
   const Tensor weights = new_tensor(shape, aoti_torch_dtype_float32(), logits);
   const Tensor ids = new_tensor(shape, aoti_torch_dtype_int32(), logits);
-  topk_route_op::run_on_cuda(logits_tensor, top_k, renormalize, weights, ids);
+  topk_route_op::run_on_cuda(logits_tensor, top_k, renormalize, weights, ids, std::nullopt, std::nullopt);
   return {weights, ids};
 }
 
 PYOPS_DEFINE_SHORTCUT(plain_topk_route, "(Tensor logits, int top_k, bool renormalize) -> (Tensor, Tensor)")
 
-void sort_routing(const Tensor& weights_tensor, const Tensor& ids_tensor, int64_t num_experts, const Tensor& order,
-                  const Tensor& expert_offsets) {
+SortCall sort_routing(const Tensor& weights_tensor, const Tensor& ids_tensor, int64_t num_experts, const Tensor& order,
+                      const Tensor& expert_offsets) {
   const Argument weights("weights", weights_tensor), ids("ids", ids_tensor);
   ids.expect_dtype({ScalarType::Int});
   ids.expect_rank(2, "[tokens, top_k]");
@@ -93,18 +109,20 @@ void sort_routing(const Tensor& weights_tensor, const Tensor& ids_tensor, int64_
   if (num_experts < 1 || num_experts > kMaxExperts) {
     refuse("num_experts must be 1 to ", kMaxExperts, ", got ", num_experts);
   }
-  check_sorted(ids, num_experts, order, expert_offsets);
+  SortCall call{.routing = {.num_tokens = ids.sizes[0],
+                            .num_experts = static_cast<int>(num_experts),
+                            .top_k = static_cast<int>(ids.sizes[1])}};
+  describe_sort(call.routing, ids, {"order", order}, {"expert_offsets", expert_offsets});
+  call.routing.ids = call.copies.contiguous<int32_t>(ids);
+  return call;
 }
 
-PYOPS_DEFINE_SCHEMA(sort_routing,
-                    "Tensor weights, Tensor ids, int num_experts, Tensor(a!) order, Tensor(b!) expert_offsets")
+PYOPS_DEFINE_OP(sort_routing, "Tensor weights, Tensor ids, int num_experts, Tensor(a!) order, Tensor(b!) expert_offsets")
 
-using OptionalTensor = const std::optional<Tensor>&;
-
-void route(const Tensor& x_tensor, const Tensor& weight_tensor, OptionalTensor bias_tensor, int64_t top_k,
-           bool /*renormalize*/, const Tensor& weights_tensor, const Tensor& ids_tensor, OptionalTensor order,
-           OptionalTensor expert_offsets) {
-  const Argument x("x", x_tensor), weight("weight", weight_tensor), ids("ids", ids_tensor);
+RouteParams route(const Tensor& x_tensor, const Tensor& weight_tensor, OptionalTensor bias_tensor, int64_t top_k,
+                  bool renormalize, const Tensor& weights, const Tensor& ids, OptionalTensor order,
+                  OptionalTensor expert_offsets) {
+  const Argument x("x", x_tensor), weight("weight", weight_tensor);
   x.expect_float();
   x.expect_rank(2, "[tokens, hidden]");
   weight.expect_device_of(x);
@@ -113,37 +131,40 @@ void route(const Tensor& x_tensor, const Tensor& weight_tensor, OptionalTensor b
   const int64_t num_experts = weight.sizes[0];
   weight.expect_shape({num_experts, x.sizes[1]}, "experts, and the hidden size of x");
   check_top_k(weight, 0, top_k);
+  RouteParams params{.x = as_matrix(x), .weight = as_matrix(weight), .hidden = x.sizes[1], .dtype = x.dtype()};
   if (const auto bias = optional_argument("bias", bias_tensor)) {
     bias->expect_device_of(x);
     bias->expect_dtype({x.scalar_type, ScalarType::Float});
     bias->expect_shape({num_experts}, "the experts of weight");
+    params.bias = bias->data, params.bias_stride = bias->strides[0], params.bias_dtype = bias->dtype();
   }
-  check_chosen(x, top_k, {"weights", weights_tensor}, ids);
-  if (order.has_value() != expert_offsets.has_value()) refuse("order and expert_offsets must be given together");
-  if (order) check_sorted(ids, num_experts, *order, *expert_offsets);
+  params.routing =
+      describe_routing(x, num_experts, top_k, renormalize, {"weights", weights}, {"ids", ids}, order, expert_offsets);
+  return params;
 }
 
-PYOPS_DEFINE_SCHEMA(route,
-                    "Tensor x, Tensor weight, Tensor? bias, int top_k, bool renormalize, Tensor(a!) weights, "
-                    "Tensor(b!) ids, Tensor(c!)? order, Tensor(d!)? expert_offsets")
+PYOPS_DEFINE_OP(route,
+                "Tensor x, Tensor weight, Tensor? bias, int top_k, bool renormalize, Tensor(a!) weights, "
+                "Tensor(b!) ids, Tensor(c!)? order, Tensor(d!)? expert_offsets")
 
-void add_norm_route(const Tensor& x, const Tensor& residual_tensor, const Tensor& norm_weight, double eps,
-                    const Tensor& weight, OptionalTensor bias, int64_t top_k, bool renormalize,
-                    const Tensor& out_tensor, const Tensor& weights, const Tensor& ids, OptionalTensor order,
-                    OptionalTensor expert_offsets) {
-  route(x, weight, bias, top_k, renormalize, weights, ids, order, expert_offsets);
+RouteParams add_norm_route(const Tensor& x, const Tensor& residual_tensor, const Tensor& norm_weight, double eps,
+                           const Tensor& weight, OptionalTensor bias, int64_t top_k, bool renormalize,
+                           const Tensor& out_tensor, const Tensor& weights, const Tensor& ids, OptionalTensor order,
+                           OptionalTensor expert_offsets) {
+  RouteParams params = route(x, weight, bias, top_k, renormalize, weights, ids, order, expert_offsets);
   const Argument residual("residual", residual_tensor), out("out", out_tensor);
-  describe_norm({"x", x}, residual, {"norm_weight", norm_weight}, eps, false, out);
+  params.norm = describe_norm({"x", x}, residual, {"norm_weight", norm_weight}, eps, false, out);
   for (const Argument* written : {&residual, &out}) {
     written->expect_apart_from({"weight", weight});
     if (bias) written->expect_apart_from({"bias", *bias});
   }
+  return params;
 }
 
-PYOPS_DEFINE_SCHEMA(add_norm_route,
-                    "Tensor x, Tensor(a!) residual, Tensor norm_weight, float eps, Tensor weight, Tensor? bias, "
-                    "int top_k, bool renormalize, Tensor(b!) out, Tensor(c!) weights, Tensor(d!) ids, "
-                    "Tensor(e!)? order, Tensor(f!)? expert_offsets")
+PYOPS_DEFINE_OP(add_norm_route,
+                "Tensor x, Tensor(a!) residual, Tensor norm_weight, float eps, Tensor weight, Tensor? bias, "
+                "int top_k, bool renormalize, Tensor(b!) out, Tensor(c!) weights, Tensor(d!) ids, "
+                "Tensor(e!)? order, Tensor(f!)? expert_offsets")
 
 }  // namespace
 }  // namespace pyops

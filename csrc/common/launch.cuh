@@ -3,7 +3,10 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <atomic>
+#include <cstdlib>
+#include <string_view>
 
 #include "common/runtime.h"
 
@@ -33,6 +36,20 @@ int device_attribute(int device) {
   return value;
 }
 
+// Whether to go beyond what every GPU has.
+inline bool use_hopper_kernels(int device) {
+  static const bool portable = [] {
+    const char* setting = std::getenv("PYOPS_PORTABLE_KERNELS");
+    return setting && std::string_view(setting) == "1";
+  }();
+  return !portable && device_attribute<cudaDevAttrComputeCapabilityMajor>(device) == 9;
+}
+
+inline int tune(const char* name, int otherwise) {  // TUNING
+  const char* setting = std::getenv(name);
+  return setting ? std::atoi(setting) : otherwise;
+}
+
 // The kernel must call wait_for_earlier_kernels(). kMaxSharedBytes bounds shape.shared_bytes over all its launches.
 template <auto kKernel, int kMaxSharedBytes = 0, typename... Arguments>
 Status launch_kernel(const LaunchShape& shape, Queue queue, const Arguments&... arguments) {
@@ -42,7 +59,8 @@ Status launch_kernel(const LaunchShape& shape, Queue queue, const Arguments&... 
     cudaFuncAttributes attributes;
     PYOPS_TRY(cudaFuncGetAttributes(&attributes, kKernel));
     if constexpr (kMaxSharedBytes > 0) {
-      PYOPS_TRY(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes));
+      const int most = std::min(kMaxSharedBytes, device_attribute<cudaDevAttrMaxSharedMemoryPerBlockOptin>(queue.device));
+      PYOPS_TRY(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
     }
     compiled_for[queue.device] = attributes.ptxVersion;
   }

@@ -105,6 +105,9 @@ template <int kLanes, int kSpacing = 1, typename T>
 PYOPS_DEVICE T lanes_max(T value) {
   if constexpr (kLanes == 32 && std::is_same_v<T, uint32_t>) {
     return __reduce_max_sync(kAllLanes, value);
+  } else if constexpr (kLanes == 32 && std::is_same_v<T, unsigned long long>) {
+    const uint32_t high = value >> 32, largest = __reduce_max_sync(kAllLanes, high);
+    return T{largest} << 32 | __reduce_max_sync(kAllLanes, high == largest ? static_cast<uint32_t>(value) : 0u);
   } else {
 #pragma unroll
     for (int step = 1; step < kLanes; step *= 2) value = max(value, __shfl_xor_sync(kAllLanes, value, step * kSpacing));

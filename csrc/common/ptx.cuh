@@ -28,6 +28,15 @@ PYOPS_DEVICE void wait_for_earlier_kernels() {
 // Safe before the wait: L2 is where the earlier kernels' writes land too.
 PYOPS_DEVICE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+// The same for a run of bytes, whose ends lie on 16. A whole warp calls this.
+PYOPS_DEVICE void prefetch_l2_range(const void* address, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  if (threadIdx.x % 32 == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#else
+  for (int i = threadIdx.x % 32 * 64; i < bytes; i += 32 * 64) prefetch_l2(static_cast<const char*>(address) + i);
+#endif
+}
+
 // Makes the compiler work out an address here, and not where it is first used.
 PYOPS_DEVICE const char* settled(const char* address) {
   asm volatile("" : "+l"(address));
@@ -57,6 +66,17 @@ PYOPS_DEVICE void warm_up(const Params& params, const void* address) {
 
 PYOPS_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+PYOPS_DEVICE void prefetch_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+
+// A load that leaves nothing in L1.
+PYOPS_DEVICE uint4 load_once(const uint4* address) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address));
+  return v;
 }
 
 // cp.async: 16 aligned bytes from global to shared memory, past L1.
@@ -116,6 +136,12 @@ PYOPS_DEVICE bool arrive_last(uint32_t* counter, uint32_t total) {
   return before == total - 1;
 }
 
+// The same for a whole block, which needs no barrier before or after.
+PYOPS_DEVICE bool block_arrives_last(uint32_t* counter, uint32_t total) {
+  __syncthreads();
+  return total == 1 || __syncthreads_or(threadIdx.x == 0 && arrive_last(counter, total));
+}
+
 // ---- Tensor cores ----
 // A warp holds an 8x8 matrix of 16-bit values in one register a lane: row lane / 4, columns 2 * (lane % 4) and the
 // next.
@@ -160,6 +186,16 @@ PYOPS_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32
 }
 
 // ---- Arithmetic ----
+
+PYOPS_DEVICE float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+PYOPS_DEVICE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
 
 // 2^x to 2 ulp in one instruction. Results below 2^-126 become 0.
 PYOPS_DEVICE float fast_exp2(float x) {

@@ -46,6 +46,17 @@ class Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
+  // cp.async.bulk: copies a run of bytes, whose ends lie on 16, from global memory. The phase lasts until they land.
+  // The caller must still arrive, after this.
+  PYOPS_DEVICE void copy_bulk(uint32_t destination, const void* source, int bytes) {
+    asm volatile(
+        "mbarrier.expect_tx.shared.b64 [%0], %3;\n"
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], %3, [%0];" ::"r"(
+            shared_address(this)),
+        "r"(destination), "l"(source), "r"(bytes)
+        : "memory");
+  }
+
   // Waits for the phase of this parity to end. On a new barrier, parity 1 counts as ended.
   PYOPS_DEVICE void wait(uint32_t parity) {
     asm volatile(
@@ -60,8 +71,8 @@ class Barrier {
   uint64_t state_;
 };
 
-// wgmma reads shared memory through the asynchronous proxy. This orders ordinary writes, cp.async's too, before it.
-PYOPS_DEVICE void fence_shared_for_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// wgmma and bulk copies use the asynchronous proxy. This orders ordinary writes, cp.async's too, before them.
+PYOPS_DEVICE void fence_shared_for_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Before a wgmma whose registers other instructions have touched.
 PYOPS_DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -97,45 +108,58 @@ struct SharedMatrix {
 };
 
 // clang-format off
+// The first n columns of an accumulator, as PTX names them and as operands.
+#define PYOPS_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define PYOPS_NAMES_32 PYOPS_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define PYOPS_NAMES_48 PYOPS_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define PYOPS_NAMES_64 PYOPS_NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define PYOPS_NAMES_80 PYOPS_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define PYOPS_NAMES_96 PYOPS_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define PYOPS_NAMES_112 PYOPS_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define PYOPS_NAMES_128 PYOPS_NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define PYOPS_NAMES_144 PYOPS_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define PYOPS_NAMES_160 PYOPS_NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define PYOPS_NAMES_176 PYOPS_NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define PYOPS_NAMES_192 PYOPS_NAMES_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
 #define PYOPS_OCTET(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
-#define PYOPS_8_OCTETS(i) PYOPS_OCTET(i), PYOPS_OCTET(i + 1), PYOPS_OCTET(i + 2), PYOPS_OCTET(i + 3), \
-                          PYOPS_OCTET(i + 4), PYOPS_OCTET(i + 5), PYOPS_OCTET(i + 6), PYOPS_OCTET(i + 7)
-#define PYOPS_32_REGISTERS "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-                           "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define PYOPS_WGMMA(shape, type, operands, ...)                                                        \
-  asm volatile("wgmma.mma_async.sync.aligned." shape ".f32." type "." type " " operands ";"            \
-               : __VA_ARGS__                                                                           \
+#define PYOPS_SUMS_16 PYOPS_OCTET(0), PYOPS_OCTET(1)
+#define PYOPS_SUMS_32 PYOPS_SUMS_16, PYOPS_OCTET(2), PYOPS_OCTET(3)
+#define PYOPS_SUMS_48 PYOPS_SUMS_32, PYOPS_OCTET(4), PYOPS_OCTET(5)
+#define PYOPS_SUMS_64 PYOPS_SUMS_48, PYOPS_OCTET(6), PYOPS_OCTET(7)
+#define PYOPS_SUMS_80 PYOPS_SUMS_64, PYOPS_OCTET(8), PYOPS_OCTET(9)
+#define PYOPS_SUMS_96 PYOPS_SUMS_80, PYOPS_OCTET(10), PYOPS_OCTET(11)
+#define PYOPS_SUMS_112 PYOPS_SUMS_96, PYOPS_OCTET(12), PYOPS_OCTET(13)
+#define PYOPS_SUMS_128 PYOPS_SUMS_112, PYOPS_OCTET(14), PYOPS_OCTET(15)
+#define PYOPS_SUMS_144 PYOPS_SUMS_128, PYOPS_OCTET(16), PYOPS_OCTET(17)
+#define PYOPS_SUMS_160 PYOPS_SUMS_144, PYOPS_OCTET(18), PYOPS_OCTET(19)
+#define PYOPS_SUMS_176 PYOPS_SUMS_160, PYOPS_OCTET(20), PYOPS_OCTET(21)
+#define PYOPS_SUMS_192 PYOPS_SUMS_176, PYOPS_OCTET(22), PYOPS_OCTET(23)
+#define PYOPS_WGMMA(n, type, inputs)                                                                             \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" PYOPS_NAMES_##n "}, " inputs \
+               : PYOPS_SUMS_##n                                                                                  \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(int{kAdd}), "n"(int{kRowsAreK}))
-#define PYOPS_WGMMA_OF_T(shape, ...)                                               \
-  if constexpr (std::is_same_v<T, __half>) PYOPS_WGMMA(shape, "f16", __VA_ARGS__); \
-  else PYOPS_WGMMA(shape, "bf16", __VA_ARGS__)
+#define PYOPS_WIDTH(n, inputs)                                                       \
+  if constexpr (kN == n && std::is_same_v<T, __half>) PYOPS_WGMMA(n, "f16", inputs); \
+  else if constexpr (kN == n) PYOPS_WGMMA(n, "bf16", inputs)
 
 // wgmma.m64nNk16: c[64 x kN] = a[64 x 16] * b[16 x kN], plus c if kAdd. Each warp holds 16 rows of a and c, laid out
 // as for mma. The rows of b in shared memory run over N, or with kRowsAreK over the 16.
 template <typename T, int kN, bool kAdd, bool kRowsAreK>
 PYOPS_DEVICE void wgmma(float (*c)[4], const uint32_t (&a)[4], SharedMatrix b) {
-  if constexpr (kN == 64) {
-    PYOPS_WGMMA_OF_T("m64n64k16", "{" PYOPS_32_REGISTERS "}, {%32, %33, %34, %35}, %36, %37, 1, 1, %38",
-                     PYOPS_8_OCTETS(0));
-  } else if constexpr (kN == 80) {
-    PYOPS_WGMMA_OF_T("m64n80k16", "{" PYOPS_32_REGISTERS ", %32, %33, %34, %35, %36, %37, %38, %39}, "
-                     "{%40, %41, %42, %43}, %44, %45, 1, 1, %46",
-                     PYOPS_8_OCTETS(0), PYOPS_OCTET(8), PYOPS_OCTET(9));
-  } else {
-    static_assert(kN == 128);
-    PYOPS_WGMMA_OF_T("m64n128k16", "{" PYOPS_32_REGISTERS ", "
-                     "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-                     "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
-                     "{%64, %65, %66, %67}, %68, %69, 1, 1, %70",
-                     PYOPS_8_OCTETS(0), PYOPS_8_OCTETS(8));
-  }
+  static_assert(kN % 16 == 0 && kN <= 192);
+  PYOPS_WIDTH(16, "{%8, %9, %10, %11}, %12, %13, 1, 1, %14;");
+  PYOPS_WIDTH(32, "{%16, %17, %18, %19}, %20, %21, 1, 1, %22;");
+  PYOPS_WIDTH(48, "{%24, %25, %26, %27}, %28, %29, 1, 1, %30;");
+  PYOPS_WIDTH(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38;");
+  PYOPS_WIDTH(80, "{%40, %41, %42, %43}, %44, %45, 1, 1, %46;");
+  PYOPS_WIDTH(96, "{%48, %49, %50, %51}, %52, %53, 1, 1, %54;");
+  PYOPS_WIDTH(112, "{%56, %57, %58, %59}, %60, %61, 1, 1, %62;");
+  PYOPS_WIDTH(128, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70;");
+  PYOPS_WIDTH(144, "{%72, %73, %74, %75}, %76, %77, 1, 1, %78;");
+  PYOPS_WIDTH(160, "{%80, %81, %82, %83}, %84, %85, 1, 1, %86;");
+  PYOPS_WIDTH(176, "{%88, %89, %90, %91}, %92, %93, 1, 1, %94;");
+  PYOPS_WIDTH(192, "{%96, %97, %98, %99}, %100, %101, 1, 1, %102;");
 }
 // clang-format on
-
-#undef PYOPS_WGMMA_OF_T
-#undef PYOPS_WGMMA
-#undef PYOPS_32_REGISTERS
-#undef PYOPS_8_OCTETS
-#undef PYOPS_OCTET
 
 }  // namespace pyops

@@ -11,8 +11,8 @@ struct Cursor {
   int slot = 0;
   uint32_t lap = 0;  // only whether it is odd
 
-  PYOPS_DEVICE void advance() {
-    if (++slot == kSlots) slot = 0, lap ^= 1;
+  PYOPS_DEVICE void advance(int slots_in_use = kSlots) {
+    if (++slot == slots_in_use) slot = 0, lap ^= 1;
   }
 };
 

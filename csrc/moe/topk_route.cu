@@ -1,114 +1,61 @@
-// Top-k selection and softmax over a row of router logits.
-//
-// kLanes neighbouring lanes own a token, and lane l holds the experts l, l + kLanes, and so on. Each logit becomes an
-// integer key that sorts as the ranking does, with the expert's id in its low bits. Keys are thus distinct, and the
-// next choice is simply the largest key below the last: ties, NaN and duplicates need no cases of their own.
+// Routing from logits that the caller has.
 
-#include "common/launch.cuh"
-#include "common/numeric.cuh"
-#include "moe/topk_route.h"
+#include "moe/select.cuh"
+#include "moe/sort.cuh"
 
 namespace pyops {
 namespace {
 
-constexpr int kThreads = 128;
+// To sort in passing, fewer and larger blocks are better: one alone need not wait for others.
+template <bool kSorts>
+constexpr int kMostThreads = kSorts ? 512 : 128;
 
-// A float made from 16 bits has its low 13 clear, which is room for the id.
-template <typename T>
-struct Ranking {
-  using Key = std::conditional_t<sizeof(T) == 2, uint32_t, unsigned long long>;
-  static constexpr int kShift = sizeof(T) == 2 ? 0 : 32;
-  static constexpr uint32_t kIdMask = 2 * kMaxExperts - 1;
-  static constexpr uint32_t kSign = 0x80000000;
-
-  // Never 0, which is left for slots past the last expert.
-  static PYOPS_DEVICE Key key(float logit, int id) {
-    const uint32_t bits = __float_as_uint(logit);
-    const uint32_t ordered = isnan(logit) ? 0 : bits & kSign ? -bits : bits | kSign;  // -0 and +0 meet at kSign
-    return Key{ordered} << kShift | (kMaxExperts - id);
-  }
-
-  static PYOPS_DEVICE int id(Key key) { return kMaxExperts - static_cast<int>(key & kIdMask); }
-  static PYOPS_DEVICE uint32_t level(Key key) { return static_cast<uint32_t>((key & ~Key{kIdMask}) >> kShift); }
-  static PYOPS_DEVICE float logit(uint32_t level) { return __uint_as_float(level & kSign ? level ^ kSign : -level); }
-
-  // exp(logit - best), which is 1 for a tie even among infinities or NaNs, and otherwise 0 for NaN.
-  static PYOPS_DEVICE float term(Key key, Key best) {
-    const uint32_t own = level(key), top = level(best);
-    const float value = fast_exp2((logit(own) - logit(top)) * kLog2e);
-    return key == 0 ? 0.f : own == top ? 1.f : own == 0 ? 0.f : value;
-  }
-};
-
-template <typename T, int kLanes, int kPerLane>
-__global__ void __launch_bounds__(kThreads) topk_route_kernel(const __grid_constant__ TopkParams p) {
-  using Rank = Ranking<T>;
-  using Key = typename Rank::Key;
-  constexpr int kChoicesPerLane = ceil_div(kMaxTopK, kLanes);
-  const int lane = threadIdx.x % kLanes;
+template <typename T, int kLanes, int kPerLane, bool kSorts>
+__global__ void __launch_bounds__(kMostThreads<kSorts>, kSorts ? 1 : 4)
+    topk_route_kernel(const __grid_constant__ TopkParams p, Sorting sorting) {
+  const Routing& r = p.routing;
   const int64_t token = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) / kLanes;
-  // Lanes past the last token repeat it, to take part in the shuffles.
-  const T* logits = static_cast<const T*>(p.logits) + min(token, p.num_tokens - 1) * p.token_stride;
+  const T* row = static_cast<const T*>(p.logits.data) + min(token, r.num_tokens - 1) * p.logits.row_stride;
   const T* sources[kPerLane];
 #pragma unroll
-  for (int i = 0; i < kPerLane; ++i) sources[i] = logits + min(i * kLanes + lane, p.num_experts - 1) * p.expert_stride;
-  prefetch_l2(logits + min(lane * kPerLane, p.num_experts - 1) * p.expert_stride);
+  for (int i = 0; i < kPerLane; ++i) sources[i] = row + held_expert<kLanes>(r, i) * p.logits.column_stride;
+  prefetch_l2(row + min(static_cast<int>(threadIdx.x % kLanes) * kPerLane, r.num_experts - 1) * p.logits.column_stride);
   wait_for_earlier_kernels();
 
-  Key keys[kPerLane];
+  if (!kSorts || token - threadIdx.x % 32 / kLanes < r.num_tokens) {
+    T logits[kPerLane];
 #pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    const int id = i * kLanes + lane;
-    const Key key = Rank::key(*sources[i], id);
-    keys[i] = id < p.num_experts ? key : 0;
+    for (int i = 0; i < kPerLane; ++i) logits[i] = *sources[i];
+    select_experts<kLanes>(r, logits, token, token < r.num_tokens);
   }
-
-  // Subtracting the last choice wraps every smaller key above all the others, in order. Lane l keeps choice l.
-  Key best = 0, last = 0, chosen[kChoicesPerLane] = {};
-#pragma unroll
-  for (int choice = 0; choice < kMaxTopK; ++choice) {
-    if (choice == p.top_k) break;
-    Key next = 0;
-#pragma unroll
-    for (const Key key : keys) next = max(next, key - last);
-    last += lanes_max<kLanes>(next);
-    if (choice == 0) best = last;
-    if (choice % kLanes == lane) chosen[choice / kLanes] = last;
-  }
-
-  float terms[kChoicesPerLane], total = 0;
-#pragma unroll
-  for (int i = 0; i < kChoicesPerLane; ++i) total += terms[i] = Rank::term(chosen[i], best);
-  if (!p.renormalize) {
-    total = 0;
-#pragma unroll
-    for (const Key key : keys) total += Rank::term(key, best);
-  }
-  total = lanes_sum<kLanes>(total);
-
-#pragma unroll
-  for (int i = 0; i < kChoicesPerLane; ++i) {
-    if (const int choice = i * kLanes + lane; choice < p.top_k && token < p.num_tokens) {
-      p.weights[token * p.top_k + choice] = terms[i] * fast_reciprocal(total);
-      p.ids[token * p.top_k + choice] = Rank::id(chosen[i]);
-    }
+  if constexpr (kSorts) {
+    __shared__ SortTable table;
+    sorting.finish_block(r, gridDim.x, table);
   }
 }
 
 template <typename T, int kLanes, int kPerLane>
 Status launch(const TopkParams& p, Queue queue) {
-  const auto blocks = static_cast<unsigned>(ceil_div<int64_t>(p.num_tokens, kThreads / kLanes));
-  return launch_kernel<topk_route_kernel<T, kLanes, kPerLane>>({blocks, kThreads}, queue, p);
+  const int64_t num_threads = p.routing.num_tokens * kLanes;
+  Sorting sorting{};
+  PYOPS_TRY(sorting.prepare(p.routing, ceil_div<int64_t>(num_threads, kMostThreads<true>), queue));
+  PYOPS_TRY(visit_bool(sorting.in_passing, [&](auto sorts) {
+    const unsigned block = sorts && num_threads <= 32 * kSortWarps ? 32 * kSortWarps : kMostThreads<sorts>;
+    const auto grid = static_cast<unsigned>(ceil_div<int64_t>(num_threads, block));
+    return launch_kernel<topk_route_kernel<T, kLanes, kPerLane, sorts>>({grid, block}, queue, p, sorting);
+  }));
+  return sorting.finish_launch(p.routing, queue);
 }
 
 }  // namespace
 
 Status launch_topk_route(const TopkParams& params, Queue queue) {
-  if (params.num_tokens == 0) return cudaSuccess;
+  const Routing& r = params.routing;
+  if (r.num_tokens == 0) return r.expert_offsets ? launch_sort_routing(r, queue) : cudaSuccess;
   return visit_type(params.dtype, [&]<typename T>(T) {
     static_assert(kMaxExperts == 32 * 16);
-    if (params.num_experts <= 32) return launch<T, 8, 4>(params, queue);
-    if (params.num_experts <= 128) return launch<T, 16, 8>(params, queue);
+    if (r.num_experts <= 32) return launch<T, 8, 4>(params, queue);
+    if (r.num_experts <= 128) return launch<T, 16, 8>(params, queue);
     return launch<T, 32, 16>(params, queue);
   });
 }

@@ -3,24 +3,15 @@
 //   h = round(residual + x), stored in residual; or just x
 //   out = h * rsqrt(mean(h^2) + eps) * weight
 //
-// A block owns a row. Thread t owns its 16-byte vectors t, t + threads, and so on, and the number of threads depends
-// on the width alone. Both kernels sum in that one order, so a row's bits never depend on its batch, its strides
-// or its alignment.
+// A block owns a row.
 
 #include <algorithm>
 
 #include "common/launch.cuh"
-#include "common/numeric.cuh"
-#include "norm/rms_norm.h"
+#include "norm/arithmetic.cuh"
 
 namespace pyops {
 namespace {
-
-constexpr int kMaxThreads = 1024;
-constexpr int kVectorsPerThread = 3;
-
-template <typename T>
-constexpr int kVectorSize = 16 / sizeof(T);
 
 template <typename T>
 struct Row {
@@ -45,38 +36,17 @@ struct Row {
 };
 
 // rsqrt(mean + eps) of the block's squares. One barrier; another must come before the next call.
-PYOPS_DEVICE float inverse_rms(float squares, float inverse_width, float eps) {
-  __shared__ float4 warp_sums[kMaxThreads / 32 / 4];
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, num_warps = blockDim.x / 32;
-  squares = lanes_sum<32>(squares);
-  // Warps are summed in fours; the last one clears the rest of its four.
-  if (lane == 0 || (warp == num_warps - 1 && lane < 4 - warp % 4)) {
-    reinterpret_cast<float*>(warp_sums)[warp + lane] = lane == 0 ? squares : 0.f;
-  }
+PYOPS_DEVICE float block_inverse_rms(float squares, float inverse_width, float eps) {
+  __shared__ float4 warp_sums[kMaxNormThreads / 32 / 4];
+  const int num_warps = blockDim.x / 32;
+  store_warp_sum(warp_sums, threadIdx.x / 32, num_warps, squares);
   __syncthreads();
-  float total = 0;
-#pragma unroll 1
-  for (int i = 0; i * 4 < num_warps; ++i) {
-    const float4 four = warp_sums[i];
-    total += (four.x + four.y) + (four.z + four.w);
-  }
-  return rsqrtf(fmaf(total, inverse_width, eps));
-}
-
-template <typename T>
-PYOPS_DEVICE T add(T a, T b) {
-  return static_cast<T>(static_cast<float>(a) + static_cast<float>(b));
-}
-
-template <typename T>
-PYOPS_DEVICE float normalize(float value, float factor, float weight, bool round_first) {
-  value *= factor;
-  return (round_first ? static_cast<float>(static_cast<T>(value)) : value) * weight;
+  return inverse_rms(warp_sums, num_warps, inverse_width, eps);
 }
 
 // For rows of whole, aligned vectors that fit the block's registers: every load is in flight before the first use.
 template <typename T, typename Weight, bool kAdd, bool kRoundFirst>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxNormThreads)
     rms_norm_kernel(const __grid_constant__ NormParams p, float inverse_width) {
   constexpr int kSize = kVectorSize<T>;
   using Values = Vector<T, kSize>;
@@ -113,31 +83,20 @@ __global__ void __launch_bounds__(kMaxThreads)
 
   float squares = 0;
   for_each_vector([&](int i, int vector) {
-    if constexpr (kAdd) {
-      float sums[kSize];
-#pragma unroll
-      for (int j = 0; j < kSize; ++j) sums[j] = float(values[i].values[j]) + float(addends[i].values[j]);
-      values[i] = round_to<T>(sums);
-      store_vector(residual + vector, values[i]);
-    }
-#pragma unroll
-    for (const float value : values[i].values) squares = fmaf(value, value, squares);
+    if constexpr (kAdd) store_vector(residual + vector, values[i] = add(values[i], addends[i]));
+    squares = add_squares(squares, values[i]);
   });
   if constexpr (!kWeightsFit) load_weights();
-  const float factor = inverse_rms(squares, inverse_width, p.eps);
+  const float factor = block_inverse_rms(squares, inverse_width, p.eps);
 
   for_each_vector([&](int i, int vector) {
-    float results[kSize];
-#pragma unroll
-    for (int j = 0; j < kSize; ++j)
-      results[j] = normalize<T>(values[i].values[j], factor, weights[i].values[j], kRoundFirst);
-    store_vector(reinterpret_cast<Values*>(row.out) + vector, round_to<T>(results));
+    store_vector(reinterpret_cast<Values*>(row.out) + vector, normalize(values[i], factor, weights[i], kRoundFirst));
   });
 }
 
 // For any strides and width: an element at a time, reading the row twice.
 template <typename T>
-__global__ void __launch_bounds__(kMaxThreads, 1)
+__global__ void __launch_bounds__(kMaxNormThreads, 1)
     rms_norm_strided_kernel(const __grid_constant__ NormParams p, float inverse_width) {
   constexpr int kSize = kVectorSize<T>;
   const auto for_each_column = [&](auto body) {
@@ -160,7 +119,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
       }
       squares = fmaf(value, value, squares);
     });
-    const float factor = inverse_rms(squares, inverse_width, p.eps);
+    const float factor = block_inverse_rms(squares, inverse_width, p.eps);
 
     const T* source = adds ? row.residual : row.x;
     const int64_t source_stride = adds ? p.residual.column_stride : p.x.column_stride;
@@ -173,28 +132,12 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   }
 }
 
-bool is_vectorized(const void* data, int64_t column_stride) {
-  return column_stride == 1 && reinterpret_cast<uintptr_t>(data) % 16 == 0;
-}
-
-bool is_vectorized(const NormParams& p, int vector_size) {
-  for (const NormTensor* tensor : {&p.x, &p.out, &p.residual}) {
-    if (!is_vectorized(tensor->data, tensor->column_stride)) return false;
-    for (int dim = 0; dim < p.num_row_dims; ++dim) {
-      if (tensor->row_strides[dim] % vector_size != 0) return false;
-    }
-  }
-  return p.width % vector_size == 0 && is_vectorized(p.weight, p.weight_stride);
-}
-
 template <typename T, typename Weight>
 Status launch(const NormParams& p, Queue queue) {
-  const int64_t num_vectors = ceil_div<int64_t>(p.width, kVectorSize<T>);
-  const int64_t threads_wanted = ceil_div<int64_t>(num_vectors, 32 * kVectorsPerThread) * 32;
   const LaunchShape shape{.grid = static_cast<unsigned>(std::min<int64_t>(p.num_rows, INT32_MAX)),
-                          .block = static_cast<unsigned>(std::min<int64_t>(threads_wanted, kMaxThreads))};
+                          .block = 32u * norm_warps(p)};
   const float inverse_width = 1.f / static_cast<float>(p.width);
-  if (shape.grid.x < p.num_rows || shape.block.x < threads_wanted || !is_vectorized(p, kVectorSize<T>)) {
+  if (shape.grid.x < p.num_rows || !fits_registers(p)) {
     return launch_kernel<rms_norm_strided_kernel<T>>(shape, queue, p, inverse_width);
   }
   return visit_bool(p.residual.data != nullptr, [&](auto adds) {

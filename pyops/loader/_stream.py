@@ -93,8 +93,6 @@ class Reading:
         if self.slicer is not None and not callable(self.slicer):
             raise TypeError(f"slicer must be a function of a tensor's name and shape, got {quoted(self.slicer)}")
         self._device = _resolve(self.device)
-        # Uploading from the reader's own threads has yet to run on a GPU, so only asking for it by name selects it.
-        self._uploads = self.backend == "native" and self._device.type == "cuda"
         if self.backend == "auto":
             self.backend = "native" if self.direct_io else _choose_backend(self.prefer_runai)
         if self.direct_io and self.backend != "native":
@@ -133,7 +131,8 @@ class Reading:
             return _runai.read(parts, borrow=self.borrow)
         if self.backend == "safetensors":
             return _safetensors.read(parts)
-        return _native.read(parts, self._device if self._uploads else _CPU, direct_io=bool(self.direct_io))
+        device = self._device if self._device.type == "cuda" else _CPU
+        return _native.read(parts, device, direct_io=bool(self.direct_io))
 
 
 def _diagnose(parts: Sequence[Part]) -> None:

@@ -8,24 +8,19 @@ from torch import Tensor, nn
 
 from pyops.ops._autograd import forbid_backward
 from pyops.ops._checks import expect, expect_device
-from pyops.ops._limits import FLOAT_DTYPES, MAX_EXPERTS, MAX_TOP_K
-from pyops.ops._registration import register_without_kernel
+from pyops.ops._limits import FLOAT_DTYPES, GPU_DTYPES, MAX_EXPERTS, MAX_TOP_K
+from pyops.ops._registration import register, register_composite
 from pyops.ops._routing import Routing, sort_routing
 from pyops.reference import _experts as reference
 
 _BLOCK_VALUES = 32
 
-_mxfp4_experts = register_without_kernel(
-    "mxfp4_experts",
-    reference.mxfp4_experts,
-    "Tensor x, Tensor weights, Tensor ids, Tensor gate_up_blocks, Tensor gate_up_scales, Tensor gate_up_bias, "
-    "Tensor down_blocks, Tensor down_scales, Tensor down_bias, float alpha, float limit, Tensor(a!) out",
-)
-_dense_experts = register_without_kernel(
+_mxfp4_experts = register("mxfp4_experts", reference.mxfp4_experts)
+_dense_experts = register_composite(
     "dense_experts",
-    reference.dense_experts,
     "Tensor x, Tensor weights, Tensor order, Tensor expert_offsets, Tensor gate_up, Tensor gate_up_bias, "
     "Tensor down, Tensor down_bias, float alpha, float limit, Tensor(a!) out",
+    reference.dense_experts,
 )
 
 
@@ -52,15 +47,20 @@ class _Experts(nn.Module):
         """The sum of each token's experts' outputs, weighted by its routing.
 
         Args:
-            x: `[tokens, hidden]` in bf16, fp16 or fp32, with any strides. The result has its shape and dtype.
+            x: `[tokens, hidden]` in bf16 or fp16, or fp32 on the CPU. The result has its shape and dtype.
             routing: sorted or not. An id outside `0..experts - 1` adds nothing, whatever its weight.
         """
         tensors = [getattr(self, name) for name in self._names]
-        self._check_call(x, routing, tensors[0])
-        out = x.new_empty(x.shape)
-        if torch.is_grad_enabled():
-            forbid_backward((out,), (x, routing.weights, *tensors))
-        self._run(x, routing, tensors, out)
+        try:
+            if routing.order is None and routing.expert_offsets is None:
+                routing = sort_routing(routing.weights, routing.ids, self.num_experts)
+            out = x.new_empty(x.shape)
+            if torch.is_grad_enabled():
+                forbid_backward((out,), (x, routing.weights, *tensors))
+            self._run(x, routing, tensors, out)
+        except (AttributeError, RuntimeError, TypeError, ValueError):
+            self._check_call(x, routing, tensors[0])  # too slow for every call, but it knows the caller's names
+            raise
         return out
 
     def extra_repr(self) -> str:
@@ -70,7 +70,7 @@ class _Experts(nn.Module):
         raise NotImplementedError
 
     def _check_call(self, x: Tensor, routing: Routing, own: Tensor) -> None:
-        expect("x", x, FLOAT_DTYPES, ("tokens", self.hidden_size))
+        expect("x", x, GPU_DTYPES if own.is_cuda else FLOAT_DTYPES, ("tokens", self.hidden_size))
         expect_device("x", x, "the experts", own)
         if not isinstance(routing, Routing):
             raise TypeError(f"pyops: routing must be a pyops.Routing, got {type(routing).__name__}")
@@ -92,8 +92,8 @@ class Mxfp4Experts(_Experts):
     An expert computes `(g * sigmoid(alpha * g) * (u + 1)) @ down.T + down_bias`. `g` and `u` are the even and odd
     columns of `x @ gate_up.T + gate_up_bias`, with `g` capped at `limit` and `u` clamped to `[-limit, limit]`.
 
-    The tensors are laid out as in GPT-OSS's checkpoints, and are not copied. Treat them as the module's own: read and
-    replace them through `state_dict`, whose keys are the names below, and `load_state_dict`.
+    The tensors are laid out as in GPT-OSS's checkpoints, and the kernels read them so. Only one that is not contiguous
+    is copied. Read and replace them through `state_dict`, whose keys are the names below, and `load_state_dict`.
 
     Args:
         gate_up_blocks: uint8 `[experts, 2 * width, hidden / 32, 16]`. A byte's low nibble is the even element.
@@ -133,10 +133,10 @@ class Mxfp4Experts(_Experts):
             "down_scales": down_scales,
             "down_bias": down_bias,
         }
-        super().__init__(tensors, sizes, alpha, limit)
+        super().__init__({name: _contiguous(tensor) for name, tensor in tensors.items()}, sizes, alpha, limit)
 
     def _run(self, x: Tensor, routing: Routing, tensors: list[Tensor], out: Tensor) -> None:
-        _mxfp4_experts(x, routing.weights, routing.ids, *tensors, self.alpha, self.limit, out)
+        _mxfp4_experts(x, *routing, *tensors, self.alpha, self.limit, out)
 
 
 class DenseExperts(_Experts):
@@ -172,10 +172,16 @@ class DenseExperts(_Experts):
         super().__init__(tensors, sizes, alpha, limit)
 
     def _run(self, x: Tensor, routing: Routing, tensors: list[Tensor], out: Tensor) -> None:
+        self._check_call(x, routing, tensors[0])
         expect("x", x, (tensors[0].dtype,), x.shape)
-        if routing.order is None:
-            routing = sort_routing(routing.weights, routing.ids, self.num_experts)
         _dense_experts(x, routing.weights, routing.order, routing.expert_offsets, *tensors, self.alpha, self.limit, out)
+
+
+def _contiguous(tensor: Tensor) -> Tensor:
+    """Here once, or the op would copy it at every call."""
+    if isinstance(tensor, nn.Parameter) and not tensor.is_contiguous():
+        return nn.Parameter(tensor.detach().contiguous(), tensor.requires_grad)
+    return tensor.contiguous()
 
 
 def _check_sizes(name: str, num_experts: int, hidden: int, columns: int) -> tuple[int, int, int]:

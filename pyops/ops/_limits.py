@@ -3,6 +3,7 @@
 import torch
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+GPU_DTYPES = (torch.bfloat16, torch.float16)  # of attention and the experts
 HEAD_DIMS = (64, 128)
 MAX_EXPERTS = 512
 MAX_TOP_K = 16

@@ -31,16 +31,16 @@ def register(name: str, reference: Callable[..., None]) -> Callable[..., Any]:
     return _complete(name, run_on_cpu, fake)
 
 
-def register_without_kernel(name: str, reference: Callable[..., None], schema: str = "") -> Callable[..., Any]:
-    """The same for an op that refuses CUDA tensors. One with a `schema` is defined here, and its caller checks."""
+def register_composite(name: str, schema: str, implementation: Callable[..., None]) -> Callable[..., Any]:
+    """Defines an op that is made of torch's own on every device. Its caller checks the arguments."""
 
-    def refuse(*arguments: Any) -> None:
-        raise NotImplementedError(f"pyops has no CUDA kernel for {name}, which takes CPU tensors only")
+    def run_on_cuda(*arguments: Any) -> None:
+        with torch.no_grad(), torch.autocast("cuda", enabled=False):
+            implementation(*arguments)
 
-    if schema:
-        _IMPLEMENTATIONS.define(f"{name}({schema}) -> ()")
-    _IMPLEMENTATIONS.impl(name, refuse, "CUDA")
-    return register(name, reference)
+    _IMPLEMENTATIONS.define(f"{name}({schema}) -> ()")
+    _IMPLEMENTATIONS.impl(name, run_on_cuda, "CUDA")
+    return register(name, implementation)
 
 
 def register_shortcut(name: str, long_way: Callable[..., Any]) -> Callable[..., Any]:

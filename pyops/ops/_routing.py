@@ -8,13 +8,13 @@ from torch import Tensor
 
 from pyops.ops._autograd import forbid_backward
 from pyops.ops._limits import MAX_EXPERTS, MAX_TOP_K
-from pyops.ops._registration import expect_tensor, register, register_shortcut, register_without_kernel
+from pyops.ops._registration import expect_tensor, register, register_shortcut
 from pyops.reference import _routing as reference
 
 _topk_route = register("topk_route", reference.topk_route)
-_sort_routing = register_without_kernel("sort_routing", reference.sort_routing)
-_route = register_without_kernel("route", reference.route)
-_add_norm_route = register_without_kernel("add_norm_route", reference.add_norm_route)
+_sort_routing = register("sort_routing", reference.sort_routing)
+_route = register("route", reference.route)
+_add_norm_route = register("add_norm_route", reference.add_norm_route)
 
 
 def _size(count: int, most: int) -> int:
@@ -34,7 +34,7 @@ def _new_sorting(ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor]:
 
 def _allocate_and_route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
     weights, ids = _new_choices(logits, top_k)
-    _topk_route(logits, top_k, renormalize, weights, ids)
+    _topk_route(logits, top_k, renormalize, weights, ids, None, None)
     return weights, ids
 
 
@@ -64,16 +64,20 @@ def topk_route(logits: Tensor, top_k: int, *, renormalize: bool = True, sort: bo
         logits: `[tokens, experts]` in bf16, fp16 or fp32, with any strides and 1 to 512 experts.
         top_k: 1 to 16.
         renormalize: take the softmax over the chosen logits; otherwise, over all of them.
-        sort: also give `order` and `expert_offsets`, as `sort_routing` does. CPU only.
+        sort: also give `order` and `expert_offsets`, as `sort_routing` does.
     """
-    weights, ids = _plain_topk_route(logits, top_k, renormalize)
+    if sort:
+        routing = _new_routing(logits, top_k, _length(expect_tensor("logits", logits), 1), sort)
+        _topk_route(logits, top_k, renormalize, *routing)
+    else:
+        routing = Routing(*_plain_topk_route(logits, top_k, renormalize))
     if torch.is_grad_enabled():
-        forbid_backward((weights,), (logits,))
-    return sort_routing(weights, ids, logits.shape[1]) if sort else Routing(weights, ids)
+        forbid_backward((routing.weights,), (logits,))
+    return routing
 
 
 def sort_routing(weights: Tensor, ids: Tensor, num_experts: int) -> Routing:
-    """Groups an engine's own routing by expert. CPU only.
+    """Groups an engine's own routing by expert.
 
     Args:
         weights: fp32 `[tokens, top_k]`, with `top_k` from 1 to 16. It is returned as it is, and so is `ids`.
@@ -88,14 +92,14 @@ def sort_routing(weights: Tensor, ids: Tensor, num_experts: int) -> Routing:
 def route(
     x: Tensor, weight: Tensor, bias: Tensor | None, top_k: int, *, renormalize: bool = True, sort: bool = False
 ) -> Routing:
-    """`topk_route` of the fp32 logits `x @ weight.T + bias`. CPU only.
+    """`topk_route` of the fp32 logits `x @ weight.T + bias`.
 
     Args:
         x: `[tokens, hidden]` in bf16, fp16 or fp32, with any strides.
         weight: `[experts, hidden]`, in the dtype of `x`.
         bias: `[experts]`, in the dtype of `x` or fp32; or None.
     """
-    routing = _new_routing(x, weight, top_k, sort)
+    routing = _new_routing(expect_tensor("x", x), top_k, _length(expect_tensor("weight", weight), 0), sort)
     if torch.is_grad_enabled():
         forbid_backward((routing.weights,), (x, weight, bias))
     _route(x, weight, bias, top_k, renormalize, *routing)
@@ -115,11 +119,11 @@ def add_norm_route(
     sort: bool = False,
     out: Tensor | None = None,
 ) -> tuple[Tensor, Routing]:
-    """`add_rms_norm`, then `route` of its result as rounded. Returns both results. CPU only.
+    """`add_rms_norm`, then `route` of its result as rounded. Returns both results.
 
     `residual` receives `residual + x`. `out` may be `x`, but not `residual`.
     """
-    routing = _new_routing(x, weight, top_k, sort)
+    routing = _new_routing(expect_tensor("x", x), top_k, _length(expect_tensor("weight", weight), 0), sort)
     if out is None:
         out = torch.empty_like(x)
     if torch.is_grad_enabled():
@@ -130,7 +134,10 @@ def add_norm_route(
     return out, routing
 
 
-def _new_routing(x: Tensor, weight: Tensor, top_k: int, sort: bool) -> Routing:
-    weights, ids = _new_choices(expect_tensor("x", x), top_k)
-    num_experts = weight.shape[0] if expect_tensor("weight", weight).dim() else 0
+def _length(tensor: Tensor, dim: int) -> int:
+    return tensor.shape[dim] if tensor.dim() > dim else 0
+
+
+def _new_routing(tokens: Tensor, top_k: int, num_experts: int, sort: bool) -> Routing:
+    weights, ids = _new_choices(tokens, top_k)
     return Routing(weights, ids, *_new_sorting(ids, num_experts)) if sort else Routing(weights, ids)

@@ -16,6 +16,8 @@ def mxfp4_experts(
     x: Tensor,
     weights: Tensor,
     ids: Tensor,
+    order: Tensor,
+    expert_offsets: Tensor,
     gate_up_blocks: Tensor,
     gate_up_scales: Tensor,
     gate_up_bias: Tensor,
@@ -50,6 +52,9 @@ def dense_experts(
     out: Tensor,
 ) -> None:
     """No shape here depends on the routing, so nothing waits for the device."""
+    if not len(x):
+        return
+    gate_up, down = (each.clone() if each.is_cuda and each.data_ptr() % 16 else each for each in (gate_up, down))
     (num_tokens, top_k), ends = weights.shape, expert_offsets[1:].contiguous()
     experts = torch.searchsorted(ends, torch.arange(len(order), device=x.device), right=True)
     is_absent = experts == len(ends)

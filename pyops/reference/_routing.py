@@ -5,15 +5,25 @@ from torch import Tensor
 from pyops.reference._norm import add_rms_norm
 
 
-def topk_route(logits: Tensor, top_k: int, renormalize: bool, weights: Tensor, ids: Tensor) -> None:
+def topk_route(
+    logits: Tensor,
+    top_k: int,
+    renormalize: bool,
+    weights: Tensor,
+    ids: Tensor,
+    order: Tensor | None,
+    expert_offsets: Tensor | None,
+) -> None:
     # An ascending sort puts NaN last, and a stable one keeps the lower id first among equals.
-    negated, order = torch.sort(-logits.float(), dim=-1, stable=True)
+    negated, experts = torch.sort(-logits.float(), dim=-1, stable=True)
     ranked = -negated[:, :top_k] if renormalize else -negated
     best = ranked[:, :1]
     ties_best = (ranked == best) | best.isnan()
     shifted = torch.where(ties_best, 0.0, (ranked - best).nan_to_num(-torch.inf))
     weights.copy_(shifted.softmax(-1)[:, :top_k])
-    ids.copy_(order[:, :top_k])
+    ids.copy_(experts[:, :top_k])
+    if order is not None and expert_offsets is not None:
+        sort_routing(weights, ids, logits.shape[1], order, expert_offsets)
 
 
 def sort_routing(weights: Tensor, ids: Tensor, num_experts: int, order: Tensor, expert_offsets: Tensor) -> None:
@@ -35,9 +45,7 @@ def route(
     expert_offsets: Tensor | None,
 ) -> None:
     logits = F.linear(x.float(), weight.float(), None if bias is None else bias.float())
-    topk_route(logits, top_k, renormalize, weights, ids)
-    if order is not None and expert_offsets is not None:
-        sort_routing(weights, ids, len(weight), order, expert_offsets)
+    topk_route(logits, top_k, renormalize, weights, ids, order, expert_offsets)
 
 
 def add_norm_route(

@@ -9,7 +9,7 @@ import torch
 import pyops
 
 from . import formulas
-from .support import Random, assert_within, int32, laid_out, poisoned_allocations, skip_without_kernel
+from .support import Random, assert_within, int32, laid_out, poisoned_allocations
 
 KINDS = ["mxfp4_experts", "dense_experts"]
 
@@ -58,7 +58,6 @@ class Experts:
 
     def tensors(self, device):
         """The first projection's outputs have a deviation of 4 to 9, so that the default limit clamps many."""
-        skip_without_kernel(self.kind, device)
         if device == "cuda" and self.dtype == torch.float32:
             pytest.skip("experts take fp32 on the CPU only")
         random, tensors = Random(device, self.seed + 1000), {}

@@ -13,14 +13,6 @@ HALF_DTYPES = [torch.bfloat16, torch.float16]
 FLOAT_DTYPES = [*HALF_DTYPES, torch.float32]
 FP8 = torch.float8_e4m3fn
 
-# The ops that refuse CUDA tensors, by their workloads' names. Taking one out turns on all of its GPU tests.
-CPU_ONLY = ["sorted_topk_route", "sort_routing", "route", "add_norm_route", "mxfp4_experts", "dense_experts"]
-
-
-def skip_without_kernel(name, device):
-    if device == "cuda" and name in CPU_ONLY:
-        pytest.skip(f"{name} has no CUDA kernel")
-
 
 def short_id(value):
     return str(value).removeprefix("torch.").replace(" ", "")

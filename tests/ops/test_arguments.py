@@ -12,7 +12,7 @@ import pyops
 from .attention_cases import Dense, Paged
 from .expert_cases import KINDS, Experts
 from .rope_cases import Rope
-from .support import CPU_ONLY, FP8, assert_same_bits, grid, int32, laid_out
+from .support import FP8, assert_same_bits, grid, int32, laid_out
 from .workloads import Call, workload
 
 # Ways to spoil an argument.
@@ -288,23 +288,6 @@ def test_bad_routings(device, kind):
     assert_refused(partial(experts, x.to("meta"), routing), "x", "meta", device)
 
 
-@grid("name", CPU_ONLY)
-def test_the_cuda_dispatch_key_refuses_ops_without_a_kernel(name):
-    """Needs no GPU: the last op that the call reaches is sent to the CUDA key with its CPU tensors."""
-    op, args, kwargs = workload(name, "cpu").ops()[-1]
-    with pytest.raises(NotImplementedError, match=f"no CUDA kernel for {op.__name__.removesuffix('.default')},"):
-        op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CUDA), *args, **kwargs)
-
-
-@pytest.mark.cuda
-@grid("name", CPU_ONLY)
-def test_ops_without_a_kernel_refuse_cuda_tensors(name):
-    call = workload(name, "cpu")
-    on_gpu = {key: value.cuda() for key, value in call.arguments.items() if hasattr(value, "cuda")}
-    with pytest.raises(NotImplementedError, match="no CUDA kernel"):
-        call.replace(**on_gpu)()
-
-
 @grid("dim", [32, 96, 256])
 def test_unsupported_head_dim(device, dim):
     for case in Dense(1, 5, dim=dim), Paged(None, [5], dim=dim), Rope(3, dim=dim):
@@ -370,7 +353,7 @@ def test_rope_refuses_to_overwrite_what_it_needs(device, argument, other):
 
 
 @pytest.mark.cuda
-@grid("name", ["rms_norm", "add_rms_norm", "dense_decode", "paged_mixed", "fp8_mixed", "fp8_rope_append_kv"])
+@grid("name", [name for name in BAD_TENSORS if name != "rope_append_kv"])
 def test_one_tensor_on_the_wrong_device(name):
     for home, elsewhere in ("cuda", "cpu"), ("cpu", "cuda"):
         call = with_out(workload(name, home))
@@ -382,3 +365,11 @@ def test_one_tensor_on_the_wrong_device(name):
 def test_float32_attention_is_refused_on_the_gpu():
     for case in Dense(1, 5, dtype=torch.float32), Paged(None, [5], dtype=torch.float32), Rope(3, torch.float32):
         assert_refused(lambda case=case: case.check("cuda"), "q", "float32")
+
+
+@pytest.mark.cuda
+@grid("kind", KINDS)
+def test_float32_experts_are_refused_on_the_gpu(kind):
+    call = workload(kind, "cuda")
+    call = call.replace(x=call.tensors["x"].float(), experts=call.arguments["experts"].float())
+    assert_refused(call, "x", "float32", "bfloat16")

@@ -11,7 +11,7 @@ import pyops
 from .attention_cases import Dense, Paged
 from .expert_cases import KINDS, Experts
 from .rope_cases import Rope
-from .support import Random, assert_same_bits, grid, skip_without_kernel
+from .support import Random, assert_same_bits, grid
 from .workloads import ONE_PER_OP, WITH_FP8, every_float_op, every_op, with_parameters, workload
 
 WITH_OUT = ["rms_norm", "add_rms_norm", "dense_decode", "paged_mixed", "add_norm_route"]
@@ -32,7 +32,7 @@ def test_opcheck(device, name):
     call = workload(name, device)
     finite = call.replace(**{key: t.double().nan_to_num().to(t.dtype) for key, t in call.tensors.items()})
     *before, (op, args, kwargs) = finite.ops()
-    assert len(before) == (name in ("sorted_topk_route", "dense_experts"))  # an op that has its own workload
+    assert len(before) == (name in KINDS)  # the sort, which has its own workload
     # torch's schema test needs allclose, which FP8 lacks.
     options = {"test_utils": ("test_autograd_registration", "test_faketensor")} if name in WITH_FP8 else {}
     assert set(torch.library.opcheck(op, args, kwargs, **options).values()) == {"SUCCESS"}
@@ -139,8 +139,6 @@ def _moe_layer(x, residual, norm_weight, weight, bias, experts):
 @grid("kind, backend", [("mxfp4_experts", "inductor"), ("dense_experts", "aot_eager")])
 @shape_config.patch(use_duck_shape=False)
 def test_moe_layer_compiles_once(device, kind, backend):
-    for name in kind, "add_norm_route", "route", "sort_routing", "sorted_topk_route":
-        skip_without_kernel(name, device)
     case, options = Experts(kind), {"compile_threads": 1} if backend == "inductor" else None
     experts = case.module(case.tensors(device))
 

@@ -25,7 +25,6 @@ from .support import (
     grid,
     int32,
     laid_out,
-    skip_without_kernel,
 )
 
 VALUES = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]  # by nibble
@@ -33,8 +32,7 @@ ONE = VALUES.index(1)
 
 
 @pytest.fixture(params=KINDS)
-def kind(request, device):
-    skip_without_kernel(request.param, device)
+def kind(request):
     return request.param
 
 
@@ -51,6 +49,35 @@ def test_sizes(device, kind, hidden, width, dtype):
 
 def test_gpt_oss_size(device, kind):
     Experts(kind, tokens=3, experts=1, top_k=2, hidden=2880, width=2880, pattern="uniform").check(device)
+
+
+@pytest.mark.cuda
+@grid("dtype", HALF_DTYPES)
+@grid("hidden, width", [(32, 32), (224, 416), (2880, 1440), (3104, 64), (64, 7168), (12320, 32)])
+def test_sizes_on_each_kernel(hidden, width, dtype):
+    """The longer rows outgrow a block's registers, then its shared memory."""
+    for tokens, pattern in (2, "uniform"), (14, "skewed"), (14, "one_expert"), (20, "uniform"), (300, "skewed"):
+        Experts(tokens=tokens, experts=5, hidden=hidden, width=width, dtype=dtype, pattern=pattern).check("cuda")
+
+
+@pytest.mark.cuda
+@grid("dtype", HALF_DTYPES)
+def test_every_size_of_group(dtype):
+    for tokens in *range(1, 17), *range(17, 400, 11):
+        Experts(tokens=tokens, experts=2, top_k=1, dtype=dtype, pattern="one_expert").check("cuda")
+
+
+@grid("dtype", HALF_DTYPES)
+@grid("tokens", [9, 100])
+@grid("scale, byte", [(0, 0), (0, 0x88), (0, 0x11), (200, 0), (31, 0x77), (108, 0x77), (134, 0x11), (144, 0)])
+def test_one_odd_block_in_each_row(device, tokens, scale, byte, dtype):
+    """Padding, and scales just past what the tensor cores' types hold."""
+    case = Experts(tokens=tokens, dtype=dtype)
+    tensors = case.tensors(device)
+    for name in "gate_up", "down":
+        tensors[f"{name}_scales"][::2, :, -1], tensors[f"{name}_blocks"][::2, :, -1] = scale, byte
+    tensors["down_scales"][::2].clamp_(max=128 if byte else 255)  # or fp16's results would overflow
+    case.check(device, tensors)
 
 
 @grid("experts, top_k", [(1, 1), (1, 16), (3, 2), (32, 4), (33, 7), (128, 4), (512, 16)])
@@ -163,7 +190,12 @@ def _every_value_and_scale(device, mixed):
 def _on_every_column(experts, sizes, weight=1.0):
     """[256, column, :] is what that expert makes of an `x` that holds the expert's entry of `sizes` in that column."""
     x = (sizes[:, None, None] * torch.eye(32, dtype=sizes.dtype, device=sizes.device)).flatten(0, 1)
-    return experts(x, routed_to(torch.arange(256, device=x.device).repeat_interleave(32), weight)).view(256, 32, 32)
+    ids = torch.arange(256, device=x.device).repeat_interleave(32)
+    out = experts(x, routed_to(ids, weight))
+    if x.is_cuda:  # and through the kernel for a few tokens
+        pieces = [experts(x[i::4], routed_to(ids[i::4], weight)) for i in range(4)]
+        assert_decoded(torch.stack(pieces, 1).flatten(0, 1), out)
+    return out.view(256, 32, 32)
 
 
 def assert_decoded(got, want):
@@ -204,10 +236,10 @@ def test_the_formula_decodes_a_block_by_hand():
 @grid("dtype", FLOAT_DTYPES)
 def test_huge_first_projections_are_clamped(device, scale, dtype):
     """Sums pass fp32's range in both directions, and the activations are nonetheless small."""
-    case = Experts(dtype=dtype)
-    tensors = case.tensors(device)
-    tensors["gate_up_scales"][:, ::3] = scale
-    case.check(device, tensors)
+    for case in Experts(dtype=dtype), Experts(tokens=100, dtype=dtype):
+        tensors = case.tensors(device)
+        tensors["gate_up_scales"][:, ::3] = scale
+        case.check(device, tensors)
 
 
 def test_gates_may_exceed_the_range_of_fp16(device, kind):
@@ -242,15 +274,16 @@ def test_absent_experts_add_nothing(device, kind):
     assert not experts(x * math.nan, pyops.Routing(weights[:, 1:], ids[:, 1:])).any()
 
 
-def test_nan_stays_with_its_token_and_its_expert(device, kind):
-    case = Experts(kind, experts=3)
+@grid("tokens", [9, 100])
+def test_nan_stays_with_its_token_and_its_expert(device, kind, tokens):
+    case = Experts(kind, tokens, experts=3)
     tensors, (x, _, _) = case.tensors(device), case.inputs(device)
-    routing = routed_to(int32([0, 1, 2, 0, 1, -1, 0, 0, 3], device))
+    routing = routed_to(int32([0, 1, 2, 0, 1, -1, 0, 0, 3] + [0] * (tokens - 9), device))
     want = formulas.experts(x, *routing[:2], tensors)
     x[3, 50] = math.nan
     for tensor in tensors.values():
         tensor[2] = math.nan if tensor.is_floating_point() else 255
-    got, clean = case.module(tensors)(x, routing), [0, 1, 4, 5, 6, 7, 8]
+    got, clean = case.module(tensors)(x, routing), [0, 1, *range(4, tokens)]
     assert got[2:4].isnan().all()
     assert_within(got[clean], [part[clean] for part in want])
 

@@ -8,6 +8,7 @@ import torch
 import pyops
 
 from .attention_cases import Paged
+from .expert_cases import Experts
 from .support import assert_same_bits, grid
 from .workloads import workload
 
@@ -40,6 +41,11 @@ def _spread(tensors, dim):
         ("generic_rms_norm", "x out", 1),
         ("topk_route", "logits", 0),
         ("topk_route", "logits", 1),
+        ("route", "x weight", 0),
+        ("long_route", "x weight", 0),
+        ("add_norm_route", "x weight out", 0),
+        ("long_add_norm_route", "x out", 0),
+        ("generic_add_norm_route", "x weight out", 1),
         ("dense_decode", "q k v out", 0),
         ("dense_decode", "k v", 1),
         ("dense_decode", "k v", 2),
@@ -87,3 +93,24 @@ def test_page_262145(device, q_len):
         arguments[name] = cache
     arguments["page_table"].fill_(262_145)
     assert_same_bits(case.op(**arguments), want)
+
+
+@pytest.mark.cuda
+@grid("tokens", [1, 2000])
+def test_the_last_of_512_large_experts(tokens):
+    """It lies 4 GiB into the weights."""
+    case = Experts(tokens=tokens, experts=1, hidden=2880, width=3072, pattern="one_expert")
+    one, (x, weights, ids) = case.tensors("cuda"), case.inputs("cuda")
+    many = {name: tensor.new_empty(512, *tensor.shape[1:]) for name, tensor in one.items()}
+    for name, tensor in many.items():
+        tensor[-1] = one[name][0]
+    want = case.module(one)(x, pyops.Routing(weights, ids))
+    assert_same_bits(case.module(many)(x, pyops.Routing(weights, ids + 511)), want)
+
+
+@pytest.mark.cuda
+def test_experts_with_more_than_4_gib_of_scratch():
+    case = Experts(tokens=1000, experts=2, top_k=16, hidden=2880, width=32)
+    experts, inputs = case.module(case.tensors("cuda")), case.inputs("cuda")
+    x, weights, ids = (tensor.repeat(50, 1) for tensor in inputs)
+    assert_same_bits(experts(x, pyops.Routing(weights, ids))[-1000:], experts(inputs[0], pyops.Routing(*inputs[1:])))

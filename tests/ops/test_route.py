@@ -24,15 +24,8 @@ from .support import (
     int32,
     laid_out,
     poisoned_allocations,
-    skip_without_kernel,
 )
 from .test_topk_route import EXPERTS, make_logits
-
-
-@pytest.fixture(autouse=True)
-def _needs_kernels(device):
-    for name in "route", "add_norm_route":
-        skip_without_kernel(name, device)
 
 
 @dataclass(frozen=True)
@@ -112,6 +105,29 @@ def test_hidden_sizes(device, hidden, dtype):
 @grid("sort", [False, True])
 def test_token_counts(device, tokens, sort):
     Router(tokens, sort=sort).check(device)
+
+
+@pytest.mark.cuda
+@grid("experts", [6, 32, 128, 160, 512])
+@grid("hidden", [32, 2880, 7168, 25_376])
+def test_every_shape_of_tile(hidden, experts):
+    for index, tokens in enumerate([1, 7, 33, 64, 65, 300, 1500, 9000 if hidden <= 2880 else 700]):
+        options = {"dtype": HALF_DTYPES[index % 2], "out": ["x", "x", "new"][index % 3], "fp32_norm_weight": index > 5}
+        Router(tokens, experts, hidden=hidden, **options).check("cuda")
+
+
+@pytest.mark.cuda
+def test_more_tiles_than_counters():
+    Router(33_000, 300, top_k=2, hidden=32, out="x").check("cuda")
+
+
+@grid("dtype", FLOAT_DTYPES)
+@grid("tokens, hidden", [(5, 2880), (100, 2880), (5, 1001), (5, 8192), (70, 2304)])
+def test_the_norm_has_the_bits_of_add_rms_norm(device, tokens, hidden, dtype):
+    random = Random(device)
+    (x, residual), weight = random.normal((2, tokens, hidden), dtype), random.normal((9, hidden), dtype)
+    want = pyops.add_rms_norm(x, residual.clone(), weight[0], 1e-5)
+    assert_same_bits(pyops.add_norm_route(x, residual, weight[0], 1e-5, weight, None, 4)[0], want)
 
 
 @grid("layout", LAYOUTS)

@@ -6,10 +6,15 @@ PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python -m pyt
 import pytest
 import torch
 
+import pyops
+
+from . import formulas
 from .attention_cases import VARIANTS, Dense, Paged
+from .expert_cases import Experts, make_ids
 from .rope_cases import Rope
-from .support import FLOAT_DTYPES, assert_within, grid, int32, laid_out, moved
+from .support import FLOAT_DTYPES, Random, assert_same_bits, assert_within, grid, int32, laid_out, moved
 from .test_norm import Norm
+from .test_route import Router
 from .test_topk_route import check_route, make_logits
 
 pytestmark = [pytest.mark.cuda, pytest.mark.sanitizer]
@@ -36,6 +41,49 @@ def test_strided_norm_in_place(layout):
 def test_topk_route(experts, top_k):
     for dtype, layout, renormalize in (torch.bfloat16, "contiguous", True), (torch.float32, "reversed_dims", False):
         check_route(laid_out(make_logits(13, experts, dtype, "cpu"), layout), top_k, renormalize, "cuda")
+
+
+@grid("tokens, experts", [(0, 8), (3, 1), (200, 40), (700, 512)])
+def test_sorts(tokens, experts):
+    ids = make_ids(Random("cpu"), (tokens, 3), experts, "some_absent")
+    routing = pyops.sort_routing(ids.float().cuda(), ids.cuda(), experts)
+    assert_same_bits(routing[2:], formulas.sort_routing(ids, experts))
+    routing = pyops.topk_route(make_logits(tokens, experts, torch.bfloat16, "cpu").cuda(), 1, sort=True)
+    assert_same_bits(routing[2:], formulas.sort_routing(routing.ids.cpu(), experts))
+
+
+@grid("tokens, experts, hidden", [(1, 32, 2880), (19, 130, 96), (67, 24, 1056), (70, 300, 32), (5, 9, 1001)])
+def test_route(tokens, experts, hidden):
+    Router(tokens, experts, hidden=hidden, out="x").check("cuda")
+
+
+@grid("tokens, hidden, width", [(7, 96, 32), (7, 3104, 32), (7, 2880, 96), (150, 480, 96), (30, 32, 32)])
+@grid("odd_scales", [False, True])
+def test_experts(tokens, hidden, width, odd_scales):
+    case = Experts(tokens=tokens, experts=3, hidden=hidden, width=width)
+    tensors, (x, weights, ids) = case.tensors("cpu"), case.inputs("cpu")
+    if odd_scales:
+        tensors["gate_up_scales"][0, 5, 0] = tensors["down_scales"][2, -1, -1] = 3
+    out = case.module(tensors).cuda()(x.cuda(), pyops.Routing(weights.cuda(), ids.cuda()))
+    assert_within(out, formulas.experts(x, weights, ids, tensors))
+
+
+def test_experts_with_more_tiles_than_sms():
+    case = Experts(tokens=1000, experts=300, top_k=4, hidden=32, width=32, pattern="uniform")
+    tensors, (x, weights, ids) = case.tensors("cpu"), case.inputs("cpu")
+    out = case.module(tensors).cuda()(x.cuda(), pyops.Routing(weights.cuda(), ids.cuda()))
+    assert_within(out, formulas.experts(x, weights, ids, tensors))
+
+
+@grid("tokens", [5, 50])
+def test_experts_with_a_made_up_sort(tokens):
+    """Its results mean nothing, but it must leave the GPU able to give right ones."""
+    case = Experts(tokens=tokens)
+    experts, (x, weights, ids) = case.module(case.tensors("cpu")).cuda(), (t.cuda() for t in case.inputs("cpu"))
+    want = experts(x, pyops.Routing(weights, ids))
+    order = int32([-1, 2**31 - 1, 4 * tokens, 0] * tokens, "cuda")
+    experts(x, pyops.Routing(weights, ids, order, int32([3, -5, 2**31 - 1, 0, 4 * tokens + 1, 7, 9], "cuda")))
+    assert_same_bits(experts(x, pyops.Routing(weights, ids)), want)
 
 
 @both_dims

@@ -1,6 +1,5 @@
 """sort_routing and topk_route(sort=True), against a sort into lists."""
 
-import pytest
 import torch
 from hypothesis import strategies as st
 
@@ -16,14 +15,8 @@ from .support import (
     int32,
     nans,
     poisoned_allocations,
-    skip_without_kernel,
 )
 from .test_topk_route import EXPERTS, make_logits
-
-
-@pytest.fixture(autouse=True)
-def _needs_kernel(device):
-    skip_without_kernel("sort_routing", device)
 
 
 def check_sort(ids, num_experts):
@@ -72,7 +65,6 @@ def test_strides(device):
 @grid("tokens, experts, top_k", [(0, 8, 2), (1, 1, 1), (64, 32, 4), (65, 24, 7), (1000, 128, 4), (131, 512, 16)])
 @grid("renormalize", [True, False])
 def test_topk_route_sorts_what_it_chose(device, tokens, experts, top_k, renormalize):
-    skip_without_kernel("sorted_topk_route", device)
     logits = make_logits(tokens, experts, torch.bfloat16, device)
     with poisoned_allocations():
         routing = pyops.topk_route(logits, top_k, renormalize=renormalize, sort=True)

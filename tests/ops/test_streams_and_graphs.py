@@ -14,9 +14,10 @@ import torch
 import pyops
 
 from .attention_cases import Dense, Paged
+from .expert_cases import Experts
 from .rope_cases import Rope
 from .support import FP8, Random, assert_same_bits, grid
-from .workloads import every_kernel, workload
+from .workloads import every_workload, workload
 
 pytestmark = pytest.mark.cuda
 
@@ -47,7 +48,7 @@ def start_together(streams):
         stream.wait_stream(torch.cuda.current_stream())
 
 
-@every_kernel
+@every_workload
 def test_no_host_synchronisation(name):
     call = workload(name, "cuda")
     want = call()
@@ -62,7 +63,7 @@ def test_no_host_synchronisation(name):
     assert_same_bits(got, want)
 
 
-@every_kernel
+@every_workload
 def test_runs_on_the_current_stream(name):
     call, fresh = workload(name, "cuda"), workload(name, "cuda", seed=1)
     want = fresh()
@@ -76,7 +77,7 @@ def test_runs_on_the_current_stream(name):
     assert_same_bits(got, want)
 
 
-@every_kernel
+@every_workload
 def test_two_streams_at_once(name):
     calls, streams = [workload(name, "cuda", seed) for seed in (0, 1)], [torch.cuda.Stream(), torch.cuda.Stream()]
     wants, results = [call() for call in calls], [[], []]
@@ -104,7 +105,7 @@ def test_threads_with_their_own_streams():
     assert_same_bits(results, [[want] * 10 for want in wants])
 
 
-@every_kernel
+@every_workload
 def test_graph_replays_read_new_inputs(name):
     call = workload(name, "cuda")
     graph, got = capture(call)
@@ -116,14 +117,14 @@ def test_graph_replays_read_new_inputs(name):
         assert_same_bits(got, fresh(), f"replay {seed}")
 
 
-@grid("name", ["dense_decode", "paged_decode", "paged_mixed"])
+@grid("name", ["dense_decode", "paged_decode", "paged_mixed", "add_norm_route"])
 def test_graphs_from_one_stream_replay_at_once_beside_eager_calls(name):
     calls, streams = [workload(name, "cuda", seed) for seed in range(3)], [torch.cuda.Stream() for _ in range(3)]
     wants = [call() for call in calls]
     captured = [capture(lambda call=call: [call() for _ in range(8)], streams[2]) for call in calls[:2]]
     for replay in range(3):
         for _, runs in captured:
-            for out, _ in runs:
+            for out, *_ in runs:
                 out.fill_(math.nan)
         start_together(streams)
         for (graph, _), stream in zip(captured, streams[:2], strict=True):
@@ -166,9 +167,9 @@ def test_first_call_of_a_process_may_be_captured():
     script = """
 import torch
 from tests.ops.support import assert_same_bits
-from tests.ops.workloads import GPU_OPS, workload
+from tests.ops.workloads import ONE_PER_OP, workload
 
-calls = [workload(name, "cuda") for name in GPU_OPS]
+calls = [workload(name, "cuda") for name in ONE_PER_OP]
 graph = torch.cuda.CUDAGraph()
 with torch.cuda.graph(graph):
     got = [call() for call in calls]
@@ -177,6 +178,29 @@ graph.replay()
 assert_same_bits(got, [call() for call in calls])
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
+
+
+@grid("tokens", [1, 64, 300])
+def test_ten_thousand_replays_of_router_then_experts(tokens):
+    """Each replay runs two layers on different tokens, so whatever a kernel reads too early is the other layer's."""
+    random, case = Random("cuda"), Experts(experts=32, hidden=2880, width=256)
+    experts = case.module(case.tensors("cuda"))
+    inputs = random.normal((2, 2, tokens, case.hidden), case.dtype)
+    gain, weight = random.normal((case.hidden,), case.dtype), random.normal((32, case.hidden), case.dtype, 0.03)
+
+    def layers():
+        outs = []
+        for x, residual in inputs.clone():
+            _, routing = pyops.add_norm_route(x, residual, gain, 1e-5, weight, None, 4, sort=True, out=x)
+            outs.append(experts(x, routing))
+        return torch.stack(outs).view(torch.int16)
+
+    want = layers()
+    differed = torch.zeros_like(want, dtype=torch.bool)
+    graph, _ = capture(lambda: differed.logical_or_(layers() != want))
+    for _ in range(10_000):
+        graph.replay()
+    assert want.view(case.dtype).isfinite().all() and not differed.any()
 
 
 def _check_replays(cases):
@@ -234,7 +258,7 @@ def _check_after_producer(produce_and_consume, in_graph):
     assert_same_bits(got, want)
 
 
-@every_kernel
+@every_workload
 @grid("in_graph", [False, True])
 def test_previous_kernel_writes_every_float_argument(name, in_graph):
     """The producer is our own norm, which may let its successor start early, and is slow on one very wide row."""
@@ -299,7 +323,7 @@ def test_previous_kernel_writes_rope_indices(argument):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@every_kernel
+@every_workload
 def test_tensors_on_another_gpu(name):
     call = workload(name, "cuda")
     elsewhere = call.replace(**{key: tensor.to("cuda:1") for key, tensor in call.tensors.items()})

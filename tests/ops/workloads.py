@@ -12,7 +12,7 @@ import pyops
 from .attention_cases import Dense, Paged
 from .expert_cases import Experts
 from .rope_cases import Rope
-from .support import CPU_ONLY, Random, grid, skip_without_kernel
+from .support import Random, grid
 
 
 class _RecordOps(TorchDispatchMode):
@@ -79,7 +79,6 @@ def _attention(case, device):
 
 def workload(name, device, seed=0):
     """Other seeds give other values in tensors of the same shapes."""
-    skip_without_kernel(name, device)
     random = Random(device, seed)
     match name:
         case "rms_norm" | "add_rms_norm" | "generic_rms_norm":
@@ -96,17 +95,19 @@ def workload(name, device, seed=0):
         case "sort_routing":
             _, weights, ids = Experts(tokens=33, experts=32).inputs(device, seed)
             return Call(pyops.sort_routing, {"weights": weights, "ids": ids, "num_experts": 32})
-        case "route" | "add_norm_route":
-            x, weight = random.normal((33, 2880), torch.bfloat16), random.normal((32, 2880), torch.bfloat16, 0.03)
-            router = {"x": x, "weight": weight, "bias": random.normal((32,), x.dtype), "top_k": 4, "sort": True}
-            if name == "route":
+        case "route" | "add_norm_route" | "long_route" | "long_add_norm_route" | "generic_add_norm_route":
+            tokens, hidden = 300 if name.startswith("long") else 33, 1001 if name.startswith("generic") else 2880
+            x = random.normal((tokens, hidden), torch.bfloat16)
+            weight, bias = random.normal((32, hidden), x.dtype, 0.03), random.normal((32,), x.dtype)
+            router = {"x": x, "weight": weight, "bias": bias, "top_k": 4, "sort": True}
+            if "norm" not in name:
                 return Call(pyops.route, router)
-            norm = {"residual": random.normal(x.shape, x.dtype), "norm_weight": random.normal((2880,), x.dtype)}
+            norm = {"residual": random.normal(x.shape, x.dtype), "norm_weight": random.normal((hidden,), x.dtype)}
             return Call(pyops.add_norm_route, router | norm | {"eps": 1e-5})
-        case "mxfp4_experts" | "dense_experts":  # the module owns its weights, so they are the same for every seed
-            case = Experts(name, tokens=33)
+        case "mxfp4_experts" | "dense_experts" | "few_token_experts":
+            case = Experts(tokens=5) if name == "few_token_experts" else Experts(name, tokens=33)
             x, weights, ids = case.inputs(device, seed)
-            experts = case.module(case.tensors(device))
+            experts = case.module(case.tensors(device))  # it owns its weights, so they are the same for every seed
             return Call(_call_experts, {"x": x, "weights": weights, "ids": ids, "experts": experts})
         case "dense_decode":
             return _attention(Dense(1, 6000, starts=[0, 900], ends=[6000, 5000], seed=seed), device)
@@ -138,10 +139,9 @@ def with_parameters(call):
 
 ONE_PER_OP = ["rms_norm", "add_rms_norm", "topk_route", "dense_decode", "paged_mixed", "rope_append_kv"]
 ONE_PER_OP += ["sorted_topk_route", "sort_routing", "route", "add_norm_route", "mxfp4_experts", "dense_experts"]
-GPU_OPS = [name for name in ONE_PER_OP if name not in CPU_ONLY]
 WITH_FP8 = ["fp8_mixed", "fp8_rope_append_kv"]
 OTHER_KERNELS = ["generic_rms_norm", "dense_prefill", "window_prefill", "paged_decode", "batch_invariant"]
+OTHER_KERNELS += ["long_route", "long_add_norm_route", "generic_add_norm_route", "few_token_experts"]
 every_op = grid("name", ONE_PER_OP)
 every_float_op = grid("name", [name for name in ONE_PER_OP if name != "sort_routing"])  # it makes no floats
 every_workload = grid("name", [*ONE_PER_OP, *WITH_FP8, *OTHER_KERNELS])
-every_kernel = grid("name", [*GPU_OPS, *WITH_FP8, *OTHER_KERNELS])

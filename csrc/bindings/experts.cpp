@@ -1,0 +1,104 @@
+#include "moe/experts.h"
+
+#include "bindings/op.h"
+#include "moe/routing.h"
+
+namespace pyops {
+
+struct ExpertsCall {
+  ExpertsParams params;
+  Copies copies;
+};
+
+inline Status launch(const ExpertsCall& experts, CudaCall& call) {
+  return launch_mxfp4_experts(experts.params, call, call.queue());
+}
+
+namespace {
+
+void expect(const Argument& argument, ScalarType type, std::initializer_list<int64_t> shape, const char* meaning,
+            const Argument& x) {
+  argument.expect_device_of(x);
+  argument.expect_dtype({type});
+  argument.expect_shape(shape, meaning);
+}
+
+Projection describe_projection(const Argument& blocks, const Argument& scales, const Argument& bias,
+                               int64_t num_experts, int64_t num_rows, int64_t num_blocks, const Argument& x,
+                               Copies& copies) {
+  expect(blocks, ScalarType::Byte, {num_experts, num_rows, num_blocks, kBlockBytes}, "experts, out, in / 32, 16", x);
+  expect(scales, ScalarType::Byte, {num_experts, num_rows, num_blocks}, "experts, out, in / 32", x);
+  bias.expect_float();
+  expect(bias, bias.scalar_type, {num_experts, num_rows}, "experts, out", x);
+  return {.blocks = copies.contiguous<uint8_t>(blocks, 16),
+          .scales = copies.contiguous<uint8_t>(scales, 16),
+          .bias = copies.contiguous<void>(bias),
+          .bias_dtype = bias.dtype(),
+          .num_rows = static_cast<int>(num_rows),
+          .num_blocks = static_cast<int>(num_blocks)};
+}
+
+ExpertsCall mxfp4_experts(const Tensor& x_tensor, const Tensor& weights_tensor, const Tensor& ids_tensor,
+                          const Tensor& order_tensor, const Tensor& offsets_tensor, const Tensor& gate_up_blocks,
+                          const Tensor& gate_up_scales, const Tensor& gate_up_bias, const Tensor& down_blocks_tensor,
+                          const Tensor& down_scales, const Tensor& down_bias, double alpha, double limit,
+                          const Tensor& out_tensor) {
+  const Argument x("x", x_tensor), down_blocks("down_blocks", down_blocks_tensor), out("out", out_tensor);
+  down_blocks.expect_rank(4, "[experts, hidden, width / 32, 16]");
+  const int64_t num_experts = down_blocks.sizes[0], hidden = down_blocks.sizes[1], width_blocks = down_blocks.sizes[2];
+  if (num_experts < 1 || num_experts > kMaxExperts || hidden < 1 || hidden % kBlockValues != 0 || width_blocks < 1) {
+    refuse("down_blocks must hold 1 to ", kMaxExperts, " experts, whose sizes are positive multiples of ", kBlockValues,
+           ", got shape ", describe(down_blocks.sizes));
+  }
+  x.expect_device_of(down_blocks);
+  x.is_cuda() ? x.expect_dtype({ScalarType::BFloat16, ScalarType::Half}) : x.expect_float();
+  x.expect_rank(2, "[tokens, hidden]");
+  const int64_t num_tokens = x.sizes[0];
+  x.expect_shape({num_tokens, hidden}, "tokens, and the experts' hidden size");
+  out.expect_like(x);
+  out.expect_contiguous();
+
+  const Argument weights("routing.weights", weights_tensor), ids("routing.ids", ids_tensor);
+  const Argument order("routing.order", order_tensor), offsets("routing.expert_offsets", offsets_tensor);
+  ids.expect_rank(2, "[tokens, top_k]");
+  const int64_t top_k = ids.sizes[1];
+  expect(ids, ScalarType::Int, {num_tokens, top_k}, "the tokens of x, top_k", x);
+  if (top_k < 1 || top_k > kMaxTopK || ids.numel >= kMaxSlots) {
+    refuse("routing.ids must have 1 to ", kMaxTopK, " ids for each token and fewer than 2**30 in all, got shape ",
+           describe(ids.sizes));
+  }
+  expect(weights, ScalarType::Float, {num_tokens, top_k}, "that of routing.ids", x);
+  expect(order, ScalarType::Int, {ids.numel}, "tokens * top_k", x);
+  expect(offsets, ScalarType::Int, {num_experts + 1}, "experts + 1", x);
+
+  ExpertsCall call;
+  Copies& copies = call.copies;
+  call.params = {
+      .x = copies.contiguous<void>(x, 16),
+      .weights = copies.contiguous<float>(weights),
+      .ids = copies.contiguous<int32_t>(ids),
+      .order = copies.contiguous<int32_t>(order),
+      .expert_offsets = copies.contiguous<int32_t>(offsets),
+      .out = out.data,
+      .gate_up = describe_projection({"gate_up_blocks", gate_up_blocks}, {"gate_up_scales", gate_up_scales},
+                                     {"gate_up_bias", gate_up_bias}, num_experts, 2 * kBlockValues * width_blocks,
+                                     hidden / kBlockValues, x, copies),
+      .down = describe_projection(down_blocks, {"down_scales", down_scales}, {"down_bias", down_bias}, num_experts,
+                                  hidden, width_blocks, x, copies),
+      .num_tokens = static_cast<int>(num_tokens),
+      .num_slots = static_cast<int>(ids.numel),
+      .top_k = Divisor(static_cast<int>(top_k)),
+      .num_experts = static_cast<int>(num_experts),
+      .alpha = static_cast<float>(alpha),
+      .limit = static_cast<float>(limit),
+      .dtype = x.dtype()};
+  return call;
+}
+
+PYOPS_DEFINE_OP(mxfp4_experts,
+                "Tensor x, Tensor weights, Tensor ids, Tensor order, Tensor expert_offsets, Tensor gate_up_blocks, "
+                "Tensor gate_up_scales, Tensor gate_up_bias, Tensor down_blocks, Tensor down_scales, Tensor down_bias, "
+                "float alpha, float limit, Tensor(a!) out")
+
+}  // namespace
+}  // namespace pyops

@@ -1,0 +1,97 @@
+// RMSNorm's arithmetic, for every kernel that does one.
+//
+// Thread t of a row owns its 16-byte vectors t, t + threads, and so on, and the number of threads depends on the width
+// alone. All the kernels sum in that one order, so a row's bits never depend on its batch, its strides or its alignment.
+#pragma once
+
+#include <algorithm>
+
+#include "common/numeric.cuh"
+#include "norm/rms_norm.h"
+
+namespace pyops {
+
+constexpr int kMaxNormThreads = 1024;
+constexpr int kVectorsPerThread = 3;
+
+template <typename T>
+constexpr int kVectorSize = 16 / sizeof(T);
+
+inline int norm_warps(const NormParams& p) {
+  const int64_t wanted = ceil_div<int64_t>(p.width * size_in_bytes(p.dtype), 16 * 32 * kVectorsPerThread);
+  return static_cast<int>(std::min<int64_t>(wanted, kMaxNormThreads / 32));
+}
+
+inline bool is_vectorized(const void* data, int64_t column_stride) {
+  return column_stride == 1 && reinterpret_cast<uintptr_t>(data) % 16 == 0;
+}
+
+// Whether rows are whole, aligned vectors, and no more than kVectorsPerThread a thread.
+inline bool fits_registers(const NormParams& p) {
+  const int vector_size = 16 / size_in_bytes(p.dtype);
+  for (const NormTensor* tensor : {&p.x, &p.out, &p.residual}) {
+    if (!is_vectorized(tensor->data, tensor->column_stride)) return false;
+    for (int dim = 0; dim < p.num_row_dims; ++dim) {
+      if (tensor->row_strides[dim] % vector_size != 0) return false;
+    }
+  }
+  return p.width % vector_size == 0 && p.width / vector_size <= kMaxNormThreads * kVectorsPerThread &&
+         is_vectorized(p.weight, p.weight_stride);
+}
+
+template <typename T>
+PYOPS_DEVICE T add(T a, T b) {
+  return static_cast<T>(static_cast<float>(a) + static_cast<float>(b));
+}
+
+template <typename T, int kSize>
+PYOPS_DEVICE Vector<T, kSize> add(const Vector<T, kSize>& a, const Vector<T, kSize>& b) {
+  float sums[kSize];
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) sums[i] = float(a.values[i]) + float(b.values[i]);
+  return round_to<T>(sums);
+}
+
+template <typename T, int kSize>
+PYOPS_DEVICE float add_squares(float squares, const Vector<T, kSize>& vector) {
+#pragma unroll
+  for (const float value : vector.values) squares = fmaf(value, value, squares);
+  return squares;
+}
+
+// rsqrt(mean + eps), from the sums of the warps' squares. Zeros fill out their last four.
+PYOPS_DEVICE float inverse_rms(const float4* warp_sums, int num_warps, float inverse_width, float eps) {
+  float total = 0;
+#pragma unroll 1
+  for (int i = 0; i * 4 < num_warps; ++i) {
+    const float4 four = warp_sums[i];
+    total += (four.x + four.y) + (four.z + four.w);
+  }
+  return rsqrtf(fmaf(total, inverse_width, eps));
+}
+
+// Warp `warp` of a row's `num_warps` calls this with its lanes' squares.
+PYOPS_DEVICE void store_warp_sum(float4* warp_sums, int warp, int num_warps, float squares) {
+  const int lane = threadIdx.x % 32;
+  squares = lanes_sum<32>(squares);
+  if (lane == 0 || (warp == num_warps - 1 && lane < 4 - warp % 4)) {
+    reinterpret_cast<float*>(warp_sums)[warp + lane] = lane == 0 ? squares : 0.f;
+  }
+}
+
+template <typename T>
+PYOPS_DEVICE float normalize(float value, float factor, float weight, bool round_first) {
+  value *= factor;
+  return (round_first ? static_cast<float>(static_cast<T>(value)) : value) * weight;
+}
+
+template <typename T, typename Weight, int kSize>
+PYOPS_DEVICE Vector<T, kSize> normalize(const Vector<T, kSize>& vector, float factor,
+                                        const Vector<Weight, kSize>& weights, bool round_first) {
+  float results[kSize];
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) results[i] = normalize<T>(vector.values[i], factor, weights.values[i], round_first);
+  return round_to<T>(results);
+}
+
+}  // namespace pyops
