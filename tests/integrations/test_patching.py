@@ -1,5 +1,6 @@
 """What patching changes, and what it leaves alone."""
 
+import contextlib
 import copy
 import io
 import json
@@ -13,10 +14,10 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import pyops
 from pyops.integrations.transformers import _attention, _modules
-from tests.integrations.tiny_models import FAMILIES, padding_mask, random_ids, tiny_config, tiny_model
+from tests.integrations.tiny_models import FAMILIES, NUM_EXPERTS, padding_mask, random_ids, tiny_config, tiny_model
 
 IDS = random_ids(2, 12)
-NO_CALLS = {"rms_norm": 0, "topk_route": 0, "sink_attention": 0}
+NO_CALLS = {"rms_norm": 0, "route": 0, "sink_attention": 0}
 
 
 @pytest.fixture(params=FAMILIES)
@@ -28,17 +29,17 @@ def model(request):
 def op_calls(model):
     with (
         mock.patch.object(_modules, "rms_norm", wraps=pyops.rms_norm) as norm,
-        mock.patch.object(_modules, "topk_route", wraps=pyops.topk_route) as route,
+        mock.patch.object(_modules, "route", wraps=pyops.route) as route,
         mock.patch.object(_attention, "sink_attention", wraps=pyops.sink_attention) as attention,
     ):
         model(IDS)
-    return {"rms_norm": norm.call_count, "topk_route": route.call_count, "sink_attention": attention.call_count}
+    return {"rms_norm": norm.call_count, "route": route.call_count, "sink_attention": attention.call_count}
 
 
 def assert_fully_patched(model):
     layers = model.config.num_hidden_layers
     routers = 0 if model.config.model_type == "llama" else layers
-    assert op_calls(model) == {"rms_norm": 2 * layers + 1, "topk_route": routers, "sink_attention": layers}
+    assert op_calls(model) == {"rms_norm": 2 * layers + 1, "route": routers, "sink_attention": layers}
 
 
 def test_every_layer_calls_the_ops(model):
@@ -90,11 +91,73 @@ def test_norms_round_as_their_family_does(family, last, device):
 @torch.no_grad()
 def test_routers_return_what_they_did(family, device):
     model = tiny_model(family).to(device)
-    router = next(module for name, module in model.named_modules() if name.endswith(".router"))
+    router = first_router(model)
     x = torch.randn(50, model.config.hidden_size, generator=torch.Generator().manual_seed(0)).to(device)
     expected = router(x)
     pyops.patch_transformers(model)
     torch.testing.assert_close(router(x), expected)
+
+
+def first_router(model):
+    return next(module for name, module in model.named_modules() if name.endswith(".router"))
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "granitemoe"])
+@torch.no_grad()
+def test_routers_choose_on_fp32_logits(family, device):
+    router = first_router(pyops.patch_transformers(tiny_model(family).to(device, torch.bfloat16)))
+    for parameter in router.parameters():
+        parameter.zero_()
+    router.weight[:, 0] = 1
+    router.weight[:, 1] = torch.arange(NUM_EXPERTS) / 4096  # Too little for a bf16 logit to show.
+    first, _, last = router(torch.ones(1, 256, dtype=torch.bfloat16, device=device))
+    logits, ids = (first, last) if first.is_floating_point() else (last, first)
+    assert logits.tolist() == [[1] * NUM_EXPERTS]
+    assert ids.tolist() == [[NUM_EXPERTS - 1, NUM_EXPERTS - 2]]
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "granitemoe"])
+@pytest.mark.parametrize("dtypes", [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)], ids=str)
+@torch.no_grad()
+def test_routers_take_the_mixed_dtypes_of_autocast(family, dtypes, device):
+    router = first_router(pyops.patch_transformers(tiny_model(family).to(device, dtypes[0])))
+    x = torch.randn(5, 256, generator=torch.Generator().manual_seed(0)).to(device, dtypes[1])
+    with torch.autocast(device, torch.bfloat16):
+        weights = router(x)[1]
+    torch.testing.assert_close(weights, router.float()(x.float())[1].to(x.dtype))
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "granitemoe"])
+@pytest.mark.parametrize("watcher", ["nobody", "hook", "global_hook"])
+@torch.no_grad()
+def test_router_logits_are_computed_only_for_a_hook(family, watcher):
+    model = pyops.patch_transformers(tiny_model(family, num_hidden_layers=1))
+    router, seen = first_router(model), []
+    register = {
+        "nobody": contextlib.nullcontext,
+        "hook": router.register_forward_hook,
+        "global_hook": torch.nn.modules.module.register_module_forward_hook,
+    }[watcher]
+    with (
+        register(lambda module, args, output: seen.extend(output) if module is router else None),
+        mock.patch("torch.nn.functional.linear", wraps=torch.nn.functional.linear) as linear,
+        mock.patch.object(_modules, "route", lambda x, weight, *rest: pyops.route(x, weight.clone(), *rest)),
+    ):
+        model(IDS)
+    num_projections = sum(call.args[1] is router.weight for call in linear.call_args_list)
+    assert num_projections == (watcher != "nobody")
+    assert [torch.is_tensor(each) for each in seen] == [True] * 3 * num_projections
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "granitemoe"])
+@torch.no_grad()
+def test_a_router_inside_a_wrapper(family):
+    model = tiny_model(family)
+    expected = model(IDS).logits
+    for block in [module for module in model.modules() if hasattr(module, "router")]:
+        block.router = torch.nn.Sequential(block.router)
+    torch.testing.assert_close(pyops.patch_transformers(model)(IDS).logits, expected, atol=1e-4, rtol=0)
+    assert_fully_patched(model)
 
 
 @pytest.mark.parametrize("recorded_before", [False, True])
@@ -107,6 +170,14 @@ def test_router_logits_and_hidden_states_are_recorded(recorded_before):
     assert len(actual.router_logits) == model.config.num_hidden_layers
     for name in ("router_logits", "hidden_states", "aux_loss"):
         torch.testing.assert_close(actual[name], expected[name], atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_granite_records_router_logits_as_it_did():
+    model = tiny_model("granitemoe")
+    expected = copy.deepcopy(model)(IDS, output_router_logits=True).router_logits
+    actual = pyops.patch_transformers(model)(IDS, output_router_logits=True).router_logits
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
 @torch.no_grad()

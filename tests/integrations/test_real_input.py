@@ -89,13 +89,16 @@ def test_granite_routers(recording, check_errors, device):
             all_logits.append(logits)
         return torch.cat(all_weights).cpu(), torch.cat(all_logits).cpu()
 
-    exact, _ = run(copy.deepcopy(model).float())
-    unpatched, logits = run(model.to(device, torch.bfloat16))
+    exact, logits = run(copy.deepcopy(model).float())
+    unpatched, _ = run(model.to(device, torch.bfloat16))
     patched, _ = run(pyops.patch_transformers(model))
     check_errors(f"Granite, {len(weights)} routers, {device}", patched, unpatched, exact)
 
-    # Rows whose bf16 logits tie for the last place dominate that figure, so measure the arithmetic without them too.
+    # pyops chooses as fp32 does, unless two logits are so close that the order of a sum decides.
     ranked = logits.sort(descending=True).values
-    untied = ranked[:, top_k - 1] > ranked[:, top_k]
-    assert torch.equal(patched[untied] > 0, unpatched[untied] > 0)
-    check_errors(f"Granite, rows without a tie, {device}", patched[untied], unpatched[untied], exact[untied])
+    clear = ranked[:, top_k - 1] - ranked[:, top_k] > 1e-3
+    assert torch.equal(patched[clear] > 0, exact[clear] > 0)
+
+    # transformers' other choices dominate its figure, so measure the arithmetic without them too.
+    same = clear & ((unpatched > 0) == (exact > 0)).all(dim=1)
+    check_errors(f"Granite, rows with the same choices, {device}", patched[same], unpatched[same], exact[same])

@@ -186,6 +186,16 @@ def test_forward_is_one_graph(family, padded):
 
 
 @pytest.mark.usefixtures("fresh_compiler")
+@torch.no_grad()
+def test_a_compiled_forward_records_router_logits():
+    model, ids = tiny_model("gpt_oss", experts_implementation="batched_mm").model, random_ids(2, LENGTH)
+    expected = model(ids, use_cache=False, output_router_logits=True).router_logits
+    compiled = torch.compile(pyops.patch_transformers(model), fullgraph=True, backend="aot_eager")
+    actual = compiled(ids, use_cache=False, output_router_logits=True).router_logits
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
 def test_compiled_static_generate(family):
     model = tiny_model(family, experts_implementation="batched_mm")
     options = {"prompt_tokens": WINDOW - 2, "new_tokens": 6, "cache_implementation": "static"}

@@ -1,17 +1,20 @@
-"""transformers' norms and routers, with `forward` replaced.
+"""transformers' norms, routers and MoE blocks, with `forward` replaced.
 
 Patching assigns one of these to a module's `__class__`. The module keeps its parameters and hooks, transformers still
 recognises it when it records router logits, and it copies and pickles like any other.
+
+`route` never writes the logits out, and transformers' routers return them. A router therefore computes them apart,
+unless its block, which has no use for them, is the only one to see its result.
 """
 
 import torch
 from torch import Tensor, nn
 from transformers import GraniteMoeConfig
-from transformers.models.gpt_oss.modeling_gpt_oss import GptOssRMSNorm, GptOssTopKRouter
-from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeRMSNorm, GraniteMoeTopKRouter
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssMLP, GptOssRMSNorm, GptOssTopKRouter
+from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeMoE, GraniteMoeRMSNorm, GraniteMoeTopKRouter
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from pyops.ops import rms_norm, topk_route
+from pyops.ops import rms_norm, route
 
 
 def _normalize(norm: GptOssRMSNorm | GraniteMoeRMSNorm | LlamaRMSNorm, x: Tensor, *, round_first: bool) -> Tensor:
@@ -19,10 +22,20 @@ def _normalize(norm: GptOssRMSNorm | GraniteMoeRMSNorm | LlamaRMSNorm, x: Tensor
     return rms_norm(x, weight, norm.variance_epsilon, round_first=round_first)
 
 
-def _route(logits: Tensor, top_k: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _route(x: Tensor, weight: Tensor, bias: Tensor | None, top_k: int) -> tuple[Tensor, Tensor]:
     """Weights and expert ids, in the dtypes that transformers' experts take."""
-    routing = topk_route(logits, top_k)
+    dtype = x.dtype
+    if weight.dtype != dtype:  # Autocast allows this.
+        x, weight = x.float(), weight.float()
+    if bias is not None and bias.dtype != x.dtype:
+        bias = bias.float()
+    routing = route(x, weight, bias, top_k)
     return routing.weights.to(dtype), routing.ids.long()
+
+
+def _is_watched(router: nn.Module) -> bool:
+    """Whether a forward hook will see its result. That is how transformers records router logits."""
+    return len(router._forward_hooks) > 0 or len(nn.modules.module._global_forward_hooks) > 0
 
 
 def _granite_returns_logits_first() -> bool:
@@ -51,19 +64,47 @@ class PyopsLlamaRMSNorm(LlamaRMSNorm):
 
 
 class PyopsGptOssTopKRouter(GptOssTopKRouter):
-    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits = nn.functional.linear(hidden_states, self.weight, self.bias)
-        weights, ids = _route(logits, self.top_k, logits.dtype)
+    def forward(self, hidden_states: Tensor, *, need_logits: bool = True) -> tuple[Tensor | None, Tensor, Tensor]:
+        logits = None
+        if need_logits or _is_watched(self):
+            logits = nn.functional.linear(hidden_states, self.weight, self.bias)
+        weights, ids = _route(hidden_states, self.weight, self.bias, self.top_k)
         return logits, weights, ids
 
 
 class PyopsGraniteMoeTopKRouter(GraniteMoeTopKRouter):
     top_k: int
 
-    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits = nn.functional.linear(hidden_states, self.weight).float()
-        weights, ids = _route(logits, self.top_k, hidden_states.dtype)
+    def forward(  # type: ignore[override]
+        self, hidden_states: Tensor, *, need_logits: bool = True
+    ) -> tuple[Tensor | None, Tensor, Tensor | None]:
+        logits = None
+        if need_logits or _is_watched(self):
+            logits = nn.functional.linear(hidden_states, self.weight).float()
+        weights, ids = _route(hidden_states, self.weight, None, self.top_k)
         return (logits, weights, ids) if _GRANITE_LOGITS_FIRST else (ids, weights, logits)
+
+
+def _call_router(router: nn.Module, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Another library may have wrapped the router in a module that does not know our keyword."""
+    is_ours = isinstance(router, (PyopsGptOssTopKRouter, PyopsGraniteMoeTopKRouter))
+    first, weights, last = router(tokens, need_logits=False) if is_ours else router(tokens)
+    return first, weights, last
+
+
+class PyopsGptOssMLP(GptOssMLP):
+    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        tokens = hidden_states.flatten(0, -2)
+        _, weights, ids = _call_router(self.router, tokens)
+        return self.experts(tokens, ids, weights).reshape(hidden_states.shape), weights
+
+
+class PyopsGraniteMoeMoE(GraniteMoeMoE):
+    def forward(self, layer_input: Tensor) -> Tensor:
+        tokens = layer_input.flatten(0, -2)
+        first, weights, last = _call_router(self.router, tokens)
+        out: Tensor = self.experts(tokens, last if _GRANITE_LOGITS_FIRST else first, weights)
+        return out.reshape(layer_input.shape)
 
 
 REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
@@ -72,4 +113,6 @@ REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
     LlamaRMSNorm: PyopsLlamaRMSNorm,
     GptOssTopKRouter: PyopsGptOssTopKRouter,
     GraniteMoeTopKRouter: PyopsGraniteMoeTopKRouter,
+    GptOssMLP: PyopsGptOssMLP,
+    GraniteMoeMoE: PyopsGraniteMoeMoE,
 }

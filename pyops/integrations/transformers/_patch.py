@@ -15,7 +15,7 @@ _Model = TypeVar("_Model", bound=PreTrainedModel)
 
 
 def patch_transformers(model: _Model) -> _Model:
-    """Puts `rms_norm`, `topk_route` and `sink_attention` into a GPT-OSS, Granite MoE or Llama model, in place.
+    """Puts `rms_norm`, `route` and `sink_attention` into a GPT-OSS, Granite MoE or Llama model, in place.
 
     The `state_dict` is unchanged, and so is every other model: `model.config` becomes a private copy. Patching twice
     is harmless. The patched model is for inference, and on a GPU it needs bf16 or fp16.

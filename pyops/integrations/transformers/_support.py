@@ -2,8 +2,8 @@
 
 from torch import nn
 from transformers import GptOssPreTrainedModel, GraniteMoePreTrainedModel, LlamaPreTrainedModel, PreTrainedConfig
-from transformers.models.gpt_oss.modeling_gpt_oss import GptOssAttention, GptOssMLP
-from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeAttention, GraniteMoeMoE
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssAttention
+from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeAttention
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 from pyops.integrations.transformers._modules import REPLACEMENTS
@@ -12,15 +12,8 @@ from pyops.ops._limits import HEAD_DIMS, MAX_EXPERTS, MAX_TOP_K
 _MODEL_TYPES = ("gpt_oss", "granitemoe", "llama")
 _FAMILY_NAMES = "GPT-OSS, Granite MoE and Llama"
 
-# The modules that are replaced, and those that must call them or the attention interface.
-_ON_THE_PATH: tuple[type[nn.Module], ...] = (
-    *REPLACEMENTS,
-    GptOssAttention,
-    GraniteMoeAttention,
-    LlamaAttention,
-    GptOssMLP,
-    GraniteMoeMoE,
-)
+# The modules that are replaced, and those that must call the attention interface.
+_ON_THE_PATH: tuple[type[nn.Module], ...] = (*REPLACEMENTS, GptOssAttention, GraniteMoeAttention, LlamaAttention)
 
 
 def check_config(config: PreTrainedConfig) -> None:
