@@ -5,11 +5,13 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+from torch import Tensor
 
 import pyops
 from benchmarks.cases import DTYPE
+from benchmarks.expert_weights import ExpertWeights
 
-# A launch blocks once about a thousand are waiting. A burst starts on an idle GPU and stays far below that.
+# A launch blocks once about a thousand are waiting. A burst starts on an idle GPU, which keeps it below that.
 _BURST = 100
 _ROUNDS = 31
 
@@ -39,7 +41,26 @@ def eager_calls(device: torch.device) -> dict[str, Callable[[], object]]:
     calls["topk_route"] = partial(pyops.topk_route, randn(1, 32), 4)
     qkv, cos_sin, place = randn(1, 80, 64).split([64, 8, 8], dim=1), torch.zeros(1024, 64, device=device), kv_lens - 1
     calls["rope_append_kv"] = partial(pyops.rope_append_kv, *qkv, place, cos_sin, k_cache, v_cache, place)
-    return calls
+    return calls | _moe_calls(x, residual, weight)
+
+
+def _moe_calls(x: Tensor, residual: Tensor, norm_weight: Tensor) -> dict[str, Callable[[], object]]:
+    randn = partial(torch.randn, dtype=DTYPE, device=x.device)
+    logits, router = randn(1, 32), (randn(32, 2880), randn(32), 4)
+    fused = partial(pyops.add_norm_route, x, residual, norm_weight, 1e-5, *router, sort=True)
+    routing = pyops.topk_route(logits, 4, sort=True)
+    # Narrow experts cost the host what wide ones do, and the GPU keeps up with them.
+    layer, narrow_x = ExpertWeights(32, 256, 256, x.device), randn(1, 256)
+    return {
+        "topk_route sorted": partial(pyops.topk_route, logits, 4, sort=True),
+        "sort_routing": partial(pyops.sort_routing, routing.weights, routing.ids, 32),
+        "route": partial(pyops.route, x, *router),
+        "route sorted": partial(pyops.route, x, *router, sort=True),
+        "add_norm_route sorted": fused,
+        "add_norm_route sorted with out=": partial(fused, out=torch.empty_like(x)),
+        "Mxfp4Experts": partial(layer.mxfp4, narrow_x, routing),
+        "DenseExperts": partial(layer.dense, narrow_x, routing),
+    }
 
 
 def yardstick(device: torch.device) -> Callable[[], object]:

@@ -1,6 +1,6 @@
 """Check every contender of a case, then time them in turn from CUDA graphs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
 
@@ -20,6 +20,10 @@ Timer = Callable[[], float]
 
 class GpuFault(Exception):
     """A kernel faulted, after which CUDA runs nothing more in this process."""
+
+    def __init__(self, contender: str, case: str, reason: str) -> None:
+        super().__init__(f"{contender} faulted the GPU in '{case}': {reason}")
+        self.contender = contender
 
 
 class GraphTimer:
@@ -53,7 +57,8 @@ def record_failure(row: Row, contender: str, failure: Exception, device: torch.d
         try:
             torch.cuda.synchronize()
         except RuntimeError:
-            raise GpuFault(f"{contender} faulted the GPU in '{row.case}': {describe(failure)}") from None
+            row.samples_us.clear()
+            raise GpuFault(contender, row.case, describe(failure)) from None
 
 
 def measure(
@@ -62,6 +67,7 @@ def measure(
     skipped: dict[str, str],
     device: torch.device,
     make_timer: Callable[[Call, int], Timer] = GraphTimer,
+    without: Collection[str] = (),
 ) -> None:
     """Fills `row`. Contenders that are not available go into `skipped`; those that fail or are wrong are not timed."""
     torch.manual_seed(0)
@@ -69,6 +75,9 @@ def measure(
     workload = case.workload(device)
     timers: dict[str, Timer] = {}
     for name, prepare in workload.contenders.items():
+        if name in without:
+            skipped.setdefault(name, "left out with --without")
+            continue
         try:
             call = prepare()
             error = workload.error(call)

@@ -10,12 +10,12 @@ import pyops
 from benchmarks.cases import DTYPE, Call, Workload, compiled, count_sets, random_sets, row_error
 from benchmarks.peers import flashinfer
 
-_EPS = 1e-5
+EPS = 1e-5  # flashinfer_norm.cu has the same.
 
 
-def _formula(x: Tensor, weight: Tensor) -> Tensor:
+def formula(x: Tensor, weight: Tensor) -> Tensor:
     wide = x.float()
-    return wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + _EPS) * weight
+    return wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + EPS) * weight
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,10 @@ class RmsNorm:
     def workload(self, device: torch.device) -> Workload:
         x = random_sets(count_sets(self.nbytes), self.num_tokens, self.width, device=device)
         weight = torch.randn(self.width, dtype=DTYPE, device=device)
-        want = _formula(x[0], weight)
+        want = formula(x[0], weight)
 
         def with_compile() -> Call:
-            norm = compiled(lambda x, weight: _formula(x, weight).to(DTYPE))
+            norm = compiled(lambda x, weight: formula(x, weight).to(DTYPE))
             return lambda i: norm(x[i], weight)
 
         def with_flashinfer() -> Call:
@@ -48,7 +48,7 @@ class RmsNorm:
 
             def call(i: int) -> Tensor:
                 out = torch.empty_like(x[i])
-                norm(x[i], weight, out, self.num_tokens, self.width, _EPS)
+                norm(x[i], weight, out, self.num_tokens, self.width)
                 return out
 
             return call
@@ -60,10 +60,10 @@ class RmsNorm:
             return distance
 
         contenders: dict[str, Callable[[], Call]] = {
-            "torch": lambda: lambda i: torch.rms_norm(x[i], (self.width,), weight, _EPS),
+            "torch": lambda: lambda i: torch.rms_norm(x[i], (self.width,), weight, EPS),
             "compile": with_compile,
             "flashinfer": with_flashinfer,
-            "pyops": lambda: lambda i: pyops.rms_norm(x[i], weight, _EPS),
+            "pyops": lambda: lambda i: pyops.rms_norm(x[i], weight, EPS),
         }
         return Workload(len(x), contenders, error)
 
@@ -90,17 +90,17 @@ class AddRmsNorm:
         weight = torch.randn(self.width, dtype=DTYPE, device=device)
         first_x, first_residual = x[0].clone(), residual[0].clone()
         want_residual = first_x + first_residual
-        want = _formula(want_residual, weight)
+        want = formula(want_residual, weight)
 
         def with_compile() -> Call:
-            norm = compiled(lambda x, residual, weight: x.copy_(_formula(residual.add_(x), weight)))
+            norm = compiled(lambda x, residual, weight: x.copy_(formula(residual.add_(x), weight)))
             return lambda i: norm(x[i], residual[i], weight)
 
         def with_flashinfer() -> Call:
             norm = flashinfer.norm("add_rms_norm")
 
             def call(i: int) -> Tensor:
-                norm(x[i], residual[i], weight, self.num_tokens, self.width, _EPS)
+                norm(x[i], residual[i], weight, self.num_tokens, self.width)
                 return x[i]
 
             return call
@@ -111,10 +111,10 @@ class AddRmsNorm:
             return max(row_error(call(0), want), row_error(residual[0], want_residual))
 
         contenders: dict[str, Callable[[], Call]] = {
-            "torch": lambda: lambda i: torch.rms_norm(residual[i].add_(x[i]), (self.width,), weight, _EPS),
+            "torch": lambda: lambda i: torch.rms_norm(residual[i].add_(x[i]), (self.width,), weight, EPS),
             "compile": with_compile,
             "flashinfer": with_flashinfer,
-            "pyops": lambda: lambda i: pyops.add_rms_norm(x[i], residual[i], weight, _EPS, out=x[i]),
+            "pyops": lambda: lambda i: pyops.add_rms_norm(x[i], residual[i], weight, EPS, out=x[i]),
         }
         return Workload(num_sets, contenders, error)
 

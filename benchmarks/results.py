@@ -71,10 +71,6 @@ class Results:
             sections.setdefault(row.section, []).append(row)
         return sections
 
-    @property
-    def setting(self) -> str:
-        return ", ".join([self.gpu, *(f"{name} {version}" for name, version in self.versions.items())])
-
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self), indent=1) + "\n")
 

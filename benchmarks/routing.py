@@ -1,4 +1,4 @@
-"""Cases of `topk_route`."""
+"""Cases of `topk_route` without the sort."""
 
 import math
 from collections.abc import Callable
@@ -38,23 +38,6 @@ class TopkRoute:
             values, ids = logits[i].topk(self.top_k)
             return values.softmax(-1, dtype=torch.float32), ids
 
-        def with_vllm() -> Call:
-            topk_softmax = vllm.topk_softmax()
-
-            def call(i: int) -> tuple[Tensor, Tensor]:
-                weights = torch.empty(self.num_tokens, self.top_k, device=device)
-                ids, source_rows = (torch.empty_like(weights, dtype=torch.int32) for _ in range(2))
-                topk_softmax(
-                    gating_output=logits[i],
-                    renormalize=True,
-                    topk_weights=weights,
-                    topk_indices=ids,
-                    token_expert_indices=source_rows,
-                )
-                return weights, ids
-
-            return call
-
         def error(call: Call) -> float:
             """Contenders break ties differently, so this compares the chosen logits rather than their ids."""
             weights, ids, *_ = call(0)
@@ -67,7 +50,7 @@ class TopkRoute:
 
         contenders: dict[str, Callable[[], Call]] = {
             "torch": lambda: with_torch,
-            "vllm": with_vllm,
+            "vllm": lambda: lambda i: vllm.topk(logits[i], self.top_k),
             "pyops": lambda: lambda i: pyops.topk_route(logits[i], self.top_k),
         }
         return Workload(len(logits), contenders, error)

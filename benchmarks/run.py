@@ -2,15 +2,16 @@
 
 import contextlib
 import platform
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Collection, Sequence
 from importlib import metadata
 
 import torch
 
 import pyops
-from benchmarks import attention, cliffs, host, norm, options, rope, routing
+from benchmarks import attention, cliffs, experts, host, norm, options, rope, router, routing
 from benchmarks.cases import Case
-from benchmarks.measure import measure, record_failure
+from benchmarks.measure import GpuFault, measure, record_failure
 from benchmarks.peers import TESTED_VERSIONS
 from benchmarks.results import OURS, Results, Row
 
@@ -22,20 +23,29 @@ CASES: dict[str, Sequence[Case]] = {
     "cliffs": cliffs.CLIFFS,
     "options": [*options.OPTIONS, *rope.ROPE],
     "norm": norm.NORM,
-    "route": routing.ROUTE,
+    "route": [*routing.ROUTE, *router.ROUTER],
+    "route_cliffs": router.ROUTER_CLIFFS,
+    "experts": experts.EXPERTS,
+    "expert_cliffs": experts.EXPERT_CLIFFS,
+    "dense_experts": experts.DENSE_EXPERTS,
 }
 SECTIONS = [*CASES, "host"]
+INPUTS = "inputs"  # Stands for the contender when a case cannot be set up.
 
 
-def select(sections: Sequence[str], text: str) -> list[Row]:
-    """Empty rows for the cases in `sections`, or in all, whose names contain `text`."""
+def select(sections: Sequence[str], pattern: str) -> list[Row]:
+    """Empty rows for the cases in `sections`, or in all, whose names contain a match of `pattern`."""
+    try:
+        matches = re.compile(pattern).search
+    except re.error as mistake:
+        raise ValueError(f"'{pattern}' is not a regular expression: {mistake}") from None
     if unknown := [section for section in sections if section not in SECTIONS]:
         raise ValueError(f"unknown section '{unknown[0]}'; expected any of {', '.join(SECTIONS)}")
     names = {section: [case.name for case in cases] for section, cases in CASES.items()}
     names["host"] = list(host.eager_calls(torch.device("cpu")))
     rows = [Row(section, name) for section in dict.fromkeys(sections or SECTIONS) for name in names[section]]
-    if not (chosen := [row for row in rows if text in row.case]):
-        raise ValueError(f"no case in {', '.join(sections or SECTIONS)} has '{text}' in its name")
+    if not (chosen := [row for row in rows if matches(row.case)]):
+        raise ValueError(f"no case in {', '.join(sections or SECTIONS)} has '{pattern}' in its name")
     return chosen
 
 
@@ -58,16 +68,18 @@ def _measure_host(row: Row, device: torch.device) -> None:
 
 
 @torch.no_grad()
-def run(row: Row, results: Results) -> None:
-    """Measures one of `select`'s rows into `results`."""
+def run(row: Row, results: Results, without: Collection[str]) -> None:
+    """Measures one of `select`'s rows into `results`, leaving out the peers in `without`."""
     device = torch.device("cuda")
     results.rows.append(row)
-    if row.section == "host":
-        _measure_host(row, device)
-        return
-    case = next(case for case in CASES[row.section] if case.name == row.case)
     try:
-        measure(case, row, results.skipped, device)
-    except torch.OutOfMemoryError as failure:
-        record_failure(row, "inputs", failure, device)
+        if row.section == "host":
+            _measure_host(row, device)
+        else:
+            case = next(case for case in CASES[row.section] if case.name == row.case)
+            measure(case, row, results.skipped, device, without=without)
+    except GpuFault:
+        raise
+    except Exception as failure:
+        record_failure(row, INPUTS, failure, device)
     torch.cuda.empty_cache()

@@ -1,7 +1,6 @@
-"""Results as Markdown."""
+"""Results as the cells of a table."""
 
-from collections.abc import Iterable, Sequence
-
+from benchmarks.page import Cells, Page
 from benchmarks.results import HOST_BUDGET_US, LIMIT_GPU, OURS, Results, Row
 
 
@@ -14,7 +13,7 @@ def _timing(row: Row, contender: str) -> str:
     return f"{_us(row, contender)} ±{row.spread(contender):.1%}" if contender in row.samples_us else "failed"
 
 
-def _kernel_cells(row: Row, limit_known: bool) -> dict[str, str]:
+def _kernel_cells(row: Row, limit_known: bool) -> Cells:
     peers, timed = row.peers, OURS in row.samples_us
     rate = share = ""
     if timed:
@@ -33,7 +32,7 @@ def _kernel_cells(row: Row, limit_known: bool) -> dict[str, str]:
     }
 
 
-def _host_cells(row: Row) -> dict[str, str]:
+def _host_cells(row: Row) -> Cells:
     within = OURS in row.samples_us and row.median_us(OURS) < HOST_BUDGET_US
     return {
         "Eager call": row.case,
@@ -41,20 +40,6 @@ def _host_cells(row: Row) -> dict[str, str]:
         f"Under {HOST_BUDGET_US:.0f} µs": "yes" if within else "no",
         **{f"`{peer}` µs": _timing(row, peer) for peer in row.peers},
     }
-
-
-def _table(rows: Sequence[dict[str, str]]) -> str:
-    columns = list(dict.fromkeys(column for row in rows for column in row))
-    lines = [columns, ["---"] * len(columns), *([row.get(column, "") for column in columns] for row in rows)]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-
-
-def _grouped(notes: Iterable[tuple[str, str]]) -> str:
-    """A list of `subject: reason`, with the subjects that share a reason on one line."""
-    subjects: dict[str, list[str]] = {}
-    for subject, reason in notes:
-        subjects.setdefault(reason, []).append(subject)
-    return "\n".join(f"- {', '.join(names)}: {reason}" for reason, names in subjects.items())
 
 
 def progress(row: Row) -> str:
@@ -65,21 +50,11 @@ def progress(row: Row) -> str:
     return f"{row.case:38}{ratio:>6}  {', '.join(times)}"
 
 
-def notes(results: Results) -> str:
-    """Who was skipped and who failed, and why."""
-    failed = [(f"{name} in {row.case}", reason) for row in results.rows for name, reason in row.failures.items()]
-    lists = {"Skipped": _grouped(results.skipped.items()), "Failed": _grouped(failed)}
-    return "\n\n".join(f"## {title}\n\n{items}" for title, items in lists.items() if items)
-
-
-def markdown(results: Results) -> str:
-    parts = [
-        "# Benchmark results",
-        f"{results.setting}; bf16.",
-        "Times are medians, ± half the interquartile range. Ratio is the best peer's time over ours: under 1 we lose.",
-    ]
+def page(results: Results) -> Page:
     limit_known = LIMIT_GPU in results.gpu
-    for section, rows in results.sections.items():
-        cells = [_host_cells(row) if section == "host" else _kernel_cells(row, limit_known) for row in rows]
-        parts += [f"## {section}", _table(cells)]
-    return "\n\n".join(filter(None, [*parts, notes(results)])) + "\n"
+    sections = {
+        section: [_host_cells(row) if section == "host" else _kernel_cells(row, limit_known) for row in rows]
+        for section, rows in results.sections.items()
+    }
+    failed = {f"{name} in {row.case}": reason for row in results.rows for name, reason in row.failures.items()}
+    return Page(results.gpu, results.versions, sections, results.skipped, failed)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import subprocess
 import sys
 from dataclasses import dataclass, replace
@@ -13,21 +14,25 @@ import pytest
 import torch
 
 import pyops
-from benchmarks import host, peers, run, table
+from benchmarks import experts, host, peers, run, table
 from benchmarks.__main__ import main
 from benchmarks.attention import Attention
 from benchmarks.cases import Workload, count_sets, row_error
-from benchmarks.measure import TOLERANCE, GraphTimer, measure
+from benchmarks.experts import Dense, Experts
+from benchmarks.measure import TOLERANCE, GpuFault, GraphTimer, measure
 from benchmarks.norm import AddRmsNorm, RmsNorm
 from benchmarks.options import BatchInvariant, Fp8, Unhinted
+from benchmarks.page import Page
 from benchmarks.results import Results, Row, merge
 from benchmarks.rope import RopeAppendKv
+from benchmarks.router import AddNormRoute, Route, SortedTopk
 from benchmarks.routing import TopkRoute
 
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parents[1]
 HEADS = {"num_q_heads": 8, "num_kv_heads": 2}
 MIXED = Attention("mixed", [40, 1, 4], [70, 33, 4], window=16, **HEADS)
+NARROW = {"hidden": 128, "width": 64}
 SMALL_CASES = [
     MIXED,
     replace(MIXED, name="full", window=None),
@@ -36,9 +41,14 @@ SMALL_CASES = [
     Attention("decode", [1, 1], [200, 17], window=128, **HEADS),
     Attention("dense", [5, 5], [40, 40], window=16, page_size=None, **HEADS),
     RopeAppendKv(17),
+    *(Experts(8, 20, skew, **NARROW) for skew in ("", "zipf", "same")),
+    Dense(8, 20, **NARROW),
     RmsNorm(3),
     AddRmsNorm(3),
     TopkRoute(32, 500),  # Enough bf16 rows for some to tie.
+    SortedTopk(32, 500),
+    Route(32, 500, width=256),
+    AddNormRoute(32, 500, width=256),
 ]
 
 
@@ -60,7 +70,7 @@ def test_pyops_passes_the_check(case):
     assert error_of(case) < TOLERANCE / 2
 
 
-@pytest.mark.parametrize("case", SMALL_CASES[-3:], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", SMALL_CASES[-6:], ids=lambda case: case.name)
 def test_torch_passes_the_check_again_after_timed_calls(case):
     workload = case.workload(CPU)
     call = workload.contenders["torch"]()
@@ -121,6 +131,73 @@ def test_the_check_notices_wrong_ids(mistake):
     assert workload.error(lambda _: (weights, mistake(ids))) == math.inf
 
 
+def swap_within_an_expert(routing):
+    routing.order[:2] = routing.order[:2].flip(0)
+    return routing
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda routing: routing._replace(order=None),
+        lambda routing: routing._replace(order=routing.order.flip(0)),
+        lambda routing: routing._replace(order=routing.order + 1),
+        swap_within_an_expert,
+        lambda routing: routing._replace(expert_offsets=routing.expert_offsets.roll(1)),
+        lambda routing: routing._replace(weights=routing.weights.flip(1)),
+        lambda routing: pyops.sort_routing(routing.weights, (routing.ids + 1) % 8, 8),
+        lambda routing: pyops.sort_routing(routing.weights, routing.ids + 8, 8),
+    ],
+    ids=["unsorted", "descending", "slot out of range", "unstable", "offsets", "weights", "choices", "id out of range"],
+)
+def test_the_check_notices_wrong_routing(monkeypatch, mistake):
+    op = pyops.route
+    monkeypatch.setattr(pyops, "route", lambda *args, **options: mistake(op(*args, **options)))
+    assert error_of(Route(8, 100, width=64)) > 2 * TOLERANCE
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [lambda args: {1: args[1].clone()}, lambda args: {2: torch.ones_like(args[2])}, lambda args: {5: None}],
+    ids=["residual not updated", "no norm weight", "no bias"],
+)
+def test_the_check_notices_a_wrong_fused_router(monkeypatch, mistake):
+    op = pyops.add_norm_route
+
+    def wrong(*args, **options):
+        return op(*(dict(enumerate(args)) | mistake(args)).values(), **options)
+
+    monkeypatch.setattr(pyops, "add_norm_route", wrong)
+    assert error_of(AddNormRoute(8, 20, width=64)) > 2 * TOLERANCE
+
+
+def test_the_check_notices_one_dropped_expert(monkeypatch):
+    op = pyops.sort_routing
+
+    def drop(weights, ids, num_experts):
+        ids = ids.clone()
+        ids[7, 0] = -1
+        return op(weights, ids, num_experts)
+
+    monkeypatch.setattr(pyops, "sort_routing", drop)
+    assert error_of(Experts(8, 20, **NARROW)) > 2 * TOLERANCE
+
+
+@pytest.mark.parametrize(("skew", "low", "high"), [("", 0.12, 0.16), ("zipf", 0.6, 0.8), ("same", 1, 1)])
+def test_share_of_tokens_on_the_busiest_expert(skew, low, high):
+    counts = torch.stack([ids.flatten().bincount(minlength=32) for ids in Experts(32, 4096, skew).choices()[1]])
+    assert all(low <= most / 4096 <= high for most in counts.amax(1))
+    assert len(counts.argmax(1).unique()) > 2
+
+
+def test_expert_cases_share_their_weights(monkeypatch):
+    experts._shared_weights.cache_clear()
+    monkeypatch.setattr(pyops, "Mxfp4Experts", mock.Mock(wraps=pyops.Mxfp4Experts))
+    for case in Experts(8, 1, **NARROW), Experts(8, 5, "zipf", **NARROW):
+        assert error_of(case) < TOLERANCE
+    assert pyops.Mxfp4Experts.call_count == 1
+
+
 def test_one_bad_row_is_not_averaged_away():
     want = torch.ones(1000, 64)
     got = want.clone()
@@ -146,6 +223,13 @@ def test_work_is_counted_over_visible_keys():
         ("add_rms_norm 8192", 62.9, False),
         ("topk E128 8192", 0.786, False),
         ("rms_norm 1", 0.5, False),
+        ("route E128 8192", 16.1, False),
+        ("add_norm_route E32 8192", 63.1, False),
+        ("experts E128 1", 17.65, False),
+        ("experts E128 16 same", 17.7, False),
+        ("experts E32 64", 141.4, False),
+        ("experts E32 8192", 2064, True),
+        ("dense experts E32 1", 66.4, False),
     ],
 )
 def test_limits(name, limit_us, compute_bound):
@@ -161,9 +245,9 @@ def test_input_sets_outgrow_the_cache(nbytes, num_sets):
 
 def test_host_calls_are_valid_and_use_their_out():
     calls = host.eager_calls(CPU)
-    assert len(calls) == 14
+    assert len(calls) == 22
     for name, call in calls.items():
-        result = call()
+        result = call()[0] if name.startswith("add_norm_route") else call()
         assert name.endswith("out=") == (result is call.keywords.get("out", ...))
 
 
@@ -199,6 +283,7 @@ def test_only_correct_contenders_are_timed_and_they_take_turns():
     unloadable.__cause__ = OSError("undefined\nsymbol")
     case = Scripted(
         {
+            "unwanted": raises(AssertionError()),
             "absent": raises(peers.Unavailable("not installed")),
             "unloadable": raises(unloadable),
             "crashes": lambda: raises(RuntimeError("no kernel")),
@@ -210,10 +295,10 @@ def test_only_correct_contenders_are_timed_and_they_take_turns():
         }
     )
     row, skipped = Row("section", case.name), {}
-    measure(case, row, skipped, CPU, make_timer)
+    measure(case, row, skipped, CPU, make_timer, without=["unwanted"])
     assert turns == [0.001, 0.002] * 9
     assert list(row.samples_us) == ["peer", "pyops"]
-    assert skipped == {"absent": "not installed"}
+    assert skipped == {"unwanted": "left out with --without", "absent": "not installed"}
     assert list(row.failures) == ["unloadable", "crashes", "wrong", "nan", "crashes when timed"]
     assert row.failures["unloadable"] == "OSError: cannot load (undefined symbol)"
     assert "wrong result: 0.5" in row.failures["wrong"]
@@ -242,6 +327,16 @@ def test_a_missing_package_or_file_says_what_to_install(tmp_path, monkeypatch):
     assert peers.installed_path("vllm", "vllm/__init__.py") == site / "vllm/__init__.py"
     with pytest.raises(peers.Unavailable, match=r"vllm 9\.0 has no vllm/kernel\.py"):
         peers.installed_path("vllm", "vllm/kernel.py")
+
+
+def test_a_folder_of_files_stands_in_for_a_package(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [])
+    monkeypatch.setattr(peers, "_folder", None)
+    (tmp_path / "kernel.py").touch()
+    peers.use_folder(tmp_path)
+    assert peers.installed_path("vllm", "vllm/ops/kernel.py") == tmp_path.resolve() / "kernel.py"
+    with pytest.raises(peers.Unavailable, match="vllm is not installed"):
+        peers.installed_path("vllm", "vllm/ops/other.py")
 
 
 def test_a_failed_load_is_not_retried():
@@ -280,7 +375,7 @@ def results():
 
 
 def test_table(results):
-    assert set(table.markdown(results).splitlines()) >= {
+    assert set(table.page(results).markdown().splitlines()) >= {
         "NVIDIA H100 80GB HBM3, torch 2.11; bf16.",
         "| win | 10.0 ±5.0% | fast | 20.0 ±0.0% | 2.00 | 1500.0 GB/s | 50% | slow 40.0 |",
         "| loss | 400 ±0.0% | fa3 | 200 ±0.0% | 0.50 | 198 TFLOP/s | 25% |  |",
@@ -293,8 +388,8 @@ def test_table(results):
 
 
 def test_another_gpu_is_not_held_to_the_h100s_limit(results):
-    assert "Of limit" in table.markdown(results)
-    assert "Of limit" not in table.markdown(replace(results, gpu="NVIDIA A100"))
+    assert "Of limit" in table.page(results).markdown()
+    assert "Of limit" not in table.page(replace(results, gpu="NVIDIA A100")).markdown()
 
 
 def test_a_later_run_replaces_whole_rows(results):
@@ -306,6 +401,63 @@ def test_a_later_run_replaces_whole_rows(results):
         merge([results, replace(results, gpu="NVIDIA A100")])
 
 
+def test_a_page_is_read_back_as_written(results):
+    page = table.page(results)
+    assert Page.parse(page.markdown()) == page
+    published = (ROOT / "docs/results.md").read_text(encoding="utf-8")
+    assert Page.parse(published).markdown() == published
+
+
+def test_updating_a_page_keeps_what_was_not_measured_again(results, tmp_path):
+    pytest.importorskip("matplotlib")
+    path, before = tmp_path / "page.md", replace(table.page(results), legend="Our own\n\nwords.").markdown()
+    path.write_text(before, encoding="utf-8")
+    rows = [
+        Row("prefill", "broken", 1, 0, {"triton": [3, 3], "pyops": [1, 1]}),
+        Row("experts", "new", 1, 0, {"peer": [5, 5], "pyops": [1, 1]}),
+    ]
+    Results(results.gpu, {"torch": "2.12"}, rows).save(tmp_path / "run.json")
+    for _ in range(2):
+        assert main(["--render", str(tmp_path / "run.json"), "--update", str(path)]) == 0
+
+    after = path.read_text(encoding="utf-8")
+    assert set(before.splitlines()) - set(after.splitlines()) == {
+        "NVIDIA H100 80GB HBM3, torch 2.11; bf16.",
+        "| broken | failed | fa3 | 2.00 ±0.0% |  |  |  |  |",
+        "- vllm, triton: not installed",
+        "- pyops in broken: ArithmeticError: wrong",
+    }
+    page = Page.parse(after)
+    assert (page.versions, page.skipped) == ({"torch": "2.11 and 2.12"}, {"vllm": "not installed"})
+    assert list(page.sections) == ["norm", "prefill", "cliffs", "experts", "host"]
+    assert [row["Ratio"] for row in page.sections["prefill"]] == ["0.50", "", "3.00"]
+    assert chart_labels(tmp_path / "page.svg") >= {"2.00x fast", "3.00x triton", "5.00x peer"}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: text.replace("H100", "A100"), "one kind of GPU"),
+        (lambda text: text.replace("## cliffs", "A remark.\n\n## cliffs"), "expected a page of results"),
+        (lambda text: "", "expected a page of results"),
+    ],
+    ids=["another GPU", "text between tables", "empty"],
+)
+def test_a_page_that_cannot_be_updated_is_left_alone(results, tmp_path, capsys, change, message):
+    path, text = tmp_path / "page.md", change(table.page(results).markdown())
+    path.write_text(text, encoding="utf-8")
+    results.save(tmp_path / "run.json")
+    assert main(["--render", str(tmp_path / "run.json"), "--update", str(path)]) == 2
+    assert message in capsys.readouterr().err
+    assert path.read_text(encoding="utf-8") == text
+
+
+def chart_labels(path):
+    """Matplotlib draws text as paths, and repeats it in comments."""
+    parser = ElementTree.XMLParser(target=ElementTree.TreeBuilder(insert_comments=True))
+    return {node.text.strip() for node in ElementTree.parse(path, parser).iter(ElementTree.Comment)}
+
+
 def test_rendering_needs_no_torch(results, tmp_path):
     pytest.importorskip("matplotlib")
     results.save(tmp_path / "run.json")
@@ -314,11 +466,9 @@ def test_rendering_needs_no_torch(results, tmp_path):
     arguments = ["--render", tmp_path / "run.json", "--output", output]
     subprocess.run([sys.executable, "-c", script, *arguments], cwd=ROOT, check=True)
     assert Results.load(output / "results.json") == results
-    assert (output / "results.md").read_text(encoding="utf-8") == table.markdown(results)
+    assert (output / "results.md").read_text(encoding="utf-8") == table.page(results).markdown()
     assert (output / "results.png").read_bytes().startswith(b"\x89PNG")
-    # Matplotlib draws text as paths, and repeats it in comments.
-    parser = ElementTree.XMLParser(target=ElementTree.TreeBuilder(insert_comments=True))
-    labels = {node.text.strip() for node in ElementTree.parse(output / "results.svg", parser).iter(ElementTree.Comment)}
+    labels = chart_labels(output / "results.svg")
     assert labels >= {"2.00x fast", "0.50x fa3", "no peer ran", "pyops failed"}
     assert labels.isdisjoint({"uncharted", "quick"})
 
@@ -329,12 +479,35 @@ def test_rendering_needs_no_torch(results, tmp_path):
 def test_selection():
     everything = run.select([], "")
     assert len({row.case for row in everything}) == len(everything)
-    assert [row.case for row in run.select(["norm", "norm", "route"], " 64")] == [
+    assert [row.case for row in run.select(["norm", "norm", "route"], "(norm|topk)( E.*)? 64$")] == [
         "rms_norm 64",
         "add_rms_norm 64",
         "topk E32 64",
         "topk E128 64",
     ]
+
+
+@pytest.mark.parametrize(("culprit", "status", "num_timed"), [("peer", 0, 4), ("pyops", 1, 1)])
+def test_a_run_goes_on_without_a_peer_that_faults_the_gpu(culprit, status, num_timed, tmp_path, monkeypatch):
+    finished = []
+
+    def run_row(row, results, without):
+        results.rows.append(row)
+        if finished and culprit not in without:
+            raise GpuFault(culprit, row.case, "illegal address")
+        row.samples_us["pyops"] = [1, 1]
+        finished.append(row.case)
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(run, "start", lambda: Results("GPU", {}))
+    monkeypatch.setattr(run, "run", run_row)
+    monkeypatch.setattr(os, "execv", lambda _, command: sys.exit(main(command[3:])))
+    with pytest.raises(SystemExit) as ending:
+        sys.exit(main(["norm", "--filter", "^rms", "--output", str(tmp_path)]))
+    results = Results.load(tmp_path / "results.json")
+    assert (ending.value.code, len(finished)) == (status, num_timed)
+    assert [row.case for row in results.rows if row.samples_us] == finished
+    assert list(results.skipped) == ["peer"] * (culprit == "peer")
 
 
 @pytest.mark.parametrize(
@@ -343,6 +516,8 @@ def test_selection():
         ([], "needs a CUDA GPU"),
         (["nrom"], "unknown section 'nrom'"),
         (["norm", "--filter", "decode"], "no case in norm has 'decode'"),
+        (["--filter", "("], "not a regular expression"),
+        (["--peers", "nowhere"], "nowhere is not one"),
         (["--render", "absent.json"], "absent.json"),
         (["--render", "other.json"], "other.json is not the JSON of a benchmark run"),
     ],

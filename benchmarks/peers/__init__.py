@@ -14,9 +14,23 @@ T = TypeVar("T")
 
 TESTED_VERSIONS = {"vllm": "0.35.0", "flashinfer-python": "0.7.8"}
 
+_folder: Path | None = None
+
 
 class Unavailable(Exception):
     """A peer cannot run on this machine. The message says why."""
+
+
+def use_folder(folder: Path | None) -> None:
+    """Names a folder of the peers' files, which come before those of installed packages."""
+    global _folder
+    if folder is not None and not folder.is_dir():
+        raise ValueError(f"expected a folder of the peers' files, and {folder} is not one")
+    _folder = folder and folder.resolve()
+
+
+def in_folder(name: str) -> Path | None:
+    return _folder / name if _folder and (_folder / name).exists() else None
 
 
 def installed(distribution: str) -> metadata.Distribution:
@@ -28,7 +42,9 @@ def installed(distribution: str) -> metadata.Distribution:
 
 
 def installed_path(distribution: str, relative: str) -> Path:
-    """A file or folder of an installed distribution."""
+    """A file or folder of an installed distribution, unless `use_folder`'s folder has one of its name."""
+    if loose := in_folder(Path(relative).name):
+        return loose
     package = installed(distribution)
     path = Path(str(package.locate_file(relative)))
     if not path.exists():

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from benchmarks.peers import Unavailable, installed, installed_path, once
+from benchmarks.peers import Unavailable, in_folder, installed, installed_path, once
 
 XQA_PAGE_SIZE = 16
 
@@ -44,10 +44,11 @@ def _include_flags(data: Path) -> list[str]:
 
 def _build(entry: str, definitions: dict[str, object], sources: Sequence[str] = ()) -> Path:
     """The library of our `entry` file and FlashInfer's `sources`, compiled unless the cache has it."""
+    version = installed(_DISTRIBUTION).version
     entry_path, arch = Path(__file__).with_name(entry), _architecture()
     flags = [*_FLAGS, f"-gencode=arch=compute_{arch},code=sm_{arch}"]
     flags += [f"-D{name}={value}" for name, value in definitions.items()]
-    recipe = repr((installed(_DISTRIBUTION).version, flags, entry_path.read_text()))
+    recipe = repr((version, flags, entry_path.read_text()))
     library = _cache_folder() / f"{entry_path.stem}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
     if library.exists():
         return library
@@ -71,19 +72,18 @@ def _build(entry: str, definitions: dict[str, object], sources: Sequence[str] = 
     return library
 
 
-def _bind(library: Path, name: str) -> Callable[..., None]:
-    """An entry point as a function of tensors, ints and floats that launches on torch's current stream."""
+def _bind(library: Path, name: str, failure_type: type[ctypes.c_char_p | ctypes.c_int]) -> Callable[..., None]:
+    """An entry point as a function of tensors and ints that launches on torch's current stream."""
     function = ctypes.CDLL(str(library))[name]
-    function.restype = ctypes.c_char_p
+    function.restype = failure_type
 
-    def to_c(value: Tensor | float) -> object:
-        if isinstance(value, Tensor):
-            return ctypes.c_void_p(value.data_ptr())
-        return ctypes.c_float(value) if isinstance(value, float) else ctypes.c_int(value)
+    def to_c(value: Tensor | int) -> object:
+        return ctypes.c_void_p(value.data_ptr()) if isinstance(value, Tensor) else ctypes.c_int(value)
 
-    def launch(*args: Tensor | float) -> None:
-        if message := function(*map(to_c, args), ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)):
-            raise RuntimeError(f"FlashInfer's {name}: {message.decode()}")
+    def launch(*args: Tensor | int) -> None:
+        if failure := function(*map(to_c, args), ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)):
+            reason = failure.decode() if isinstance(failure, bytes) else f"CUDA error {failure}"
+            raise RuntimeError(f"FlashInfer's {name}: {reason}")
 
     return launch
 
@@ -91,7 +91,8 @@ def _bind(library: Path, name: str) -> Callable[..., None]:
 @once
 def norm(name: str) -> Callable[..., None]:
     """`rms_norm` or `add_rms_norm` of flashinfer_norm.cu."""
-    return _bind(_build("flashinfer_norm.cu", {"FLASHINFER_ENABLE_BF16": 1, "ENABLE_BF16": 1}), name)
+    library = in_folder("norm.so") or _build("flashinfer_norm.cu", {"FLASHINFER_ENABLE_BF16": 1, "ENABLE_BF16": 1})
+    return _bind(library, name, ctypes.c_int)
 
 
 @once
@@ -107,4 +108,4 @@ def xqa_decode(head_dim: int, head_group: int, windowed: bool) -> Callable[..., 
         **dict.fromkeys(("INPUT_FP16", "CACHE_ELEM_ENUM", "LOW_PREC_OUTPUT", "USE_INPUT_KV"), 0),
         **dict.fromkeys(("SPEC_DEC", "MLA_WRAPPER", "USE_SM90_MHA"), 0),  # its Hopper kernel is for FP8 caches
     }
-    return _bind(_build("flashinfer_xqa.cu", definitions, ["csrc/xqa/mha.cu"]), "decode")
+    return _bind(_build("flashinfer_xqa.cu", definitions, ["csrc/xqa/mha.cu"]), "decode", ctypes.c_char_p)

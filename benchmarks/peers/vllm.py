@@ -1,4 +1,4 @@
-"""vLLM's build of FlashAttention-3, its Triton attention and its `topk_softmax`."""
+"""vLLM's build of FlashAttention-3, its Triton attention and its routing."""
 
 import enum
 import importlib
@@ -9,8 +9,12 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch import Tensor
 
 from benchmarks.peers import Unavailable, installed_path, once
+from pyops import Routing
+
+_SORT_BLOCK = 16  # Its sort pads each expert's slots to a multiple of this.
 
 
 def _by_keyword(op: Any) -> Callable[..., Any]:
@@ -30,9 +34,43 @@ def flash_attention_3() -> tuple[Callable[..., Any], Callable[..., Any]]:
 
 
 @once
-def topk_softmax() -> Callable[..., Any]:
+def _moe_op(name: str) -> Callable[..., Any]:
     torch.ops.load_library(str(installed_path("vllm", "vllm/_moe_C_stable_libtorch.abi3.so")))
-    return _by_keyword(torch.ops._moe_C.topk_softmax)
+    return _by_keyword(getattr(torch.ops._moe_C, name))
+
+
+def topk(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    """Renormalised weights and ids, from `topk_softmax`."""
+    weights = logits.new_empty(len(logits), top_k, dtype=torch.float32)
+    ids, source_rows = (torch.empty_like(weights, dtype=torch.int32) for _ in range(2))
+    _moe_op("topk_softmax")(
+        gating_output=logits, renormalize=True, topk_weights=weights, topk_indices=ids, token_expert_indices=source_rows
+    )
+    return weights, ids
+
+
+def sorted_topk(logits: Tensor, top_k: int) -> Callable[[], Routing]:
+    """Launches `topk_softmax` and `moe_align_block_size`, and returns a function that reads the result."""
+    weights, ids = topk(logits, top_k)
+    num_slots, num_experts = ids.numel(), logits.shape[1]
+    capacity = num_slots + min(num_slots, num_experts) * (_SORT_BLOCK - 1)
+    slots, block_experts, length = (ids.new_empty(size) for size in (capacity, -(-capacity // _SORT_BLOCK), 1))
+    _moe_op("moe_align_block_size")(
+        topk_ids=ids,
+        num_experts=num_experts,
+        block_size=_SORT_BLOCK,
+        sorted_token_ids=slots,
+        experts_ids=block_experts,
+        num_tokens_post_pad=length,
+    )
+
+    def read() -> Routing:
+        places = (slots[: int(length)] < num_slots).nonzero().flatten()  # The padding is `num_slots`.
+        experts = block_experts[places // _SORT_BLOCK].long()
+        offsets = torch.searchsorted(experts, torch.arange(num_experts + 1, device=ids.device))
+        return Routing(weights, ids, slots[places], offsets)
+
+    return read
 
 
 def _stand_in(name: str, **members: object) -> None:
