@@ -1,7 +1,9 @@
-"""How much of the host's memory is free."""
+"""How much of the host's memory, or a GPU's, is free."""
 
 import re
 from pathlib import Path
+
+import torch
 
 # The limit, the usage, and the statistic that counts page cache, for cgroups v2 and v1.
 _CGROUP_FILES = [
@@ -29,3 +31,15 @@ def available_memory_bytes(root: Path = Path("/")) -> int | None:
             reclaimable = _read_number(cgroup / stat_file, cache_label) or 0
             bounds.append(limit - (_read_number(cgroup / usage_file) or 0) + reclaimable)
     return min(bounds, default=None)
+
+
+def unused_gpu_memory_bytes(device: torch.device) -> int:
+    """What torch's allocator has taken from the driver, and no tensor has."""
+    return torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def available_gpu_memory_bytes(device: torch.device) -> int:
+    """The GPU memory that new tensors could still use, within the share that torch allows this process."""
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(total * min(torch.cuda.get_per_process_memory_fraction(device), 1.0))
+    return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)

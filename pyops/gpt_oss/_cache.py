@@ -1,66 +1,94 @@
-"""The keys and values of one request."""
+"""Where the keys and values of one request go. This is all worked out on the host."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from pyops.gpt_oss._batch import PagedBatch
+from pyops.gpt_oss._device import upload
 from pyops.gpt_oss._layer import GptOssLayer
-from pyops.gpt_oss._pages import PAGE_SIZE, Span, plan_pages
+from pyops.gpt_oss._pages import PAGE_SIZE, Span, pages_for, plan_pages
 
+Integers = NDArray[np.int32]
 # Layers with the same window have the same page tables, and so the same batch.
 Batches = dict[int | None, PagedBatch]
+Caches = list[tuple[Tensor, ...]]  # each layer's K and V
 
 
-class KvCache:
-    """Making one only plans it, so that `size_bytes` can be refused before `allocate`."""
+class CacheShape(NamedTuple):
+    """Requests that agree on this can use the same memory."""
+
+    layers: tuple[torch.Size, ...]
+    windows: tuple[int | None, ...]
+    table: tuple[int, int]
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(shape.numel() for shape in self.layers) * self.dtype.itemsize
+
+    def allocate(self) -> Caches:
+        return [torch.empty(shape, dtype=self.dtype, device=self.device).unbind() for shape in self.layers]
+
+
+class CachePlan:
+    """The page tables for prefilling `chunks` and decoding to `final_lengths`. Sizes are multiples of `grain` pages."""
 
     def __init__(
-        self, layers: Sequence[GptOssLayer], chunks: Sequence[Sequence[Span]], final_lengths: Sequence[int]
+        self,
+        layers: Sequence[GptOssLayer],
+        chunks: Sequence[Sequence[Span]],
+        final_lengths: Sequence[int],
+        grain: int = 1,
     ) -> None:
-        self._like = layers[0].qkv_weight
-        self._tables: dict[int | None, Tensor] = {}
+        self.chunks = chunks
+        self.tables: dict[int | None, Integers] = {}
+        table_shape = len(final_lengths), _round_up(pages_for(max(final_lengths)), grain)
         num_pages = {}
-        for window in {layer.window for layer in layers}:
-            tables, num_pages[window] = plan_pages(chunks, final_lengths, window)
-            self._tables[window] = pad_sequence([self._integers(table) for table in tables], batch_first=True)
-        self._shapes = [
+        for window in dict.fromkeys(layer.window for layer in layers):
+            rows, count = plan_pages(chunks, final_lengths, window)
+            num_pages[window] = _round_up(count, grain)
+            table = self.tables[window] = np.zeros(table_shape, np.int32)
+            for sequence, row in enumerate(rows):
+                table[sequence, : len(row)] = row
+        shapes = tuple(
             torch.Size([2, num_pages[layer.window], PAGE_SIZE, layer.num_kv_heads, layer.config.head_dim])
             for layer in layers
-        ]
-        self.size_bytes = sum(shape.numel() for shape in self._shapes) * self._like.itemsize
-        self.layers: list[tuple[Tensor, ...]] = []
+        )
+        like = layers[0].qkv_weight
+        self.shape = CacheShape(shapes, tuple(self.tables), table_shape, like.dtype, like.device)
 
-    def allocate(self) -> None:
-        self.layers = [self._like.new_empty(shape).unbind() for shape in self._shapes]
+    def slots(self, window: int | None, sequences: Integers, positions: Integers) -> Integers:
+        pages: Integers = self.tables[window][sequences, positions // PAGE_SIZE]
+        return pages * PAGE_SIZE + positions % PAGE_SIZE
 
     def prefill(self, chunk: Sequence[Span]) -> Batches:
-        lengths = [span.stop - span.start for span in chunk]
-        positions = self._integers([position for _, start, stop in chunk for position in range(start, stop)])
-        sequences = self._integers([span.sequence for span in chunk])
-        kv_lens = self._integers([span.stop for span in chunk])
-        owners = sequences.repeat_interleave(self._integers(lengths), output_size=len(positions))
-        q_offsets = self._integers([0, *accumulate(lengths)])
+        device = self.shape.device
+        sequences, starts, stops = np.array(chunk, np.int32).T.copy()
+        lengths = stops - starts
+        owners = sequences.repeat(lengths)
+        positions = np.concatenate([np.arange(start, stop, dtype=np.int32) for _, start, stop in chunk])
+        width = pages_for(int(stops.max()))  # Attention chooses its kernels by the most keys that a table can hold.
+        shared = {
+            "positions": upload(positions, device),
+            "kv_lens": upload(stops, device),
+            "q_offsets": upload(np.append(0, lengths.cumsum()).astype(np.int32), device),
+        }
         return {
             window: PagedBatch(
-                positions, _slots(table, owners, positions), table[sequences], kv_lens, q_offsets, max(lengths)
+                slots=upload(self.slots(window, owners, positions), device),
+                page_table=upload(table[sequences, :width], device),
+                max_q_len=int(lengths.max()),
+                **shared,
             )
-            for window, table in self._tables.items()
+            for window, table in self.tables.items()
         }
 
-    def decode(self, sequences: Tensor, positions: Tensor) -> Batches:
-        """For one token of each of these sequences. Both tensors are int32, and nothing waits for their values."""
-        return {
-            window: PagedBatch(positions, _slots(table, sequences, positions), table[sequences], positions + 1)
-            for window, table in self._tables.items()
-        }
 
-    def _integers(self, values: Sequence[int]) -> Tensor:
-        return self._like.new_tensor(values, dtype=torch.int32)
-
-
-def _slots(table: Tensor, sequences: Tensor, positions: Tensor) -> Tensor:
-    return table[sequences, positions // PAGE_SIZE].long() * PAGE_SIZE + positions % PAGE_SIZE
+def _round_up(count: int, grain: int) -> int:
+    return -(-count // grain) * grain

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from pyops import _memory
+from pyops.gpt_oss import _device
 from pyops.gpt_oss._config import GptOssConfig, is_original_layout, stop_ids_of
 from pyops.gpt_oss._names import Piece, Recipes
 from pyops.loader._checkpoint import Search
@@ -17,7 +17,7 @@ from pyops.loader._files import Entry, StrPath
 from pyops.loader._parameters import why_unfit
 from pyops.loader._settings import read_settings
 from pyops.loader._slices import Part, part_of
-from pyops.loader._stream import Reading
+from pyops.loader._stream import Reading, _resolve
 from pyops.ops._limits import FLOAT_DTYPES
 
 _READING_OPTIONS = ("backend", "progress", "direct_io")
@@ -34,13 +34,12 @@ class Checkpoint:
             raise TypeError(f"from_pretrained() got an unexpected keyword argument {unknown[0]!r}")
         if dtype not in FLOAT_DTYPES:
             raise ValueError(f"dtype must be torch.bfloat16, torch.float16 or torch.float32, got {dtype!r}")
-        if isinstance(device, int) or str(device).startswith("cuda"):
-            raise NotImplementedError(
-                f"device must be 'cpu', got {device!r}: pyops has no CUDA kernels for GPT-OSS's router and experts. "
-                "On a GPU, use pyops.patch_transformers"
-            )
-        if str(device).partition(":")[0] != "cpu":
-            raise ValueError(f"device must be 'cpu', got {device!r}")
+        device_type = "cuda" if isinstance(device, int) else str(device).partition(":")[0]
+        if device_type not in ("cpu", "cuda"):
+            raise ValueError(f"device must be 'cpu', 'cuda', 'cuda:N' or a GPU's number, got {device!r}")
+        _device.expect_dtype_runs(device_type, dtype)
+        self._device = device = _resolve(device)
+        _device.expect_kernels(device)
         self._reading = Reading(device=device, **{key: options[key] for key in _READING_OPTIONS if key in options})
         self._search = Search(**{key: options[key] for key in _SEARCH_OPTIONS if key in options})
         self._place = self._search.place_of(source)
@@ -75,24 +74,31 @@ class Checkpoint:
         """Gives a module on the meta device its weights, after checking all of them."""
         targets = module.state_dict()
         self._check(recipes, targets)
-        wanted = {piece: targets[name].dtype for name, pieces in recipes.items() for piece in pieces}
-        loaded = {piece: tensor.to(wanted[piece]) for piece, tensor in self._read(list(wanted))}
-        # Joining frees its pieces as it goes, so that no more than one weight is held twice.
-        weights = {
-            name: loaded[pieces[0]] if len(pieces) == 1 else torch.cat([loaded.pop(piece) for piece in pieces])
-            for name, pieces in recipes.items()
-        }
+        users: dict[Piece, list[str]] = {}
+        for name, pieces in recipes.items():
+            for piece in pieces:
+                users.setdefault(piece, []).append(name)
+        # A piece of a joined weight is freed as soon as it is copied, so that the next can have its memory.
+        joined = [name for name, pieces in recipes.items() if len(pieces) > 1]
+        weights = {name: torch.empty_like(targets[name], device=self._device) for name in joined}
+        for piece, stored in self._read(list(users)):
+            name = users[piece][0]
+            if name in joined:
+                start = sum(earlier.num_rows for earlier in recipes[name][: recipes[name].index(piece)])
+                weights[name][start : start + piece.num_rows] = stored
+            else:
+                weights |= dict.fromkeys(users[piece], stored.to(targets[name].dtype))
         module.load_state_dict(weights, assign=True)
 
     def _outline(self, build: Callable[[GptOssConfig], _Module], config: GptOssConfig) -> _Module:
-        """Linux grants more memory than it has, and would kill the process partway through the load."""
+        """Linux grants more host memory than it has, and would kill the process partway through the load."""
         with torch.device("meta"):
             module = build(config)
         needed = sum(tensor.nbytes for tensor in module.state_dict().values())
-        if (available := _memory.available_memory_bytes()) is not None and needed > available:
+        if (available := _device.available_bytes(self._device)) is not None and needed > available:
             raise torch.OutOfMemoryError(
                 f"the weights of {self._place} need at least {needed / 1e9:.2f} GB of memory, "
-                f"and {available / 1e9:.2f} GB is available"
+                f"and {available / 1e9:.2f} GB is available on {self._device}"
             )
         return module
 

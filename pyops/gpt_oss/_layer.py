@@ -86,7 +86,7 @@ class GptOssLayer(nn.Module):
         source: StrPath,
         index: int,
         *,
-        device: torch.device | str = "cpu",
+        device: torch.device | str | int = "cpu",
         dtype: torch.dtype = torch.bfloat16,
         group: Group = None,
         **options: Any,

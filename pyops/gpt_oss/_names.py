@@ -33,6 +33,10 @@ class Piece(NamedTuple):
     part: range | None = None  # None for all
     dim: int = 0
 
+    @property
+    def num_rows(self) -> int:
+        return self.shape[0] if self.part is None or self.dim else len(self.part)
+
 
 # Each weight is its pieces' rows, one after another.
 Recipes = dict[str, list[Piece]]

@@ -53,7 +53,7 @@ def plan_pages(
 
     for chunk in chunks:
         for sequence, _, stop in chunk:
-            tables[sequence] += [take() for _ in range(len(tables[sequence]), _pages_for(stop))]
+            tables[sequence] += [take() for _ in range(len(tables[sequence]), pages_for(stop))]
         if window is not None:
             for sequence, _, stop in chunk:
                 first_seen = max(0, stop + 1 - window) // PAGE_SIZE  # by the sequence's next query
@@ -62,11 +62,11 @@ def plan_pages(
 
     # While decoding, each sequence goes round a ring of its own: the page being filled, and those seen from its start.
     for table, released, length in zip(tables, num_released, final_lengths, strict=True):
-        ring = _pages_for(length) if window is None else _pages_for(window - 1) + 1
-        while len(table) < _pages_for(length):
+        ring = pages_for(length) if window is None else pages_for(window - 1) + 1
+        while len(table) < pages_for(length):
             table.append(take() if len(table) - released < ring else table[-ring])
     return tables, num_pages
 
 
-def _pages_for(num_tokens: int) -> int:
+def pages_for(num_tokens: int) -> int:
     return -(-num_tokens // PAGE_SIZE)

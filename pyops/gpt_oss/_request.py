@@ -49,6 +49,8 @@ def check_prompt(name: str, prompt: Iterable[int], config: GptOssConfig, *, may_
 
 def _check_ids(name: str, ids: Iterable[int], config: GptOssConfig) -> list[int]:
     listed = _as_list(name, ids, "token ids")
+    if set(map(type, listed)) == {int} and min(listed) >= 0 and max(listed) < config.vocab_size:
+        return listed  # ten times as fast as the search for a fault
     for each in listed:
         if not is_integer(each):
             raise TypeError(f"{name} must be a list of token ids, but holds {quoted(each)}")

@@ -16,7 +16,11 @@ def load_reference(folder, dtype=torch.float32, **options):
 
 
 def reference_logits(reference, ids):
-    return reference(torch.tensor([ids])).logits[0]
+    return reference(torch.tensor([ids], device=reference.device)).logits[0]
+
+
+def up_to(stop_ids, reply):
+    return next((reply[: index + 1] for index, each in enumerate(reply) if each in stop_ids), reply)
 
 
 def assert_close(actual, expected):

@@ -9,7 +9,7 @@ from pyops.gpt_oss import GptOssLayer
 from tests.ops.support import grid, poisoned_allocations
 
 from .checkpoints import LAYOUTS, VOCAB_SIZE, WINDOW, random_ids, write_checkpoint
-from .support import load
+from .support import load, up_to
 
 PROMPTS = [random_ids(length, seed=length) for length in (2 * WINDOW + 5, 1, 16, WINDOW - 1)]
 SAMPLING = {"temperature": 1.0, "top_p": 0.9}
@@ -36,10 +36,6 @@ def steps(monkeypatch):
     sizes, forward = [], GptOssLayer.forward
     monkeypatch.setattr(GptOssLayer, "forward", lambda self, x, *rest: sizes.append(len(x)) or forward(self, x, *rest))
     return sizes
-
-
-def up_to(stop_ids, reply):
-    return next((reply[: index + 1] for index, each in enumerate(reply) if each in stop_ids), reply)
 
 
 @grid("chunk_size", [5, 46, 4096])

@@ -7,7 +7,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from pyops import _memory
+from pyops import _library, _memory
 from pyops.gpt_oss import GptOss, GptOssLayer
 from pyops.loader import CheckpointError
 from pyops.loader._stream import Reading
@@ -114,9 +114,12 @@ def test_a_source_that_is_no_folder(folders, refusal):
 @grid(
     ("options", "error", "named"),
     [
-        ({"device": "cuda"}, NotImplementedError, "'cuda'"),
-        ({"device": torch.device("cuda", 1)}, NotImplementedError, "cuda"),
-        ({"device": 0}, NotImplementedError, "device"),
+        ({"device": "cuda:99"}, ValueError, "cuda:99"),
+        ({"device": torch.device("cuda", 99)}, ValueError, "cuda:99"),
+        ({"device": 99}, ValueError, "cuda:99"),
+        ({"device": -1}, ValueError, "device"),
+        ({"device": "cuda:first"}, ValueError, "cuda:first"),
+        ({"device": "cuda", "dtype": torch.float32}, ValueError, "on a GPU, got torch.float32"),
         ({"device": "meta"}, ValueError, "device"),
         ({"dtype": torch.float64}, ValueError, "dtype"),
         ({"dtype": "auto"}, ValueError, "dtype"),
@@ -130,6 +133,14 @@ def test_bad_options(folders, options, error, named):
         GptOss.from_pretrained(folders["mxfp4"], **options)
     with pytest.raises(error, match=named):
         GptOssLayer.from_pretrained(folders["mxfp4"], 0, **options)
+
+
+def test_a_gpu_that_the_kernels_were_not_built_for(folders, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    monkeypatch.setattr(_library, "cuda_architectures", lambda: ("80", "90a"))
+    with pytest.raises(ValueError, match="cuda:0, an sm_75, and pyops was built for sm_80, sm_90a"):
+        GptOss.from_pretrained(folders["mxfp4"], device=0)
 
 
 @grid("encoding", ["utf-8-sig", "utf-16"])
@@ -201,8 +212,8 @@ def test_one_layer_downloads_only_its_shard(hub, model):
 
 
 def test_refusals_come_before_the_weights_are_downloaded(hub, upstream, refusal):
-    with pytest.raises(NotImplementedError):
-        load(REPOSITORY, device="cuda")
+    with pytest.raises(ValueError, match="float32"):
+        load(REPOSITORY, torch.float32, device="cuda")
     assert not hub.requests
     with pytest.raises(ValueError, match="index"):
         GptOssLayer.from_pretrained(REPOSITORY, 3)

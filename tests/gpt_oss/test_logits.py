@@ -78,11 +78,11 @@ def test_the_original_layout_matches_openais_package(tmp_path, overrides):
 
 @grid("dtype", [torch.bfloat16, torch.float16])
 @grid("layout", LAYOUTS)
-def test_half_precision_is_about_as_near_fp32_as_transformers(folders, reference, layout, dtype):
+def test_half_precision_is_about_as_near_fp32_as_transformers(folders, reference, layout, dtype, device):
     ids = random_ids(256)
     exact = reference_logits(reference, ids)
-    ours = load(folders[layout], dtype).logits(ids)
-    theirs = reference_logits(load_reference(folders["dense"], dtype), ids)
+    ours = load(folders[layout], dtype, device=device).logits(ids, chunk_size=100).cpu()
+    theirs = reference_logits(load_reference(folders["dense"], dtype).to(device), ids).cpu()
     assert ours.dtype == dtype
     # Rounding sends a few tokens to another expert, which outweighs every other error. Quantiles leave those out.
     quantiles = torch.tensor([0.25, 0.5, 0.75])

@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 
 from pyops.gpt_oss._sampling import NO_TOKEN, Sampler, draw_uniform
@@ -47,19 +48,36 @@ def test_extreme_temperatures_are_greedy_or_uniform(temperature, top_p):
     assert_distribution(Sampler(temperature, top_p), LOGITS, expected.float())
 
 
-def test_the_whole_vocabulary_at_equal_odds_does_not_overflow():
-    draws = torch.tensor([0, 0.5, math.nextafter(1, 0)], dtype=torch.float64)
-    assert Sampler(1.0, 1.0)(torch.zeros(3, 201_088), draws).tolist() == [0, 100_544, 201_087]
+def test_the_whole_vocabulary_at_equal_odds_does_not_overflow(device):
+    draws = torch.tensor([0, 0.5, math.nextafter(1, 0)] * 22, dtype=torch.float64, device=device)
+    logits = torch.zeros(66, 201_088, dtype=torch.bfloat16, device=device)
+    assert Sampler(1.0, 1.0)(logits, draws).tolist() == [0, 100_544, 201_087] * 22
 
 
 @grid("sampler", [Sampler(0.0, 1.0), Sampler(1.0, 1.0), Sampler(1.0, 0.5)])
-def test_only_rows_without_a_finite_largest_logit_get_no_token(sampler):
+def test_only_rows_without_a_finite_largest_logit_get_no_token(sampler, device):
     logits = torch.tensor([[0, math.nan], [math.inf, 0], [-math.inf, -math.inf], [-math.inf, 0], [-3e38, 3e38]])
-    assert sampler(logits, torch.full([5], 0.3, dtype=torch.float64)).tolist() == [NO_TOKEN] * 3 + [1, 1]
+    draws = torch.full([5], 0.3, dtype=torch.float64, device=device)
+    assert sampler(logits.to(device), draws).tolist() == [NO_TOKEN] * 3 + [1, 1]
+
+
+@pytest.mark.cuda
+@grid("num_rows", [1, 5])
+@grid("sampler", [Sampler(0.0, 1.0), Sampler(1.0, 1.0), Sampler(0.5, 0.9)])
+def test_a_graph_samples_the_whole_vocabulary_as_the_cpu_does(sampler, num_rows):
+    generator = torch.Generator().manual_seed(0)
+    logits = (4 * torch.randn(num_rows, 201_088, generator=generator)).bfloat16()
+    draws = torch.rand(num_rows, dtype=torch.float64, generator=generator)
+    arguments, graph = (logits.cuda(), draws.cuda()), torch.cuda.CUDAGraph()
+    eager = sampler(*arguments)
+    with torch.cuda.graph(graph):
+        replayed = sampler(*arguments)
+    graph.replay()
+    assert replayed.tolist() == eager.tolist() == sampler(logits, draws).tolist()
 
 
 def test_draws_are_uniform_and_depend_only_on_their_place():
-    draws = draw_uniform(7, 50, 200)
-    assert torch.equal(draw_uniform(7, 3, 5), draws[:3, :5])
-    assert len(torch.cat([draws, draw_uniform(8, 50, 200)]).unique()) == 2 * draws.numel()
+    draws, fewer, others = (torch.from_numpy(draw_uniform(*each)) for each in [(7, 50, 200), (7, 3, 5), (8, 50, 200)])
+    assert torch.equal(fewer, draws[:5, :3])
+    assert len(torch.cat([draws, others]).unique()) == 2 * draws.numel()
     assert (draws.histc(10, 0, 1) - 1000).abs().max() < 120

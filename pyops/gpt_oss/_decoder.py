@@ -1,0 +1,129 @@
+"""The state that decoding keeps on the device, and queueing one step after another without waiting for any."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pyops.gpt_oss._batch import PagedBatch
+from pyops.gpt_oss._cache import CachePlan, CacheShape, Integers
+from pyops.gpt_oss._device import Download, staged, upload
+from pyops.gpt_oss._graphs import Graphs
+from pyops.gpt_oss._sampling import Sampler
+
+if TYPE_CHECKING:
+    from pyops.gpt_oss._model import GptOss
+
+# A step's inputs are the rows of one int32 matrix, so that one copy brings them all. The first two hold float64 draws,
+# and each window has a row of slots.
+_POSITIONS, _KV_LENS, _SLOTS = 2, 3, 4
+
+
+class Setup(NamedTuple):
+    """All that a decoder's buffers and graphs depend on, other than the weights."""
+
+    cache: CacheShape
+    sampler: Sampler
+    is_graphed: bool
+    stream: torch.cuda.Stream | None
+
+
+class Decoder:
+    """Serves one request at a time. Each step reads the tokens that the last left here, and puts its own over them.
+
+    It does not hold its model, so that a model which keeps a spare one is still freed at once.
+    """
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self._device = device = setup.cache.device
+        self.caches = setup.cache.allocate()
+        self._max_rows, windows = setup.cache.table[0], setup.cache.windows
+        self._tables = {window: torch.empty(setup.cache.table, dtype=torch.int32, device=device) for window in windows}
+        self._num_inputs = _SLOTS + len(windows)
+        self._inputs = torch.empty(self._num_inputs * self._max_rows, dtype=torch.int32, device=device)
+        self._tokens = torch.empty(self._max_rows, dtype=torch.int64, device=device)
+        self._graphs = Graphs(device) if setup.is_graphed else None
+        self._sequences: Integers = np.empty(0, np.int32)  # whose tokens the first rows hold
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Surrounds every use, whatever modes and stream the caller has between one token and the next."""
+        with (
+            torch.inference_mode(),
+            nullcontext() if self.setup.stream is None else torch.cuda.stream(self.setup.stream),
+        ):
+            yield
+
+    def start(self, plan: CachePlan, logits: Tensor, draws: NDArray[np.float64]) -> Download:
+        """Samples every sequence's first token."""
+        self._tokens.copy_(self.setup.sampler(logits, upload(draws, self._device)))
+        self._seat(plan, np.arange(self._max_rows, dtype=np.int32))
+        return Download(self._tokens)
+
+    def advance(
+        self, model: "GptOss", plan: CachePlan, sequences: Integers, positions: Integers, draws: NDArray[np.float64]
+    ) -> Download:
+        """Runs the last token of each of these sequences, which are some of the last step's, and samples the next."""
+        count = len(sequences)
+        if count < len(self._sequences):
+            self._tokens[:count] = self._tokens[upload(self._sequences.searchsorted(sequences), self._device)]
+            self._tokens[count:].zero_()  # Padding rows are then alike, and choose the same few experts.
+            self._seat(plan, sequences)
+
+        # So that a shrinking batch needs few graphs, it is padded with rows that write nothing and see no keys.
+        rows = count if self._graphs is None else min(self._max_rows, 1 << (count - 1).bit_length())
+        inputs = np.zeros((self._num_inputs, rows), np.int32)
+        inputs[:_POSITIONS].reshape(-1).view(np.float64)[:count] = draws
+        inputs[_POSITIONS, :count], inputs[_KV_LENS, :count] = positions, positions + 1
+        inputs[_SLOTS:, :count] = [plan.slots(window, sequences, positions) for window in self._tables]
+        inputs[_SLOTS:, count:] = -1
+        self._inputs[: inputs.size].copy_(staged(inputs.reshape(-1), self._device), non_blocking=True)
+
+        if self._graphs is None:
+            self._step(model, rows)
+        else:
+            self._graphs.run(rows, lambda: self._step(model, rows), model)
+        return Download(self._tokens[:count])
+
+    def _seat(self, plan: CachePlan, sequences: Integers) -> None:
+        self._sequences = sequences
+        for window, table in self._tables.items():
+            table[: len(sequences)].copy_(staged(plan.tables[window][sequences], self._device), non_blocking=True)
+
+    def _step(self, model: "GptOss", rows: int) -> None:
+        """What a graph holds."""
+        inputs = self._inputs[: self._num_inputs * rows].view(-1, rows)
+        draws = self._inputs[: _POSITIONS * rows].view(torch.float64)
+        batches = {
+            window: PagedBatch(inputs[_POSITIONS], slots, table[:rows], inputs[_KV_LENS])
+            for (window, table), slots in zip(self._tables.items(), inputs[_SLOTS:], strict=True)
+        }
+        tokens = self._tokens[:rows]
+        logits = model._unembed(*model._run_layers(tokens, batches, self.caches))
+        tokens.copy_(self.setup.sampler(logits, draws))
+
+
+class Spare:
+    """Holds the decoder of the last request to end. Threads may share it. A copy or a pickle of it is empty."""
+
+    def __init__(self) -> None:
+        self._held: list[Decoder] = []
+
+    def __reduce__(self) -> tuple[type["Spare"], tuple[()]]:
+        return Spare, ()
+
+    def put(self, decoder: Decoder) -> None:
+        self._held = [decoder]
+
+    def take(self, setup: Setup | None) -> Decoder | None:
+        """The decoder if it has this setup. Otherwise it is freed."""
+        try:
+            decoder = self._held.pop()
+        except IndexError:
+            return None
+        return decoder if decoder.setup == setup else None
