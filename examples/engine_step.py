@@ -2,6 +2,8 @@
 
 python examples/engine_step.py          # a small layer with random weights
 python examples/engine_step.py FOLDER   # the first layer of a checkpoint
+
+It runs in bf16 on a GPU if there is one, and otherwise in fp32 on the CPU.
 """
 
 import sys
@@ -12,13 +14,18 @@ import torch
 from pyops.gpt_oss import GptOssConfig, GptOssLayer, PagedBatch
 
 PAGE_SIZE, NUM_PAGES = 16, 64
+DEVICE, DTYPE = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
 
 
 def random_layer() -> GptOssLayer:
     config = GptOssConfig(hidden_size=256, intermediate_size=128, num_local_experts=8, mxfp4=False)
-    layer = GptOssLayer(config, index=0, dtype=torch.float32)
+    layer = GptOssLayer(config, index=0, dtype=DTYPE).to(DEVICE)
     layer.load_state_dict({name: torch.randn_like(tensor) / 16 for name, tensor in layer.state_dict().items()})
     return layer
+
+
+def int32(values: list[int] | list[list[int]]) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
 
 class Engine:
@@ -26,7 +33,8 @@ class Engine:
 
     def __init__(self, layer: GptOssLayer) -> None:
         self.layer = layer
-        self.k_cache, self.v_cache = torch.empty(2, NUM_PAGES, PAGE_SIZE, layer.num_kv_heads, layer.config.head_dim)
+        shape = NUM_PAGES, PAGE_SIZE, layer.num_kv_heads, layer.config.head_dim
+        self.k_cache, self.v_cache = torch.empty(2, *shape, dtype=DTYPE, device=DEVICE)
         self.free_pages = torch.randperm(NUM_PAGES).tolist()
         self.pages: dict[str, list[int]] = {}
         self.lengths: dict[str, int] = {}
@@ -46,11 +54,11 @@ class Engine:
         counts = [len(embeddings) for embeddings in new_tokens.values()]
         tables = [self.pages[name] + [0] * (NUM_PAGES - len(self.pages[name])) for name in new_tokens]
         batch = PagedBatch(
-            positions=torch.tensor(positions),
-            slots=torch.tensor(slots),
-            page_table=torch.tensor(tables, dtype=torch.int32),
-            kv_lens=torch.tensor([self.lengths[name] for name in new_tokens], dtype=torch.int32),
-            q_offsets=torch.tensor([0, *accumulate(counts)], dtype=torch.int32),
+            positions=int32(positions),
+            slots=int32(slots),
+            page_table=int32(tables),
+            kv_lens=int32([self.lengths[name] for name in new_tokens]),
+            q_offsets=int32([0, *accumulate(counts)]),
             max_q_len=max(counts),
         )
         # With more layers, each takes the pair that the last returned, and caches of its own.
@@ -61,8 +69,8 @@ class Engine:
 @torch.no_grad()
 def main() -> None:
     torch.manual_seed(0)
-    layer = GptOssLayer.from_pretrained(sys.argv[1], 0, dtype=torch.float32) if sys.argv[1:] else random_layer()
-    long, short = torch.randn(201, layer.config.hidden_size), torch.randn(12, layer.config.hidden_size)
+    layer = GptOssLayer.from_pretrained(sys.argv[1], 0, device=DEVICE, dtype=DTYPE) if sys.argv[1:] else random_layer()
+    long, short = (torch.randn(length, layer.config.hidden_size).to(DEVICE, DTYPE) for length in (201, 12))
 
     engine = Engine(layer)
     engine.step({"long": long[:150], "short": short[:10]})  # two prefills, one of them only a chunk
@@ -70,8 +78,9 @@ def main() -> None:
     decoded = engine.step({"long": long[200:], "short": short[11:]})
 
     for name, embeddings in ("long", long), ("short", short):
-        at_once = Engine(layer).step({name: embeddings})[name]
-        print(f"{name}: decoding differs from one prefill by {(decoded[name] - at_once[-1]).abs().max():.1e}")
+        at_once = Engine(layer).step({name: embeddings})[name][-1]
+        difference = (decoded[name] - at_once).norm() / at_once.norm()
+        print(f"{name}, on {DEVICE}: decoding differs from one prefill by a fraction of {difference:.1e}")
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ def _build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"pyops {pyops.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="{generate,inspect,info}")
 
-    summary = "stream a model's reply, computed with pyops' norm, routing and attention"
+    summary = "stream a model's reply, computed with pyops' ops"
     generate = commands.add_parser("generate", help=summary, description=summary)
     generate.add_argument("model", metavar="MODEL", help="hub id or folder of a GPT-OSS, Granite MoE or Llama model")
     generate.add_argument("prompt", metavar="PROMPT", help="the user's message, or - to read it from standard input")

@@ -21,7 +21,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 import pyops
 from pyops import _library, _memory
 from pyops._commands import CommandError, machine
-from pyops._commands.model import find_settings
 from pyops._commands.patched import PatchedModel
 from pyops.cli import main
 from pyops.gpt_oss import GptOss
@@ -112,8 +111,9 @@ def test_reply_is_the_unpatched_models(generate, tmp_path, family):
 
 
 @pytest.mark.cuda
-def test_gpu_is_the_default(cli, tmp_path):
-    result = cli("generate", write_checkpoint(tmp_path, "gpt_oss"), "hello", "--max-new-tokens", 12)
+@pytest.mark.parametrize("family", ["gpt_oss", "llama"])
+def test_gpu_is_the_default(cli, tmp_path, family):
+    result = cli("generate", write_checkpoint(tmp_path, family), "hello", "--max-new-tokens", 12)
     assert SUMMARY.search(result.out).groups() == ("12", f"CUDA kernels on {torch.cuda.get_device_name(0)}", "bfloat16")
     assert "runs the CUDA kernels" in cli("info").out
 
@@ -145,22 +145,26 @@ def test_gpt_oss_samples_as_asked(generate, gpt_oss_folders):
     assert reply("--top-p", 1e-9) == generate(gpt_oss_folders["mxfp4"], "hi").reply
 
 
-def test_the_model_for_a_gpu_dequantises_mxfp4(gpt_oss_folders):
-    def reply(layout):
-        source, ids = str(gpt_oss_folders[layout]), []
-        model = PatchedModel(source, find_settings(source))
-        model.load(torch.device("cpu"), torch.bfloat16)
-        model.reply([1, 2, 3], 12, SimpleNamespace(temperature=0, seed=0), ids.append)
-        return ids
+@pytest.mark.cuda
+@pytest.mark.parametrize("layout", gpt_oss.LAYOUTS)
+def test_gpt_oss_runs_on_our_model_on_a_gpu(generate, gpt_oss_folders, layout):
+    tokenizer, model = byte_tokenizer(), GptOss.from_pretrained(gpt_oss_folders[layout], device="cuda")
+    [ids] = model.generate([tokenizer.encode("Q: hello A:")], 12)
+    with mock.patch.object(transformers.GptOssForCausalLM, "forward", side_effect=AssertionError):
+        result = generate(gpt_oss_folders[layout], "hello", "--device", "cuda")
+    assert (result.reply, result.dtype) == (tokenizer.decode(ids), "bfloat16")
 
-    want = reply("dense")
-    assert len(want) == 12
-    assert reply("mxfp4") == want
+
+@pytest.mark.parametrize("layout", gpt_oss.LAYOUTS)
+def test_a_gpu_gets_our_model_and_shows_its_refusal(cli, gpt_oss_folders, monkeypatch, layout):
+    pretend_gpu(monkeypatch, (8, 0), ("80",))
+    monkeypatch.setattr(_memory, "available_gpu_memory_bytes", lambda device: 1)
+    assert_one_line_error(cli("generate", gpt_oss_folders[layout], "hi"), "need at least .* available on cuda:0")
 
 
 def test_unusable_gpt_oss(cli, gpt_oss_folders, tmp_path, monkeypatch):
-    def refused(folder, match, device="cpu"):
-        assert_one_line_error(cli("generate", folder, "hi", "--device", device, "--dtype", "bfloat16"), match)
+    def refused(folder, match):
+        assert_one_line_error(cli("generate", folder, "hi", "--device", "cpu", "--dtype", "bfloat16"), match)
 
     refused(shutil.copytree(gpt_oss_folders["original"], tmp_path / "alone"), "nor the folder above it")
     folder = shutil.copytree(gpt_oss_folders["dense"], tmp_path / "dense")
@@ -170,8 +174,6 @@ def test_unusable_gpt_oss(cli, gpt_oss_folders, tmp_path, monkeypatch):
     refused(folder, "not finite")
     monkeypatch.setattr(_memory, "available_memory_bytes", lambda: 1)
     refused(gpt_oss_folders["mxfp4"], "available")
-    pretend_gpu(monkeypatch, (8, 0), ("80",))
-    refused(gpt_oss_folders["original"], "needs --device cpu", device="cuda")
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "llama"])

@@ -51,15 +51,12 @@ def _read_prompt(argument: str) -> str:
     return prompt
 
 
-def _find_model(source: str, device: torch.device) -> tuple[Model, TokenizerLike]:
+def _find_model(source: str) -> tuple[Model, TokenizerLike]:
     settings = find_settings(source)
     is_original = is_original_layout(settings.config)
     is_gpt_oss = is_original or settings.config.get("model_type") == "gpt_oss"
-    if is_original and device.type != "cpu":
-        raise CommandError("GPT-OSS's original/ layout needs --device cpu; a GPU takes the Hugging Face layout")
     with reported_as(f"cannot load {source}"):
-        # Our own model has no GPU path.
-        model = (GptOssModel if is_gpt_oss and device.type == "cpu" else PatchedModel)(source, settings)
+        model = (GptOssModel if is_gpt_oss else PatchedModel)(source, settings)
     return model, text.load_tokenizer(text.tokenizer_of_original(source) if is_original else source, is_gpt_oss)
 
 
@@ -80,7 +77,8 @@ def _running_on(device: torch.device) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         advice = f"{device} ran out of memory: try a smaller model or prompt, or --device cpu"
-        raise CommandError(str(error) if device.type == "cpu" else advice) from None
+        # torch's own message is about tuning its allocator.
+        raise CommandError(advice if str(error).startswith("CUDA out of memory") else str(error)) from None
     except FloatingPointError as error:
         raise CommandError(str(error)) from None
 
@@ -110,7 +108,7 @@ def run(args: argparse.Namespace) -> None:
     prompt = _read_prompt(args.prompt)
     device = machine.choose_device(args.device)
     source = os.path.expanduser(args.model)
-    model, tokenizer = _find_model(source, device)
+    model, tokenizer = _find_model(source)
     dtype = choose_dtype(args.dtype, device, model)
     prompt_ids = text.encode_prompt(tokenizer, prompt, raw=args.raw)
     room = _room_for_reply(prompt_ids, model)

@@ -9,7 +9,6 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.generation.logits_process import LogitsProcessorList
 from transformers.generation.streamers import BaseStreamer
-from transformers.utils.quantization_config import Mxfp4Config
 
 from pyops._commands import CommandError
 from pyops._commands.model import Settings
@@ -21,7 +20,7 @@ from pyops.loader import stream_weights
 
 class PatchedModel:
     def __init__(self, source: str, settings: Settings) -> None:
-        self._source, self._settings = source, settings
+        self._source = source
         self._config = AutoConfig.from_pretrained(source, trust_remote_code=False)
         check_config(self._config)
         self._stop_ids = stop_ids_of(settings.generation) or stop_ids_of(settings.config)
@@ -39,9 +38,7 @@ class PatchedModel:
             for name, tensor in stream_weights(self._source)
         }
         # The command line alone decides how to sample, whatever penalties or filters the checkpoint suggests.
-        options: dict[str, Any] = {"generation_config": GenerationConfig(eos_token_id=list(self._stop_ids) or None)}
-        if (self._settings.config.get("quantization_config") or {}).get("quant_method") == "mxfp4":
-            options["quantization_config"] = Mxfp4Config(dequantize=True)
+        generation_config = GenerationConfig(eos_token_id=list(self._stop_ids) or None)
         model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(self._config)]
         model, report = model_class.from_pretrained(
             None,
@@ -50,7 +47,7 @@ class PatchedModel:
             dtype=dtype,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
-            **options,
+            generation_config=generation_config,
         )
         # transformers fills these with random numbers, and carries on.
         if unloaded := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
