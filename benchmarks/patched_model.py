@@ -21,27 +21,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, GptOssConfig, PreTrainedModel
 
 import pyops
+from benchmarks.seeded_model import SIZES
 
-SIZES = {
-    "20b": {
-        "num_hidden_layers": 24,
-        "num_local_experts": 32,
-        "hidden_size": 2880,
-        "intermediate_size": 2880,
-        "num_attention_heads": 64,
-        "num_key_value_heads": 8,
-        "vocab_size": 201_088,
-    },
-    "small": {
-        "num_hidden_layers": 2,
-        "num_local_experts": 8,
-        "hidden_size": 128,
-        "intermediate_size": 128,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 1,
-        "vocab_size": 1024,
-    },
-}
 DEFAULT_PROMPT_TOKENS = {"20b": [1024, 8192], "small": [64, 256]}
 
 
@@ -140,7 +121,7 @@ def table_row(result: Result) -> str:
 
 def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--size", choices=SIZES, default="20b")
+    parser.add_argument("--size", choices=DEFAULT_PROMPT_TOKENS, default="20b")
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--prompt-tokens", type=int, nargs="+", help="default: 1024 8192, or 64 256 for the small size")
     parser.add_argument("--new-tokens", type=int, default=16, help="tokens generated to check the logits")
