@@ -90,6 +90,7 @@ add_library(kernels OBJECT
   csrc/moe/experts_few.cu
   csrc/moe/experts_many.cu
   csrc/moe/route.cu
+  csrc/moe/route_few.cu
   csrc/moe/route_resident.cu
   csrc/moe/route_streaming.cu
   csrc/moe/sort_routing.cu
@@ -110,7 +111,7 @@ if(architectures MATCHES "90a")
   set(hopper_sources csrc/attention/prefill_hopper.cu csrc/moe/experts_many_hopper.cu)
   target_sources(kernels PRIVATE ${hopper_sources})
   set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
-  set_source_files_properties(csrc/attention/attention.cu csrc/moe/experts.cu PROPERTIES
+  set_source_files_properties(csrc/attention/attention.cu csrc/moe/experts.cu csrc/moe/route_few.cu PROPERTIES
     COMPILE_DEFINITIONS PYOPS_WITH_HOPPER)
 endif()
 

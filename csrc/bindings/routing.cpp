@@ -9,8 +9,8 @@ struct SortCall {
   Copies copies;
 };
 
-inline Status launch(const TopkParams& params, CudaCall& call) { return launch_topk_route(params, call.queue()); }
-inline Status launch(const SortCall& sort, CudaCall& call) { return launch_sort_routing(sort.routing, call.queue()); }
+inline Status launch(const TopkParams& params, CudaCall& call) { return launch_topk_route(params, call, call.queue()); }
+inline Status launch(const SortCall& sort, CudaCall& call) { return launch_sort_routing(sort.routing, call, call.queue()); }
 inline Status launch(const RouteParams& params, CudaCall& call) { return launch_route(params, call, call.queue()); }
 
 namespace {
@@ -132,6 +132,7 @@ RouteParams route(const Tensor& x_tensor, const Tensor& weight_tensor, OptionalT
   weight.expect_shape({num_experts, x.sizes[1]}, "experts, and the hidden size of x");
   check_top_k(weight, 0, top_k);
   RouteParams params{.x = as_matrix(x), .weight = as_matrix(weight), .hidden = x.sizes[1], .dtype = x.dtype()};
+  if (const char* s = std::getenv("STAMPS")) params.stamps = (unsigned long long*)std::atoll(s);  // TUNING
   if (const auto bias = optional_argument("bias", bias_tensor)) {
     bias->expect_device_of(x);
     bias->expect_dtype({x.scalar_type, ScalarType::Float});

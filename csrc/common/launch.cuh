@@ -26,6 +26,7 @@ struct LaunchShape {
   dim3 grid;
   dim3 block;
   int shared_bytes;
+  unsigned cluster = 1;  // blocks, along x
 };
 
 template <cudaDeviceAttr kAttribute>
@@ -65,15 +66,16 @@ Status launch_kernel(const LaunchShape& shape, Queue queue, const Arguments&... 
     compiled_for[queue.device] = attributes.ptxVersion;
   }
 
-  cudaLaunchAttribute dependent{};
-  dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  dependent.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                       {cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].val.clusterDim = {shape.cluster, 1, 1};
   const cudaLaunchConfig_t config{.gridDim = shape.grid,
                                   .blockDim = shape.block,
                                   .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),
                                   .stream = queue.stream,
-                                  .attrs = &dependent,
-                                  .numAttrs = compiled_for[queue.device] >= 90};
+                                  .attrs = attributes,
+                                  .numAttrs = compiled_for[queue.device] < 90 ? 0u : 1 + (shape.cluster > 1)};
   return cudaLaunchKernelEx(&config, kKernel, arguments...);
 }
 

@@ -9,6 +9,8 @@
 
 #define PYOPS_DEVICE __device__ __forceinline__
 
+#define STAMP(i) if (p.stamps && threadIdx.x == 0) { unsigned long long t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t) :: "memory"); p.stamps[(blockIdx.y * gridDim.x + blockIdx.x) * 8 + i] = t; }  // TUNING
+
 namespace pyops {
 
 constexpr unsigned kAllLanes = 0xffffffff;
@@ -38,7 +40,8 @@ PYOPS_DEVICE void prefetch_l2_range(const void* address, int bytes) {
 }
 
 // Makes the compiler work out an address here, and not where it is first used.
-PYOPS_DEVICE const char* settled(const char* address) {
+template <typename T>
+PYOPS_DEVICE const T* settled(const T* address) {
   asm volatile("" : "+l"(address));
   __builtin_assume(__isGlobal(address));
   return address;
@@ -140,6 +143,23 @@ PYOPS_DEVICE bool arrive_last(uint32_t* counter, uint32_t total) {
 PYOPS_DEVICE bool block_arrives_last(uint32_t* counter, uint32_t total) {
   __syncthreads();
   return total == 1 || __syncthreads_or(threadIdx.x == 0 && arrive_last(counter, total));
+}
+
+// ---- Clusters (sm_90; a kernel that calls these is launched in clusters nowhere else) ----
+
+PYOPS_DEVICE void sync_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+#endif
+}
+
+// Where the cluster's first block has what this one has at `shared`.
+template <typename T>
+PYOPS_DEVICE T* in_first_block(T* shared) {
+#if __CUDA_ARCH__ >= 900
+  asm("mapa.u64 %0, %0, 0;" : "+l"(shared));
+#endif
+  return shared;
 }
 
 // ---- Tensor cores ----

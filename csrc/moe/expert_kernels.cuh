@@ -59,6 +59,17 @@ struct BiasPair {
   }
 };
 
+// Where a column of the second projection goes.
+struct Target {
+  int slot;
+  float weight;
+
+  static PYOPS_DEVICE Target of(const ExpertsParams& p, int position) {
+    const int slot = slot_at(p, position);
+    return {slot, p.weights[slot]};
+  }
+};
+
 PYOPS_DEVICE void store_terms(const Pass& pass, int slot, int row, float first, float second) {
   float* terms = static_cast<float*>(pass.outputs) + int64_t{slot} * pass.matrix.num_rows;
   *reinterpret_cast<float2*>(terms + row) = {first, second};

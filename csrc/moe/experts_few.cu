@@ -2,8 +2,9 @@
 //
 // A tile is 16 rows of one expert, for a group of up to 16 tokens: one contiguous run of memory. All the tiles are laid
 // end to end, and each block takes an equal share. Its warps divide the columns, so that each keeps its part of the
-// group's inputs in registers, and weights go from L2 straight to the registers that decode them. One thread keeps L2
-// some tiles ahead, and as the first projection ends it starts on the second.
+// group's inputs in registers, and weights go from L2 straight to the registers that decode them. They meet only
+// after a round of several tiles, when each adds up the sums of one tile and octet. They take turns to keep L2 some tiles
+// ahead, and as the first projection ends they start on the second.
 
 #include "moe/expert_kernels.cuh"
 
@@ -16,7 +17,7 @@ constexpr int kSteps = 2;   // a step is four blocks of each row: one for each l
 constexpr int kWarpBlocks = 4 * kSteps;
 constexpr int kMaxWarps = 12;
 
-using FewGroups = Groups<8 * kOctets>;
+constexpr int kGroupSize = 8 * kOctets;
 
 struct FewPass : Pass {
   int num_blocks;      // of its grid
@@ -40,13 +41,14 @@ struct Share {
 };
 
 // A warp calls this, for the share's tile `index`.
-PYOPS_DEVICE void prefetch_tile(const ExpertsParams& p, const FewPass& pass, const FewGroups& groups,
+PYOPS_DEVICE void prefetch_tile(const ExpertsParams& p, const FewPass& pass, const Groups& groups,
                                 const Share& share, int index) {
   if (index >= share.count) return;
-  const int expert = groups.find(share.group + pass.num_tiles.quotient(share.tile + index), p.num_experts).expert;
+  const int expert = groups.find(share.group + pass.num_tiles.quotient(share.tile + index), p.num_experts, kGroupSize).expert;
   const Projection& matrix = pass.matrix;
   const int64_t row = int64_t{expert} * matrix.num_rows + pass.num_tiles.remainder(share.tile + index) * kTileRows;
   const int tile_blocks = kTileRows * matrix.num_blocks;
+  prefetch_l2(static_cast<const char*>(matrix.bias) + (row + threadIdx.x % kTileRows) * size_in_bytes(matrix.bias_dtype));
   prefetch_l2_range(matrix.scales + row * matrix.num_blocks, tile_blocks);
   prefetch_l2_range(matrix.blocks + row * matrix.num_blocks * kBlockBytes, tile_blocks * kBlockBytes);
 }
@@ -57,18 +59,22 @@ struct Weights {
   uint4 blocks[kSteps][2];
   uint32_t scales[kSteps][2];
 
-  // `row` counts over all the experts.
-  PYOPS_DEVICE void load(const Projection& matrix, int64_t row, int first_block) {
+  // Blocks past the rows' end stay as they are.
+  PYOPS_DEVICE void clear() {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int64_t index = (row + i) * matrix.num_blocks + first_block;
+    for (int i = 0; i < 2 * kSteps; ++i) blocks[i / 2][i % 2] = {}, scales[i / 2][i % 2] = 127;
+  }
+
+  // `index` is that of the thread's first block in the whole matrix, and `first_block` in its row.
+  PYOPS_DEVICE void load(const Projection& matrix, int64_t index, int first_block) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i, index += matrix.num_blocks) {
+      const uint4* row_blocks = settled(reinterpret_cast<const uint4*>(matrix.blocks) + index);
+      const uint8_t* row_scales = settled(matrix.scales + index);
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        blocks[step][i] = {}, scales[step][i] = 127;
-        if (first_block + 4 * step < matrix.num_blocks) {
-          blocks[step][i] = load_once(reinterpret_cast<const uint4*>(matrix.blocks) + index + 4 * step);
-          scales[step][i] = matrix.scales[index + 4 * step];
-        }
+        if (first_block + 4 * step >= matrix.num_blocks) continue;
+        blocks[step][i] = load_once(row_blocks + 4 * step), scales[step][i] = row_scales[4 * step];
       }
     }
   }
@@ -146,14 +152,40 @@ struct Inputs {
 };
 
 template <typename T>
-PYOPS_DEVICE void finish_tile_exactly(const ExpertsParams& p, const Pass& pass, const Group& group, int first_row) {
+PYOPS_DEVICE void finish_tiles_exactly(const ExpertsParams& p, const Pass& pass, const Group& group, int first_row, int num_rows) {
 #pragma unroll 1
-  for (int i = threadIdx.x; i < group.count * kTileRows / 2; i += blockDim.x) {
-    const int row = first_row + 2 * i % kTileRows, position = group.first + 2 * i / kTileRows;
+  for (int i = threadIdx.x; i < kGroupSize * num_rows / 2; i += blockDim.x) {
+    const int row = first_row + i / kGroupSize * 2, position = group.first + i % kGroupSize;
+    if (i % kGroupSize >= group.count) continue;
     const T* inputs = input_row<T>(p, pass, position);
     finish_exactly(
         p, pass, group.expert, row, position, [&](int column) { return inputs[column]; },
         activation_of<T>(pass, position, row));
+  }
+}
+
+// Adds up the warps' sums for an octet of tokens, and finishes this thread's two rows of them.
+template <typename T>
+PYOPS_DEVICE void finish_octet(const ExpertsParams& p, const Pass& pass, const Group& group, int row, int column,
+                               const float4* sums, const Target (&targets)[2]) {
+  BiasPair biases;
+  biases.load(pass.matrix, int64_t{group.expert} * pass.matrix.num_rows + row);
+  float totals[4] = {};
+#pragma unroll
+  for (int warp = 0; warp < kMaxWarps; ++warp) {
+    const float4 part = 32 * warp < blockDim.x ? sums[32 * warp] : float4{};
+    totals[0] += part.x, totals[1] += part.y, totals[2] += part.z, totals[3] += part.w;
+  }
+  const float2 bias = biases.values(pass.matrix);
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    if (column + i == group.count) break;
+    const float first = fmaf(totals[i], Mxfp4<T>::kUnit, bias.x), second = fmaf(totals[i + 2], Mxfp4<T>::kUnit, bias.y);
+    if (pass.is_gate_up) {
+      *activation_of<T>(pass, group.first + column + i, row) = swiglu(p, first, second);
+    } else {
+      store_terms(pass, targets[i].slot, row, first * targets[i].weight, second * targets[i].weight);
+    }
   }
 }
 
@@ -162,100 +194,93 @@ template <typename T, bool kWide>
 __global__ void __launch_bounds__(32 * kMaxWarps, 1)
     few_tokens_kernel(const __grid_constant__ ExpertsParams p, const __grid_constant__ FewPass pass,
                       const __grid_constant__ FewPass next_pass) {
-  __shared__ FewGroups groups;
-  extern __shared__ float4 partial_sums[][2][kOctets][32];  // by warp, and by turns
+  __shared__ Groups groups;
+  extern __shared__ float4 partial_sums[];  // [the warp that adds them up, the warp that made them, lane]
   const Projection& matrix = pass.matrix;
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, num_warps = blockDim.x / 32;
+  const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), num_warps = blockDim.x / 32;
   const int own_block = warp * kWarpBlocks + lane % 4, stretch = num_warps * kWarpBlocks;
-  const int own_octet = num_warps - 1 - warp;  // which it adds up and stores; the last warp has the fewest columns
 
   // The first pass has waited for the routing and the weights, so the second need wait only for the activations.
   warm_up(p, p.x), warm_up(pass, p.x), warm_up(next_pass, p.x);
   if (pass.is_gate_up) wait_for_earlier_kernels();
-  groups.plan(p);
+  groups.plan(p, kGroupSize);
   const Share share(pass, groups.count());
-  const auto prefetch = [&](int index) {
-    if (index < share.count) {
-      prefetch_tile(p, pass, groups, share, index);
-    } else if (pass.is_gate_up) {
-      prefetch_tile(p, next_pass, groups, Share(next_pass, groups.count()), index - share.count);
+  int turn = warp;  // the next tile that this warp prefetches
+  const auto prefetch_up_to = [&](int end) {
+#pragma unroll 1
+    for (; turn < end; turn += num_warps) {
+      if (turn < share.count) {
+        prefetch_tile(p, pass, groups, share, turn);
+      } else if (pass.is_gate_up) {
+        prefetch_tile(p, next_pass, groups, Share(next_pass, groups.count()), turn - share.count);
+      }
     }
   };
-  for (int index = warp; index < pass.tiles_ahead; index += num_warps) prefetch(index);
+  prefetch_up_to(pass.tiles_ahead);
   if (!pass.is_gate_up) wait_for_earlier_kernels();
 
+  Weights<T> next;
+  next.clear();
+#pragma unroll 1
   for (int done = 0, group_index = share.group, tile = share.tile; done < share.count; ++group_index, tile = 0) {
-    const Group group = groups.find(group_index, p.num_experts);
+    const Group group = groups.find(group_index, p.num_experts, kGroupSize);
     const int end_tile = min(pass.num_tiles.value, tile + share.count - done);
-    const int64_t expert_row = int64_t{group.expert} * matrix.num_rows;
-    int row = tile * kTileRows + lane / 4 * 2;
-    Weights<T> next;
-    next.load(matrix, expert_row + row, own_block);
+    int64_t index = (int64_t{group.expert} * matrix.num_rows + tile * kTileRows + lane / 4 * 2) * matrix.num_blocks + own_block;
+    if constexpr (kWide) next.clear();
+    next.load(matrix, index, own_block);
     Inputs<T> inputs;
     if constexpr (!kWide) inputs.load(p, pass, group, own_block);
 
-    const int column = 8 * own_octet + lane % 4 * 2;
-    int slots[2] = {};
-    float shares[2] = {};
+    const int octets_shift = group.count > 8, column = 8 * (warp & octets_shift) + lane % 4 * 2;
+    Target targets[2] = {};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (pass.is_gate_up || column + i >= group.count) continue;
-      slots[i] = slot_at(p, group.first + column + i), shares[i] = p.weights[slots[i]];
+      if (!pass.is_gate_up && column + i < group.count) targets[i] = Target::of(p, group.first + column + i);
     }
 
-    for (; tile < end_tile; ++tile, ++done, row += kTileRows) {
-      if (own_octet == 0) prefetch(done + pass.tiles_ahead);
-      BiasPair biases;
-      if (column < group.count) biases.load(matrix, expert_row + row);
-      float sums[kOctets][4] = {};
+#pragma unroll 1
+    while (tile < end_tile) {
+      const int first_tile = tile, round_end = min(end_tile, tile + (num_warps >> octets_shift));
       bool fit = true;
-      for (int first = 0; first < (kWide ? matrix.num_blocks : 1); first += kWide ? stretch : 1) {
-        const Weights<T> weights = next;
-        if constexpr (kWide) inputs.load(p, pass, group, first + own_block);
-        if (kWide && first + stretch < matrix.num_blocks) {
-          next.load(matrix, expert_row + row, first + stretch + own_block);
-        } else if (tile + 1 < end_tile) {
-          next.load(matrix, expert_row + row + kTileRows, own_block);
-        }
-        fit &= weights.fit();
-        const int blocks_left = matrix.num_blocks - first - warp * kWarpBlocks;
-        if (group.count <= 8) {
-          inputs.template multiply<1>(sums, weights, blocks_left);
-        } else {
-          inputs.template multiply<2>(sums, weights, blocks_left);
-        }
-      }
-#pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) {
-        const auto& [a, b, c, d] = sums[octet];
-        if (8 * octet < group.count) partial_sums[warp][done % 2][octet][lane] = {a, b, c, d};
+#pragma unroll 1
+      for (float4* target = partial_sums + threadIdx.x; tile < round_end; ++tile, target += blockDim.x << octets_shift) {
+        prefetch_up_to(++done + pass.tiles_ahead);
+        float sums[kOctets][4] = {};
+        int first = 0;
+        do {
+          const Weights<T> weights = next;
+          if constexpr (kWide) next.clear(), inputs.load(p, pass, group, first + own_block);
+          if (kWide && first + stretch < matrix.num_blocks) {
+            next.load(matrix, index + first + stretch, own_block + first + stretch);
+          } else if (tile + 1 < end_tile) {
+            next.load(matrix, index += kTileRows * matrix.num_blocks, own_block);
+          }
+          fit &= weights.fit();
+          const int blocks_left = matrix.num_blocks - first - warp * kWarpBlocks;
+          if (octets_shift == 0) {
+            inputs.template multiply<1>(sums, weights, blocks_left);
+          } else {
+            inputs.template multiply<2>(sums, weights, blocks_left);
+          }
+        } while (kWide && (first += stretch) < matrix.num_blocks);
+        target[0] = reinterpret_cast<const float4&>(sums[0]);
+        if (octets_shift > 0) target[blockDim.x] = reinterpret_cast<const float4&>(sums[1]);
       }
 
+      const int own_tile = first_tile + (warp >> octets_shift);
       if (!__syncthreads_and(fit)) [[unlikely]] {
-        finish_tile_exactly<T>(p, pass, group, tile * kTileRows);
-      } else if (column < group.count) {
-        float totals[4] = {};
-#pragma unroll 4
-        for (int other = 0; other < num_warps; ++other) {
-          const float4 part = partial_sums[other][done % 2][own_octet][lane];
-          totals[0] += part.x, totals[1] += part.y, totals[2] += part.z, totals[3] += part.w;
-        }
-        const float2 bias = biases.values(matrix);
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          if (column + i == group.count) break;
-          const float first = fmaf(totals[i], Mxfp4<T>::kUnit, bias.x);
-          const float second = fmaf(totals[i + 2], Mxfp4<T>::kUnit, bias.y);
-          if (pass.is_gate_up) {
-            *activation_of<T>(pass, group.first + column + i, row) = swiglu(p, first, second);
-          } else {
-            store_terms(pass, slots[i], row, first * shares[i], second * shares[i]);
-          }
-        }
+        finish_tiles_exactly<T>(p, pass, group, first_tile * kTileRows, (round_end - first_tile) * kTileRows);
+      } else if (own_tile < round_end && column < group.count) {
+        finish_octet<T>(p, pass, group, own_tile * kTileRows + lane / 4 * 2, column,
+                        partial_sums + warp * blockDim.x + lane, targets);
       }
+      __syncthreads();
     }
   }
 }
+
+constexpr int shared_bytes(int num_warps) { return num_warps * num_warps * 32 * sizeof(float4); }
+static_assert(shared_bytes(kMaxWarps) + sizeof(Groups) <= kPortableSharedBytes);
 
 int warps_for(const Projection& matrix) {
   const int wanted = ceil_div(matrix.num_blocks, kWarpBlocks);
@@ -276,10 +301,10 @@ Status launch_few_tokens(const ExpertsParams& p, void* activations, float* terms
   for (const FewPass& pass : passes) {
     const int num_warps = warps_for(pass.matrix);
     const LaunchShape shape{static_cast<unsigned>(pass.num_blocks), 32u * num_warps,
-                            num_warps * static_cast<int>(sizeof(float4[2][kOctets][32]))};
+                            shared_bytes(num_warps)};
     PYOPS_TRY(visit_16_bit_type(p.dtype, [&]<typename T>(T) {
       return visit_bool(pass.matrix.num_blocks > num_warps * kWarpBlocks, [&](auto wide) {
-        return launch_kernel<few_tokens_kernel<T, wide>>(shape, queue, p, pass, passes[1]);
+        return launch_kernel<few_tokens_kernel<T, wide>, shared_bytes(kMaxWarps)>(shape, queue, p, pass, passes[1]);
       });
     }));
   }

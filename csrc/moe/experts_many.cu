@@ -24,14 +24,14 @@ template <typename T>
 __global__ void __launch_bounds__(32 * kWarps, 3)
     many_tokens_kernel(const __grid_constant__ ExpertsParams p, const __grid_constant__ Pass pass, Divisor num_tiles) {
   __shared__ Stage stages[kStages];
-  __shared__ Groups<kGroupSize> groups;
+  __shared__ Groups groups;
   __shared__ Target targets[kGroupSize];
   const Projection& matrix = pass.matrix;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   wait_for_earlier_kernels();
-  groups.plan(p);
+  groups.plan(p, kGroupSize);
   if (num_tiles.quotient(blockIdx.x) >= groups.count()) return;
-  const Group group = groups.find(num_tiles.quotient(blockIdx.x), p.num_experts);
+  const Group group = groups.find(num_tiles.quotient(blockIdx.x), p.num_experts, kGroupSize);
   const int first_strip = num_tiles.remainder(blockIdx.x) * kTileStrips + warp * kStripsPerWarp;
 
   StripCopy copies[kStripsPerWarp];

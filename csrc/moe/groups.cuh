@@ -22,12 +22,12 @@ PYOPS_DEVICE int slot_at(const ExpertsParams& p, int position) {
   return min(static_cast<uint32_t>(p.order[position]), p.num_slots - 1);
 }
 
-// In shared memory. Groups hold at most kMost positions, and begin a multiple of 16 into their expert's.
-template <int kMost>
+// In shared memory. Groups hold at most `most` positions, and begin a multiple of 16 into their expert's.
 class Groups {
  public:
   // The whole block calls this.
-  PYOPS_DEVICE void plan(const ExpertsParams& p) {
+  PYOPS_DEVICE void plan(const ExpertsParams& p, uint32_t most) {
+#pragma unroll 1
     for (int expert = threadIdx.x; expert <= p.num_experts; expert += blockDim.x)
       offsets_[expert] = expert_offset(p, expert);
     __syncthreads();
@@ -35,9 +35,11 @@ class Groups {
       const int share = ceil_div(p.num_experts, 32);
       const int begin = threadIdx.x * share, end = min(begin + share, p.num_experts);
       int own = 0;
-      for (int expert = begin; expert < end; ++expert) own += groups_of(expert);
+#pragma unroll 1
+      for (int expert = begin; expert < end; ++expert) own += groups_of(expert, most);
       int running = lanes_running_sum(own) - own;
-      for (int expert = begin; expert < end; running += groups_of(expert++)) first_group_[expert] = running;
+#pragma unroll 1
+      for (int expert = begin; expert < end; running += groups_of(expert++, most)) first_group_[expert] = running;
       if (threadIdx.x == 31) count_ = running;
     }
     __syncthreads();
@@ -46,19 +48,20 @@ class Groups {
   PYOPS_DEVICE int count() const { return count_; }
 
   // A whole warp calls this.
-  PYOPS_DEVICE Group find(int index, int num_experts) const {
+  PYOPS_DEVICE Group find(int index, int num_experts, uint32_t most) const {
     int started = 0;
+#pragma unroll 1
     for (int expert = threadIdx.x % 32; expert < num_experts; expert += 32) started += first_group_[expert] <= index;
     const int expert = __reduce_add_sync(kAllLanes, started) - 1;
     const int total = offsets_[expert + 1] - offsets_[expert];
-    const int size = kMost == 16 ? 16 : ceil_div(total, 16 * groups_of(expert)) * 16;  // as even as may be
+    const int size = most == 16 ? 16 : ceil_div(total, 16 * groups_of(expert, most)) * 16;  // as even as may be
     const int skipped = (index - first_group_[expert]) * size;
     return {expert, offsets_[expert] + skipped, min(size, total - skipped)};
   }
 
  private:
-  PYOPS_DEVICE int groups_of(int expert) const {
-    return ceil_div<uint32_t>(max(offsets_[expert + 1] - offsets_[expert], 0), kMost);
+  PYOPS_DEVICE int groups_of(int expert, uint32_t most) const {
+    return ceil_div<uint32_t>(max(offsets_[expert + 1] - offsets_[expert], 0), most);
   }
 
   int offsets_[kMaxExperts + 1];

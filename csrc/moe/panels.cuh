@@ -23,17 +23,6 @@ PYOPS_DEVICE int64_t column_offset(const ExpertsParams& p, const Group& group, i
   return chunk_offset(p, group.first + place, place, chunk) + column % kBlockValues / 4 * 2;
 }
 
-// Where a column of the second projection goes.
-struct Target {
-  int slot;
-  float weight;
-
-  static PYOPS_DEVICE Target of(const ExpertsParams& p, int position) {
-    const int slot = slot_at(p, position);
-    return {slot, p.weights[slot]};
-  }
-};
-
 // Four warps share a band of 64 rows, and each has a strip of it: eight pairs of rows. In the first projection a
 // strip's pairs lie four apart, so that their activations make one chunk.
 constexpr int kBandRows = 64;

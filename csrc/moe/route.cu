@@ -1,7 +1,7 @@
 // Chooses the fused router's kernel, and holds the one that takes any dtype, size and strides.
 
 #include "moe/route_tile.cuh"
-#include "norm/arithmetic.cuh"
+#include "moe/sort.cuh"
 
 namespace pyops {
 namespace {
@@ -43,14 +43,13 @@ PYOPS_DEVICE void add_and_normalize(const NormParams& p, int num_warps, int64_t 
 
 template <typename T>
 __global__ void __launch_bounds__(kRouteThreads)
-    route_strided_kernel(const __grid_constant__ RouteParams p, int norm_warps, Sorting sorting) {
-  __shared__ union {
-    float logits[kTokens][kMaxExperts];
-    SortTable table;
-  } shared;
+    route_strided_kernel(const __grid_constant__ RouteParams p, int norm_warps, const __grid_constant__ Sorting sorting) {
+  __shared__ float logits[kTokens][kMaxExperts];
+  __shared__ TokenSets sets;
   const Routing& r = p.routing;
   const int64_t first_token = int64_t{blockIdx.x} * kTokens;
   const int count = min(int64_t{kTokens}, r.num_tokens - first_token), lane = threadIdx.x % 32;
+  sets.clear();
   wait_for_earlier_kernels();
 
   Matrix x = p.x;
@@ -83,40 +82,40 @@ __global__ void __launch_bounds__(kRouteThreads)
     }
     if (const int expert = first + lane % kExperts; lane < kTokens * kExperts && expert < r.num_experts) {
       const uint32_t bias = p.bias ? load_bits(p.bias, p.bias_dtype, expert * p.bias_stride) : 0;
-      shared.logits[lane / kExperts][expert] = own + bits_to_float(bias, p.bias_dtype);
+      logits[lane / kExperts][expert] = own + bits_to_float(bias, p.bias_dtype);
     }
   }
   __syncthreads();
-  select_tile<32, kMaxExperts / 32>(r, shared.logits[0], kMaxExperts, first_token, count);
-  sorting.finish_block(r, gridDim.x, shared.table);
+  if (const int token = threadIdx.x / 32; token < count)
+    select_token<kMaxExperts / 32>(r, logits[token], first_token + token, sorting.observer(sets));
+  sorting.finish_block(r, sets);
 }
 
-Status launch_route_strided(const RouteParams& p, Queue queue) {
+Status launch_route_strided(const RouteParams& p, ScratchAllocator& scratch, Queue queue) {
   const auto num_blocks = static_cast<unsigned>(ceil_div<int64_t>(p.routing.num_tokens, kTokens));
   Sorting sorting{};
   PYOPS_TRY(sorting.prepare(p.routing, num_blocks, queue));
   PYOPS_TRY(visit_type(p.dtype, [&]<typename T>(T) {
     return launch_kernel<route_strided_kernel<T>>({num_blocks, kRouteThreads}, queue, p, norm_warps(p.norm), sorting);
   }));
-  return sorting.finish_launch(p.routing, queue);
+  return sorting.finish_launch(p.routing, scratch, queue);
 }
 
 bool suits_tensor_cores(const RouteParams& p) {
   for (const Matrix& matrix : {p.x, p.weight}) {
     if (!is_vectorized(matrix.data, matrix.column_stride) || matrix.row_stride % 8 != 0) return false;
   }
+  if (p.norm.num_rows > 0 && (p.hidden > kMaxNormHidden || !fits_registers(p.norm))) return false;
   return p.dtype != Dtype::kFp32 && p.hidden > 0 && p.hidden % kStepColumns == 0 && p.hidden < 1 << 29;
 }
 
 }  // namespace
 
 Status launch_route(const RouteParams& p, ScratchAllocator& scratch, Queue queue) {
-  if (p.routing.num_tokens == 0) return p.routing.expert_offsets ? launch_sort_routing(p.routing, queue) : cudaSuccess;
-  if (suits_tensor_cores(p)) {
-    if (fits_route_resident(p)) return launch_route_resident(p, scratch, queue);
-    if (p.norm.num_rows == 0) return launch_route_streaming(p, scratch, queue);
-  }
-  return launch_route_strided(p, queue);
+  if (p.routing.num_tokens == 0) return launch_sort_routing(p.routing, scratch, queue);
+  if (!suits_tensor_cores(p)) return launch_route_strided(p, scratch, queue);
+  if (p.routing.num_tokens <= tune("FEWR", 128)) return launch_route_few(p, scratch, queue);
+  return p.norm.num_rows > 0 ? launch_route_resident(p, scratch, queue) : launch_route_streaming(p, scratch, queue);
 }
 
 }  // namespace pyops

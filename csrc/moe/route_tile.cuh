@@ -1,4 +1,4 @@
-// What the fused routers share: a block's tile of the logits, from the projection to the sort.
+// What the routers for many tokens share: a block's tile of the logits, from the projection to the selection.
 //
 // A tile is some tokens by some experts. The tokens' rows are in shared memory. Each warp takes a strip of the experts
 // and every so many steps of 32 columns, and reads those weights straight into registers. Where several blocks divide a
@@ -8,47 +8,41 @@
 #include <algorithm>
 #include <bit>
 
+#include "common/counters.h"
+#include "common/launch.cuh"
+#include "moe/route_rows.cuh"
 #include "moe/select.cuh"
-#include "moe/sort.cuh"
 
 namespace pyops {
 
 constexpr int kRouteWarps = 8;
 constexpr int kRouteThreads = 32 * kRouteWarps;
-constexpr int kStepColumns = 32;
-constexpr int kStepBytes = 2 * kStepColumns;
-constexpr int kMaxSplitTiles = (kNumCounters - 1) / 2;  // in a launch: each needs two counters, and the sort one
+constexpr int kStripExperts = 32;
+constexpr int kMaxSplitTiles = kNumCounters / 2;  // in a launch: each needs two counters
 
+// The grid is tiles of tokens by tiles of experts.
 struct Tiling {
   int64_t first_token;  // of this launch
-  int num_tiles;        // of all the launches
   int tokens;           // in a tile
   int experts_shift;    // a tile has 1 << experts_shift experts
-  Sorting sorting;
   uint32_t* counters;   // these two only if blocks divide the experts
   float* logits;        // [num_tokens, num_experts]
 };
-
-// The grid is tiles of tokens by tiles of experts.
-Status launch_route_resident(const RouteParams& p, ScratchAllocator& scratch, Queue queue);
-Status launch_route_streaming(const RouteParams& p, ScratchAllocator& scratch, Queue queue);
-bool fits_route_resident(const RouteParams& p);
 
 struct TileSize {
   int tokens;
   int experts;
 };
 
-// Halves the tile's longer side while that leaves at most `most_blocks`. A token weighs `token_weight` experts.
-inline TileSize choose_tile(const Routing& r, TileSize most, TileSize least, int token_weight, int most_blocks) {
-  TileSize size{static_cast<int>(std::min<int64_t>(most.tokens, r.num_tokens)),
-                std::clamp<int>(std::bit_ceil<unsigned>(r.num_experts), least.experts, most.experts)};
+// Halves the side that costs more to load, while that leaves at most `most_blocks`. A token costs `token_cost` experts.
+inline TileSize choose_tile(const Routing& r, int most_tokens, int token_cost, int most_blocks) {
+  TileSize size{most_tokens,
+                std::clamp<int>(std::bit_ceil<unsigned>(r.num_experts), kStripExperts, kRouteWarps * kStripExperts)};
   while (2 * ceil_div<int64_t>(r.num_tokens, size.tokens) * ceil_div(r.num_experts, size.experts) <= most_blocks) {
-    const bool tokens_may_halve = size.tokens > least.tokens;
-    if (size.experts > least.experts && (!tokens_may_halve || size.experts > token_weight * size.tokens)) {
+    if (size.experts > std::max(kStripExperts, token_cost * size.tokens)) {
       size.experts /= 2;
-    } else if (tokens_may_halve) {
-      size.tokens = ceil_div(size.tokens, 2);
+    } else if (size.tokens > 4) {
+      size.tokens /= 2;
     } else {
       break;
     }
@@ -61,8 +55,7 @@ template <typename Launch>
 Status launch_tiles(const Routing& r, TileSize size, ScratchAllocator& scratch, Queue queue, Launch launch) {
   const int64_t num_tiles = ceil_div<int64_t>(r.num_tokens, size.tokens);
   const unsigned num_splits = ceil_div(r.num_experts, size.experts);
-  Tiling tiling{.num_tiles = static_cast<int>(num_tiles), .tokens = size.tokens, .experts_shift = std::countr_zero<unsigned>(size.experts)};
-  PYOPS_TRY(tiling.sorting.prepare(r, num_tiles, queue));
+  Tiling tiling{.tokens = size.tokens, .experts_shift = std::countr_zero<unsigned>(size.experts)};
   if (num_splits > 1) {
     tiling.logits = static_cast<float*>(scratch.allocate(sizeof(float) * r.num_tokens * r.num_experts));
     PYOPS_TRY(find_counters(queue, &tiling.counters));
@@ -72,12 +65,8 @@ Status launch_tiles(const Routing& r, TileSize size, ScratchAllocator& scratch, 
     tiling.first_token = tile * size.tokens;
     PYOPS_TRY(launch(dim3(std::min(most_tiles, num_tiles - tile), num_splits), tiling));
   }
-  return tiling.sorting.finish_launch(r, queue);
+  return launch_sort_routing(r, scratch, queue);
 }
-
-// Where a byte of a row lies in shared memory. Rows are a multiple of 128 bytes apart, and the odd ones swap their
-// steps in pairs, so that two rows' steps fill the banks.
-PYOPS_DEVICE int swizzled(int row, int byte) { return byte ^ row % 2 * kStepBytes; }
 
 template <int kLanes, int kPerLane>
 PYOPS_DEVICE void select_tile(const Routing& r, const float* logits, int pitch, int64_t first_token, int count) {
@@ -87,26 +76,18 @@ PYOPS_DEVICE void select_tile(const Routing& r, const float* logits, int pitch, 
     float held[kPerLane];
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) held[i] = logits[min(token, count - 1) * pitch + held_expert<kLanes>(r, i)];
-    select_experts<kLanes>(r, held, first_token + token, token < count);
+    select_experts<kLanes, false>(r, held, first_token + token, token < count);
   }
 }
 
-// The block selects for `count` tokens. A warp to each is quickest for a few, and eight lanes least work for many.
-template <bool kFew>
-PYOPS_DEVICE void select_tile(const Routing& r, const float* logits, int pitch, int64_t first_token, int count) {
-  constexpr int kLanes = kFew ? 32 : 8;
-  if (r.num_experts <= 32) return select_tile<kLanes, 32 / kLanes>(r, logits, pitch, first_token, count);
-  if (r.num_experts <= 128) return select_tile<kLanes, 128 / kLanes>(r, logits, pitch, first_token, count);
-  select_tile<32, kMaxExperts / 32>(r, logits, pitch, first_token, count);
-}
-
-// For up to 8 * kOctets tokens, and strips of 16 * kMmas experts. A warp keeps kDepth steps of weights in flight.
-template <typename T, int kOctets, int kMmas, int kDepth>
+// For up to 8 * kOctets tokens.
+template <typename T, int kOctets>
 class RouteTile {
+  static constexpr int kMmas = kStripExperts / 16;
+  static constexpr int kDepth = 4;  // steps of weights that a warp loads at once
+
  public:
-  static constexpr int kStripExperts = 16 * kMmas;
-  static constexpr int kSharedBytes =
-      std::max(sizeof(SortTable), sizeof(float) * kRouteWarps * 8 * kOctets * (kStripExperts + 4));
+  static constexpr int kSharedBytes = sizeof(float) * kRouteWarps * 8 * kOctets * (kStripExperts + 4);
 
   int64_t first_token;
   int count;
@@ -131,6 +112,7 @@ class RouteTile {
 
   // Blocks with the same experts share the work.
   PYOPS_DEVICE void prefetch_weights() const {
+#pragma unroll 1
     for (uint32_t expert = blockIdx.x + threadIdx.x / 32 * gridDim.x; expert < num_experts_;
          expert += kRouteWarps * gridDim.x) {
       prefetch_l2_range(weight_row(expert), num_steps_ * kStepBytes);
@@ -140,8 +122,7 @@ class RouteTile {
 
   // Loads the first weights, and does not wait for them.
   PYOPS_DEVICE void start() {
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i) load_weights(i, i * num_parts() + part_);
+    load_weights(0);
     bias_ = p_.bias ? load_bits(p_.bias, p_.bias_dtype, bias_index()) : 0;
   }
 
@@ -154,26 +135,28 @@ class RouteTile {
     for (int octet = 0; octet < kOctets; ++octet) offsets[octet] = row_of(octet) * pitch + threadIdx.x % 4 * 16;
 #pragma unroll 1
     for (int first = 0; first < num_steps_;) {
+      uint32_t a[kDepth][kMmas][2][4];
+#pragma unroll
+      for (int i = 0; i < kDepth * kMmas; ++i) {
+        as_operands(a[i / kMmas][i % kMmas], weights_[i / kMmas][i % kMmas * 2], weights_[i / kMmas][i % kMmas * 2 + 1]);
+      }
+      load_weights(first + kDepth * num_parts());
 #pragma unroll
       for (int i = 0; i < kDepth; ++i, first += num_parts()) {
         if (first >= num_steps_) break;
         const uint32_t rows = reach(first);
         const int step = first + part_;
         if (step >= num_steps_) continue;
-        uint32_t a[kMmas][2][4];
+        uint4 b[kOctets];
 #pragma unroll
-        for (int j = 0; j < 8 * kMmas; ++j)
-          a[j / 8][j / 4 % 2][j % 4] = reinterpret_cast<const uint32_t*>(&weights_[i][j / 8 * 2 + j % 2])[j % 8 / 2];
+        for (int octet = 0; octet < kOctets; ++octet)
+          b[octet] = load_shared_vector(rows + offsets[octet] + swizzled(row_of(octet), step * kStepBytes));
 #pragma unroll
-        for (int octet = 0; octet < kOctets; ++octet) {
-          if (octet > 0 && 2 * octet == kOctets && count <= 8 * octet) break;
-          const uint4 b = load_shared_vector(rows + offsets[octet] + swizzled(row_of(octet), step * kStepBytes));
+        for (int j = 0; j < kOctets * kMmas; ++j)
+          mma<T>(sums_[j / kMmas][j % kMmas], a[i][j % kMmas][0], b[j / kMmas].x, b[j / kMmas].y);
 #pragma unroll
-          for (int j = 0; j < kMmas; ++j) mma<T>(sums_[octet][j], a[j][0], b.x, b.y);
-#pragma unroll
-          for (int j = 0; j < kMmas; ++j) mma<T>(sums_[octet][j], a[j][1], b.z, b.w);
-        }
-        load_weights(i, step + kDepth * num_parts());
+        for (int j = 0; j < kOctets * kMmas; ++j)
+          mma<T>(sums_[j / kMmas][j % kMmas], a[i][j % kMmas][1], b[j / kMmas].z, b[j / kMmas].w);
       }
     }
   }
@@ -184,6 +167,8 @@ class RouteTile {
     const int lane = threadIdx.x % 32, pitch = (kStripExperts << strips_shift_) + 4;
     float* parts = reinterpret_cast<float*>(memory);  // [parts, tokens, pitch]
     __syncthreads();
+    const RouteParams& p = p_;
+    STAMP(3);
     float* own = parts + (part_ * 8 * kOctets + lane % 4 * 2) * pitch + strip_ * kStripExperts + lane / 4;
 #pragma unroll
     for (int i = 0; i < 4 * kOctets * kMmas; ++i) {
@@ -206,9 +191,16 @@ class RouteTile {
       }
       logits[token * logits_pitch + first_expert_ + expert] = logit + bias;
     }
-    if (!block_arrives_last(tiling_.counters + 1 + blockIdx.x, gridDim.y)) return;
-    select_tile<kOctets == 1>(r, logits, logits_pitch, first_token, count);
-    tiling_.sorting.finish_block(r, tiling_.num_tiles, *reinterpret_cast<SortTable*>(memory));
+    if (!block_arrives_last(tiling_.counters + blockIdx.x, gridDim.y)) return;
+    STAMP(4);
+    if (r.num_experts <= 32) {
+      select_tile<4, 8>(r, logits, logits_pitch, first_token, count);
+    } else if (r.num_experts <= 128) {
+      select_tile<8, 16>(r, logits, logits_pitch, first_token, count);
+    } else {
+      select_tile<32, kMaxExperts / 32>(r, logits, logits_pitch, first_token, count);
+    }
+    STAMP(5);
   }
 
  private:
@@ -219,15 +211,17 @@ class RouteTile {
     return (first_expert_ + min(own_expert(), num_experts_ - 1)) * p_.bias_stride;
   }
 
-  PYOPS_DEVICE const uint4* weight_row(int expert) const {
-    return reinterpret_cast<const uint4*>(static_cast<const T*>(p_.weight.data) +
-                                          (first_expert_ + expert) * p_.weight.row_stride);
-  }
+  PYOPS_DEVICE const uint4* weight_row(int expert) const { return vectors_of(p_.weight, first_expert_ + expert); }
 
-  PYOPS_DEVICE void load_weights(int i, int step) {
-    if (step >= num_steps_) return;
+  PYOPS_DEVICE void load_weights(int first) {
 #pragma unroll
-    for (int j = 0; j < 2 * kMmas; ++j) weights_[i][j] = load_once(rows_[j] + 4 * step);
+    for (int i = 0; i < kDepth; ++i) {
+      const int step = first + i * num_parts() + part_;
+#pragma unroll
+      for (int j = 0; j < 2 * kMmas; ++j) {
+        if (step < num_steps_) weights_[i][j] = load_once(rows_[j] + 4 * step);
+      }
+    }
   }
 
   const RouteParams& p_;
@@ -239,7 +233,7 @@ class RouteTile {
   int part_;  // of the steps
   int num_steps_;
   const uint4* rows_[2 * kMmas];
-  uint4 weights_[kDepth][2 * kMmas];
+  uint4 weights_[kDepth][2 * kMmas] = {};
   uint32_t bias_;
   float sums_[kOctets][kMmas][4] = {};
 };

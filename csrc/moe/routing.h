@@ -46,10 +46,12 @@ struct RouteParams {
   Dtype dtype;
   Dtype bias_dtype;
   NormParams norm;  // of x, with a residual; or of no rows, to route x itself
+  unsigned long long* stamps;  // TUNING
 };
 
-Status launch_sort_routing(const Routing& routing, Queue queue);  // reads the ids, and ignores the weights
-Status launch_topk_route(const TopkParams& params, Queue queue);
+// Sorts the ids, if the routing has a place for that.
+Status launch_sort_routing(const Routing& routing, ScratchAllocator& scratch, Queue queue);
+Status launch_topk_route(const TopkParams& params, ScratchAllocator& scratch, Queue queue);
 Status launch_route(const RouteParams& params, ScratchAllocator& scratch, Queue queue);
 
 }  // namespace pyops

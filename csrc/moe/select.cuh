@@ -43,9 +43,15 @@ PYOPS_DEVICE int held_expert(const Routing& r, int i) {
   return min(i * kLanes + static_cast<int>(threadIdx.x % kLanes), r.num_experts - 1);
 }
 
+struct NoObserver {
+  PYOPS_DEVICE void operator()(int, int, int) const {}
+};
+
 // A whole warp calls this. Lanes with no token of their own take part in the shuffles, and store nothing.
-template <int kLanes, typename T, int kPerLane>
-PYOPS_DEVICE void select_experts(const Routing& r, const T (&logits)[kPerLane], int64_t token, bool has_token) {
+// `observe(token, choice, expert)` hears of each id that is stored.
+template <int kLanes, bool kUnrolled, typename T, int kPerLane, typename Observer = NoObserver>
+PYOPS_DEVICE void select_experts(const Routing& r, const T (&logits)[kPerLane], int64_t token, bool has_token,
+                                 Observer observe = {}) {
   using Rank = Ranking<T>;
   using Key = typename Rank::Key;
   constexpr int kChoicesPerLane = ceil_div(kMaxTopK, kLanes);
@@ -61,8 +67,9 @@ PYOPS_DEVICE void select_experts(const Routing& r, const T (&logits)[kPerLane], 
 
   // Subtracting the last choice wraps every smaller key above all the others, in order. Lane l keeps choice l.
   Key best = 0, last = 0, chosen[kChoicesPerLane] = {};
-#pragma unroll 1
-  for (int choice = 0; choice < r.top_k; ++choice) {
+#pragma unroll (kUnrolled ? kMaxTopK : 1)
+  for (int choice = 0; choice < kMaxTopK; ++choice) {
+    if (choice == r.top_k) break;
     Key next[2] = {};
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) next[i % 2] = max(next[i % 2], keys[i] - last);
@@ -87,8 +94,18 @@ PYOPS_DEVICE void select_experts(const Routing& r, const T (&logits)[kPerLane], 
     if (const int choice = i * kLanes + lane; choice < r.top_k && has_token) {
       r.weights[token * r.top_k + choice] = terms[i] * fast_reciprocal(total);
       r.ids[token * r.top_k + choice] = Rank::id(chosen[i]);
+      observe(token, choice, Rank::id(chosen[i]));
     }
   }
+}
+
+// A warp selects for one token.
+template <int kPerLane, typename Observer>
+PYOPS_DEVICE void select_token(const Routing& r, const float* logits, int64_t token, Observer observer) {
+  float held[kPerLane];
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) held[i] = logits[held_expert<32>(r, i)];
+  select_experts<32, false>(r, held, token, true, observer);
 }
 
 }  // namespace pyops

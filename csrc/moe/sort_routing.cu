@@ -1,30 +1,130 @@
-// The sort as a launch of its own.
+// A stable counting sort of slots by expert. Absent experts share one last bin.
+//
+// A block places a chunk of the slots, and each of its first eight warps a span of that. A slot's position is the
+// number of slots in lower bins, plus those of its own bin that come before it: in earlier chunks, in earlier spans,
+// and in lower lanes. With several chunks, a launch beforehand counts each one's bins.
 
-#include "moe/sort.cuh"
+#include "common/divisor.h"
+#include "common/launch.cuh"
+#include "common/numeric.cuh"
+#include "moe/routing.h"
 
 namespace pyops {
 namespace {
 
-template <bool kAlone>
-constexpr int kThreads = kAlone ? 32 * kSortWarps : 1024;
+constexpr int kThreads = 1024;
+constexpr int kSpans = 8;
+constexpr int kMaxBins = kMaxExperts + 1;
 
-template <bool kAlone>
-__global__ void __launch_bounds__(kThreads<kAlone>) sort_routing_kernel(const __grid_constant__ Routing r, int span) {
-  __shared__ SortTable table;
+struct SortParams {
+  Routing routing;
+  int num_slots;
+  int span;  // a multiple of 32
+  Divisor num_bins;
+  int* chunk_counts;  // [chunks, bins]
+
+  PYOPS_DEVICE int bin_of(int slot) const { return min(static_cast<uint32_t>(routing.ids[slot]), routing.num_experts); }
+  PYOPS_DEVICE int chunk_begin() const { return blockIdx.x * kSpans * span; }
+  PYOPS_DEVICE int chunk_end() const { return min(chunk_begin() + kSpans * span, num_slots); }
+};
+
+__global__ void __launch_bounds__(kThreads) count_kernel(const __grid_constant__ SortParams p) {
+  __shared__ int counts[kMaxBins];
+  if (threadIdx.x < kMaxBins) counts[threadIdx.x] = 0;
+  __syncthreads();
   wait_for_earlier_kernels();
-  sort_slots<kAlone>(r, blockIdx.x * kSortWarps * span, span, table);
+#pragma unroll 1
+  for (int slot = p.chunk_begin() + threadIdx.x; slot < p.chunk_end(); slot += kThreads)
+    atomicAdd(counts + p.bin_of(slot), 1);
+  __syncthreads();
+  if (threadIdx.x < p.num_bins.value) p.chunk_counts[blockIdx.x * p.num_bins.value + threadIdx.x] = counts[threadIdx.x];
+}
+
+__global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__ SortParams p) {
+  __shared__ int next[kSpans][kMaxBins];  // a span's next position in a bin, counted from the chunk's first there
+  __shared__ int totals[kMaxBins], starts[kMaxBins], warp_totals[32];
+  const int thread = threadIdx.x, lane = thread % 32, warp = thread / 32, num_bins = p.num_bins.value;
+  const bool is_alone = gridDim.x == 1;
+  if (thread < num_bins) {
+    for (int span = 0; span < kSpans; ++span) next[span][thread] = 0;
+    totals[thread] = starts[thread] = 0;
+  }
+  __syncthreads();
+
+  // If there is a count_kernel, it has waited for the ids, and all this runs beside it.
+  if (is_alone) wait_for_earlier_kernels();
+  const int begin = p.chunk_begin() + warp * p.span, end = warp < kSpans ? min(begin + p.span, p.num_slots) : 0;
+  const int first_bin = begin + lane < end ? p.bin_of(begin + lane) : -1;
+  if (first_bin >= 0) atomicAdd(&next[warp][first_bin], 1);
+#pragma unroll 1
+  for (int slot = begin + 32 + lane; slot < end; slot += 32) atomicAdd(&next[warp][p.bin_of(slot)], 1);
+  uint32_t alike = __match_any_sync(kAllLanes, first_bin);
+  __syncthreads();
+  int total = 0;
+  if (thread < num_bins) {
+#pragma unroll
+    for (int span = 0; span < kSpans; ++span) {
+      const int count = next[span][thread];
+      next[span][thread] = total, total += count;
+    }
+  }
+
+  if (!is_alone) {
+    wait_for_earlier_kernels();
+    constexpr int kBatch = 9;
+#pragma unroll 1
+    for (int first = thread, size = gridDim.x * num_bins; first < size; first += kBatch * blockDim.x) {
+      int counts[kBatch];
+#pragma unroll
+      for (int i = 0, at = first; i < kBatch; ++i, at += blockDim.x) counts[i] = at < size ? p.chunk_counts[at] : 0;
+#pragma unroll
+      for (int i = 0, at = first; i < kBatch; ++i, at += blockDim.x) {
+        if (at >= size) break;
+        atomicAdd((at < blockIdx.x * num_bins ? starts : totals) + p.num_bins.remainder(at), counts[i]);
+      }
+    }
+    __syncthreads();
+    if (thread < num_bins) total = starts[thread] + totals[thread];
+  }
+
+  int offset = 0;
+  if (32 * warp < num_bins) {
+    offset = lanes_running_sum(total) - total;
+    if (lane == 31) warp_totals[warp] = offset + total;
+  }
+  __syncthreads();
+  if (32 * warp < num_bins) offset += __reduce_add_sync(kAllLanes, lane < warp ? warp_totals[lane] : 0);
+  if (thread < num_bins) {
+    starts[thread] += offset;
+    if (blockIdx.x == 0) p.routing.expert_offsets[thread] = offset;
+  }
+  __syncthreads();
+
+#pragma unroll 1
+  for (int slot = begin + lane, bin = first_bin; slot - lane < end; slot += 32) {
+    const int next_bin = slot + 32 < end ? p.bin_of(slot + 32) : -1;
+    const int place = bin < 0 ? 0 : next[warp][bin] + __popc(alike & ((1u << lane) - 1));
+    __syncwarp();
+    if (bin >= 0) p.routing.order[starts[bin] + place] = slot;
+    if (bin >= 0 && alike >> lane == 1) next[warp][bin] = place + 1;
+    __syncwarp();
+    alike = __match_any_sync(kAllLanes, bin = next_bin);
+  }
 }
 
 }  // namespace
 
-Status launch_sort_routing(const Routing& r, Queue queue) {
-  const int num_slots = std::max(static_cast<int>(r.num_tokens) * r.top_k, 1);
-  const int most_blocks = num_slots <= kSortsInPassing ? 1 : tune("SORTB", device_attribute<cudaDevAttrMultiProcessorCount>(queue.device));
-  const int span = ceil_div(num_slots, most_blocks * kSortWarps * 32) * 32;
-  const unsigned num_blocks = ceil_div(num_slots, kSortWarps * span);
-  return visit_bool(num_blocks == 1, [&](auto alone) {
-    return launch_kernel<sort_routing_kernel<alone>>({num_blocks, kThreads<alone>}, queue, r, span);
-  });
+Status launch_sort_routing(const Routing& r, ScratchAllocator& scratch, Queue queue) {
+  if (r.expert_offsets == nullptr) return cudaSuccess;
+  const int num_slots = static_cast<int>(r.num_tokens) * r.top_k, num_bins = r.num_experts + 1;
+  const int most_chunks = num_slots <= kThreads ? 1 : tune("SORTB", 64);
+  const int span = std::max(1, ceil_div(num_slots, most_chunks * kSpans * 32)) * 32;
+  const unsigned num_chunks = std::max(1, ceil_div(num_slots, kSpans * span));
+  SortParams p{r, num_slots, span, Divisor(num_bins)};
+  if (num_chunks == 1) return launch_kernel<place_kernel>({1, std::max(kSpans, ceil_div(num_bins, 32)) * 32u}, queue, p);
+  p.chunk_counts = static_cast<int*>(scratch.allocate(sizeof(int) * num_chunks * num_bins));
+  PYOPS_TRY(launch_kernel<count_kernel>({num_chunks, kThreads}, queue, p));
+  return launch_kernel<place_kernel>({num_chunks, kThreads}, queue, p);
 }
 
 }  // namespace pyops

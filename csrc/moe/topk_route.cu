@@ -6,13 +6,13 @@
 namespace pyops {
 namespace {
 
-// To sort in passing, fewer and larger blocks are better: one alone need not wait for others.
-template <bool kSorts>
-constexpr int kMostThreads = kSorts ? 512 : 128;
+// To sort in passing, a block takes all the tokens if its registers allow: one alone need not wait for others.
+template <int kLanes, bool kSorts>
+constexpr int kMostThreads = !kSorts ? 128 : kLanes < 32 ? kFewTokens * kLanes : 512;
 
 template <typename T, int kLanes, int kPerLane, bool kSorts>
-__global__ void __launch_bounds__(kMostThreads<kSorts>, kSorts ? 1 : 4)
-    topk_route_kernel(const __grid_constant__ TopkParams p, Sorting sorting) {
+__global__ void __launch_bounds__(kMostThreads<kLanes, kSorts>, kSorts ? 1 : 0)
+    topk_route_kernel(const __grid_constant__ TopkParams p, const __grid_constant__ Sorting sorting) {
   const Routing& r = p.routing;
   const int64_t token = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) / kLanes;
   const T* row = static_cast<const T*>(p.logits.data) + min(token, r.num_tokens - 1) * p.logits.row_stride;
@@ -20,43 +20,49 @@ __global__ void __launch_bounds__(kMostThreads<kSorts>, kSorts ? 1 : 4)
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) sources[i] = row + held_expert<kLanes>(r, i) * p.logits.column_stride;
   prefetch_l2(row + min(static_cast<int>(threadIdx.x % kLanes) * kPerLane, r.num_experts - 1) * p.logits.column_stride);
-  wait_for_earlier_kernels();
-
-  if (!kSorts || token - threadIdx.x % 32 / kLanes < r.num_tokens) {
+  const auto select = [&](auto observer) {
     T logits[kPerLane];
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) logits[i] = *sources[i];
-    select_experts<kLanes>(r, logits, token, token < r.num_tokens);
-  }
+    select_experts<kLanes, (kPerLane <= 8)>(r, logits, token, token < r.num_tokens, observer);
+  };
+
   if constexpr (kSorts) {
-    __shared__ SortTable table;
-    sorting.finish_block(r, gridDim.x, table);
+    __shared__ TokenSets sets;
+    sets.clear();
+    __syncthreads();
+    wait_for_earlier_kernels();
+    if (token - threadIdx.x % 32 / kLanes < r.num_tokens) select(sorting.observer(sets));
+    sorting.finish_block(r, sets);
+  } else {
+    wait_for_earlier_kernels();
+    select(NoObserver());
   }
 }
 
 template <typename T, int kLanes, int kPerLane>
-Status launch(const TopkParams& p, Queue queue) {
+Status launch(const TopkParams& p, ScratchAllocator& scratch, Queue queue) {
   const int64_t num_threads = p.routing.num_tokens * kLanes;
   Sorting sorting{};
-  PYOPS_TRY(sorting.prepare(p.routing, ceil_div<int64_t>(num_threads, kMostThreads<true>), queue));
+  PYOPS_TRY(sorting.prepare(p.routing, ceil_div<int64_t>(num_threads, kMostThreads<kLanes, true>), queue));
   PYOPS_TRY(visit_bool(sorting.in_passing, [&](auto sorts) {
-    const unsigned block = sorts && num_threads <= 32 * kSortWarps ? 32 * kSortWarps : kMostThreads<sorts>;
+    const unsigned block = std::min<int64_t>(ceil_div<int64_t>(num_threads, 128) * 128, kMostThreads<kLanes, sorts>);
     const auto grid = static_cast<unsigned>(ceil_div<int64_t>(num_threads, block));
     return launch_kernel<topk_route_kernel<T, kLanes, kPerLane, sorts>>({grid, block}, queue, p, sorting);
   }));
-  return sorting.finish_launch(p.routing, queue);
+  return sorting.finish_launch(p.routing, scratch, queue);
 }
 
 }  // namespace
 
-Status launch_topk_route(const TopkParams& params, Queue queue) {
+Status launch_topk_route(const TopkParams& params, ScratchAllocator& scratch, Queue queue) {
   const Routing& r = params.routing;
-  if (r.num_tokens == 0) return r.expert_offsets ? launch_sort_routing(r, queue) : cudaSuccess;
+  if (r.num_tokens == 0) return launch_sort_routing(r, scratch, queue);
   return visit_type(params.dtype, [&]<typename T>(T) {
     static_assert(kMaxExperts == 32 * 16);
-    if (r.num_experts <= 32) return launch<T, 8, 4>(params, queue);
-    if (r.num_experts <= 128) return launch<T, 16, 8>(params, queue);
-    return launch<T, 32, 16>(params, queue);
+    if (r.num_experts <= 32) return launch<T, 8, 4>(params, scratch, queue);
+    if (r.num_experts <= 128) return launch<T, 16, 8>(params, scratch, queue);
+    return launch<T, 32, 16>(params, scratch, queue);
   });
 }
 

@@ -46,10 +46,14 @@ PYOPS_DEVICE T add(T a, T b) {
 
 template <typename T, int kSize>
 PYOPS_DEVICE Vector<T, kSize> add(const Vector<T, kSize>& a, const Vector<T, kSize>& b) {
-  float sums[kSize];
+  // fp32 has over twice the digits of either 16-bit type, so rounding through it gives the bits of rounding once.
+  using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+  using Word = std::conditional_t<sizeof(T) == 2, Pair, float>;
+  Vector<T, kSize> sums;
 #pragma unroll
-  for (int i = 0; i < kSize; ++i) sums[i] = float(a.values[i]) + float(b.values[i]);
-  return round_to<T>(sums);
+  for (int i = 0; i < 4; ++i)
+    reinterpret_cast<Word*>(&sums)[i] = reinterpret_cast<const Word*>(&a)[i] + reinterpret_cast<const Word*>(&b)[i];
+  return sums;
 }
 
 template <typename T, int kSize>

@@ -1,0 +1,224 @@
+// The router for a few tokens, where the time is a chain of latencies.
+//
+// A block takes up to 8 tokens and 16 experts, and its warps divide the columns, so that all the weights are in flight
+// at once. The blocks that share tokens each work out their norm. Then one of them gets all the logits: the first of a
+// cluster on Hopper, and otherwise the last to finish. It selects, and it alone overwrites the tokens, which by then
+// the others have read.
+
+#include "moe/route_rows.cuh"
+#include "moe/select.cuh"
+#include "moe/sort.cuh"
+
+namespace pyops {
+namespace {
+
+constexpr int kWarps = 16;
+constexpr int kThreads = 32 * kWarps;
+constexpr int kTokens = 8;
+constexpr int kExperts = 16;
+constexpr int kDepth = 6;  // steps that a warp has in flight
+constexpr int kMaxCluster = 8;
+constexpr int kRowBytes = 72 * 1024;  // for the tokens, before and after the norm
+
+// The grid is tiles of experts by tiles of tokens.
+struct FewPlan {
+  int tokens;  // in a tile
+  int experts;
+  NormShape norm;
+  Sorting sorting;
+  uint32_t* counters;
+  float* logits;  // [num_tokens, num_experts]; null if they meet in shared memory
+};
+
+struct Shared {
+  float parts[kWarps][kTokens][kExperts + 4];
+  float logits[kTokens * kMaxCluster * kExperts];
+  WarpSums warp_sums[kTokens];
+  TokenSets sets;
+};
+
+static_assert(sizeof(Shared) + kRowBytes <= kPortableSharedBytes && 2 * 2 * kMaxNormHidden <= kRowBytes);
+
+template <typename T, bool kNorm>
+__global__ void __launch_bounds__(kThreads, 1)
+    route_few_kernel(const __grid_constant__ RouteParams p, const __grid_constant__ FewPlan plan) {
+  __shared__ Shared shared;
+  extern __shared__ __align__(128) char rows[];
+  const Routing& r = p.routing;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, num_steps = static_cast<int>(p.hidden) / kStepColumns;
+  const int first_token = blockIdx.y * plan.tokens, count = min(plan.tokens, static_cast<int>(r.num_tokens) - first_token);
+  const int first_expert = blockIdx.x * plan.experts, num_experts = min(plan.experts, r.num_experts - first_expert);
+  const bool in_cluster = plan.logits == nullptr && gridDim.x > 1;
+
+  // A lane's rows in the products, and the logit that it adds up afterwards.
+  const int own_row = min(lane / 4, count - 1), own_token = threadIdx.x / kExperts, own_expert = threadIdx.x % kExperts;
+  const uint4* x = settled(vectors_of(p.x, first_token + own_row) + 4 * warp + lane % 4);
+  const uint4* upper = settled(vectors_of(p.weight, first_expert + lane / 4) + 4 * warp + lane % 4);
+  const uint4* lower = settled(vectors_of(p.weight, first_expert + lane / 4 + 8) + 4 * warp + lane % 4);
+  const bool has_logit = own_token < count && own_expert < num_experts;
+  const int64_t bias_index = (first_expert + own_expert) * p.bias_stride;
+
+  warm_up(p, p.x.data), warm_up(plan, p.x.data);
+  if (warp < num_experts && warp % gridDim.y == blockIdx.y)
+    prefetch_l2_range(vectors_of(p.weight, first_expert + warp), num_steps * kStepBytes);
+  if (warp < count && blockIdx.x == 0) prefetch_token(p, first_token + warp);
+  if (has_logit && p.bias) prefetch_l2(static_cast<const char*>(p.bias) + bias_index * size_in_bytes(p.bias_dtype));
+  shared.sets.clear();
+  if (in_cluster) sync_cluster();  // a block's shared memory exists only once it has started
+  wait_for_earlier_kernels();
+  STAMP(0);
+
+  uint4 weights[kDepth][2];
+  const auto load_weights = [&](int first_step) {
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) {
+      const int step = first_step + i * kWarps;
+      weights[i][0] = weights[i][1] = {};
+      if (step + warp < num_steps && lane / 4 < num_experts) weights[i][0] = load_once(upper + 4 * step);
+      if (step + warp < num_steps && lane / 4 + 8 < num_experts) weights[i][1] = load_once(lower + 4 * step);
+    }
+  };
+
+  // An item is a row's share for one of the norm's warps.
+  using Norm = NormWarp<T>;
+  const uint32_t normed = shared_address(rows), summed = normed + plan.tokens * row_pitch(p);
+  const Divisor& norm_warps = plan.norm.num_warps;
+  const int num_items = count * norm_warps.value;
+  const auto norm_of = [&](int item) { return Norm(p, plan.norm, norm_warps.remainder(item)); };
+  typename Norm::Part values, addends;
+  const auto load_item = [&](int item) {
+    const int token = first_token + norm_warps.quotient(item);
+    norm_of(item).load(values, vectors_of(p.x, token));
+    norm_of(item).load(addends, vectors_of(p.norm.residual, token));
+  };
+  if (kNorm && warp < num_items) load_item(warp);
+  if (kNorm) warm_norm_weights(p.norm);
+  load_weights(0);
+  const uint32_t bias = has_logit && p.bias ? load_bits(p.bias, p.bias_dtype, bias_index) : 0;
+
+  if constexpr (kNorm) {
+#pragma unroll 1
+    for (int item = warp; item < num_items; item += kWarps) {
+      const int row = norm_warps.quotient(item);
+      if (item != warp) load_item(item);
+      norm_of(item).add(values, addends, shared.warp_sums[row]);
+      norm_of(item).store_shared(summed, row, values);
+    }
+    __syncthreads();
+    STAMP(1);
+#pragma unroll 1
+    for (int item = warp; item < num_items; item += kWarps) {
+      const int row = norm_warps.quotient(item);
+      typename Norm::Weights gains;
+      norm_of(item).load_weights(gains);
+      norm_of(item).load_shared(values, summed, row);
+      norm_of(item).scale(values, gains, shared.warp_sums[row]);
+      norm_of(item).store_shared(normed, row, values);
+    }
+    __syncthreads();
+    STAMP(2);
+  }
+
+  float sums[2][4] = {};
+#pragma unroll 1
+  for (int first_step = 0;;) {
+    uint4 inputs[kDepth] = {};
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) {
+      const int step = first_step + i * kWarps;
+      if (step + warp >= num_steps) continue;
+      const int byte = (step + warp) * kStepBytes + lane % 4 * 16;
+      inputs[i] = kNorm ? load_shared_vector(normed + own_row * row_pitch(p) + swizzled(own_row, byte))
+                        : load_once(x + 4 * step);
+    }
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) {
+      uint32_t a[2][4];
+      as_operands(a, weights[i][0], weights[i][1]);
+      mma<T>(sums[0], a[0], inputs[i].x, inputs[i].y);
+      mma<T>(sums[1], a[1], inputs[i].z, inputs[i].w);
+    }
+    if ((first_step += kDepth * kWarps) >= num_steps) break;
+    load_weights(first_step);
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) shared.parts[warp][lane % 4 * 2 + i % 2][lane / 4 + i / 2 * 8] = sums[0][i] + sums[1][i];
+  __syncthreads();
+  STAMP(3);
+
+  float* logits = plan.logits ? plan.logits + first_token * r.num_experts : shared.logits;
+  if (has_logit) {
+    float fours[4] = {};
+#pragma unroll
+    for (int i = 0; i < kWarps; ++i) fours[i % 4] += shared.parts[i][own_token][own_expert];
+    (in_cluster ? in_first_block(logits) : logits)[own_token * r.num_experts + first_expert + own_expert] =
+        (fours[0] + fours[1]) + (fours[2] + fours[3]) + bits_to_float(bias, p.bias_dtype);
+  }
+  STAMP(4);
+  if (in_cluster) {
+    sync_cluster();
+    if (blockIdx.x > 0) return;
+  } else if (!block_arrives_last(plan.counters + 1 + blockIdx.y, gridDim.x)) {
+    return;
+  }
+  STAMP(5);
+
+  if (warp < count) {
+    const float* row = logits + warp * r.num_experts;
+    const auto observer = plan.sorting.observer(shared.sets);
+    if (r.num_experts <= 32) {
+      select_token<1>(r, row, first_token + warp, observer);
+    } else if (r.num_experts <= 128) {
+      select_token<4>(r, row, first_token + warp, observer);
+    } else {
+      select_token<kMaxExperts / 32>(r, row, first_token + warp, observer);
+    }
+  } else if (kNorm) {
+#pragma unroll 1
+    for (int item = warp - count; item < num_items; item += kWarps - count) {
+      const int row = norm_warps.quotient(item);
+      norm_of(item).load_shared(addends, summed, row);
+      norm_of(item).load_shared(values, normed, row);
+      norm_of(item).store(vectors_of(p.norm.residual, first_token + row), addends);
+      norm_of(item).store(vectors_of(p.norm.out, first_token + row), values);
+    }
+  }
+  STAMP(6);
+  plan.sorting.finish_block(r, shared.sets);
+  STAMP(7);
+}
+
+}  // namespace
+
+Status launch_route_few(const RouteParams& p, ScratchAllocator& scratch, Queue queue) {
+  const Routing& r = p.routing;
+  const bool has_norm = p.norm.num_rows > 0;
+  const int num_tokens = static_cast<int>(r.num_tokens);
+  const int num_sms = device_attribute<cudaDevAttrMultiProcessorCount>(queue.device);
+
+  // A block's time goes with the bytes that it loads, and with a norm even more with its tokens.
+  const int experts = std::min(kExperts, ceil_div(r.num_experts, tune("SPLITS", kMaxCluster)));
+  const unsigned num_splits = ceil_div(r.num_experts, experts);
+  const int most_tokens = has_norm ? std::min(kTokens, kRowBytes / (2 * row_pitch(p))) : kTokens;
+  const int tokens = std::min({num_tokens, most_tokens, tune("FTOK", std::max(4, ceil_div<int>(num_tokens * num_splits, num_sms / 2)))});
+  const unsigned num_tiles = ceil_div(num_tokens, tokens);
+
+  FewPlan plan{tokens, experts, NormShape(p)};
+  PYOPS_TRY(plan.sorting.prepare(r, num_tiles, queue));
+  LaunchShape shape{{num_splits, num_tiles}, kThreads, has_norm ? 2 * tokens * row_pitch(p) : 0};
+#ifdef PYOPS_WITH_HOPPER
+  if (num_splits <= kMaxCluster && use_hopper_kernels(queue.device) && tune("CLUSTER", 1)) shape.cluster = num_splits;
+#endif
+  if (shape.cluster < num_splits) {
+    plan.logits = static_cast<float*>(scratch.allocate(sizeof(float) * num_tokens * r.num_experts));
+    PYOPS_TRY(find_counters(queue, &plan.counters));
+  }
+  PYOPS_TRY(visit_16_bit_type(p.dtype, [&]<typename T>(T) {
+    return visit_bool(has_norm, [&](auto norm) {
+      return launch_kernel<route_few_kernel<T, norm>, kRowBytes>(shape, queue, p, plan);
+    });
+  }));
+  return plan.sorting.finish_launch(r, scratch, queue);
+}
+
+}  // namespace pyops
