@@ -45,10 +45,9 @@ def ours(name: str, backend: str = "native", slicer: Slicer | None = None, direc
     return Contender(name, load, ("pyops.loader",), is_ours=True, slicer=slicer)
 
 
-def everyone(device: torch.device, *, cached: bool) -> list[Contender]:
-    backends = ["native", "auto"] if device.type == "cuda" else ["native"]  # On the CPU the two are the same.
+def everyone(*, cached: bool) -> list[Contender]:
     direct = [] if cached else [ours("pyops native, direct_io", direct_io=True)]
-    return [*(ours(f"pyops {backend}", backend) for backend in backends), *direct, *PEERS]
+    return [ours("pyops native"), *direct, *PEERS]
 
 
 def _pyops(checkpoint: Checkpoint, device: torch.device, **options: Any) -> NamedTensors:

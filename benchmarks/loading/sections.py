@@ -20,7 +20,7 @@ _MIB = 1 << 20
 
 def throughput(model: Checkpoint, device: torch.device, repeats: int, *, cached: bool) -> list[Result]:
     print(f"\n## From {'the page cache' if cached else 'disk'}", flush=True)
-    results = race(contenders.everyone(device, cached=cached), Case(model, device, cached=cached), repeats)
+    results = race(contenders.everyone(cached=cached), Case(model, device, cached=cached), repeats)
     best_peer_seconds = min((r.seconds for r in results if r.samples and not r.contender.is_ours), default=None)
     limit = pinned_copy_rate(device) if cached and device.type == "cuda" else None
 
@@ -78,7 +78,7 @@ def scaling(model: Checkpoint, device: torch.device, repeats: int) -> list[Resul
     by_tensors = series("tensor", TENSOR_COUNTS, lambda count: (count, 1))
     by_shards = series("shard", SHARD_COUNTS, lambda count: (count * _TENSORS_A_SHARD, count))
 
-    backends = ["native", *(["auto"] if device.type == "cuda" else []), "safetensors", "runai"]
+    backends = ["native", "safetensors", "runai"]
     by_backend = race([contenders.ours(name, name) for name in backends], Case(model, device, keep=False), repeats)
     largest = f"{max(spec.size_bytes for spec in model.layout()) / _MIB:,.1f}"
     print_table(

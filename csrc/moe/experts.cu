@@ -75,7 +75,7 @@ Status launch_mxfp4_experts(const ExpertsParams& p, ScratchAllocator& scratch, Q
   char* activations = static_cast<char*>(scratch.allocate(activation_bytes + term_bytes));
   char* terms = activations + activation_bytes;
 
-  if (p.num_slots <= kFewSlotsPerExpert * p.num_experts) {
+  if (p.num_slots <= kFewSlotsPerExpert * p.num_experts && fits_few_tokens(p.gate_up) && fits_few_tokens(p.down)) {
     PYOPS_TRY(launch_few_tokens(p, activations, reinterpret_cast<float*>(terms), queue));
   } else {
     const unsigned num_runs = ceil_div(p.num_slots, kGatherWarps);

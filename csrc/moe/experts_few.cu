@@ -1,57 +1,63 @@
 // The experts for a few tokens each, where the time is that of reading the weights.
 //
 // A tile is 16 rows of one expert, for a group of up to 16 tokens: one contiguous run of memory. All the tiles are laid
-// end to end, and each block takes an equal share. Its warps divide the columns, so that each keeps its part of the
-// group's inputs in registers, and weights go from L2 straight to the registers that decode them. They meet only
-// after a round of several tiles, when each adds up the sums of one tile and octet. They take turns to keep L2 some tiles
-// ahead, and as the first projection ends they start on the second.
+// end to end, and each block streams an equal share through a ring in shared memory. Its warps divide the columns, so
+// that each keeps its part of the group's inputs in registers. After a round of several tiles, each warp adds up all
+// the warps' sums for one tile and one octet of tokens.
 
+#include "common/ring.cuh"
 #include "moe/expert_kernels.cuh"
 
 namespace pyops {
 namespace {
 
 constexpr int kTileRows = 16;
-constexpr int kOctets = 2;  // of tokens
-constexpr int kSteps = 2;   // a step is four blocks of each row: one for each lane of a quad
+constexpr int kOctets = 2;
+constexpr int kGroupSize = 8 * kOctets;
+constexpr int kSteps = 2;  // a step is four blocks of each row: one for each lane of a quad
 constexpr int kWarpBlocks = 4 * kSteps;
 constexpr int kMaxWarps = 12;
+constexpr int kMostSharedBytes = 222 * 1024;
 
-constexpr int kGroupSize = 8 * kOctets;
+// A tile in shared memory is its blocks, then its scales.
+constexpr int block_bytes(const Projection& matrix) { return kTileRows * matrix.num_blocks * kBlockBytes; }
+constexpr int scale_bytes(const Projection& matrix) { return kTileRows * matrix.num_blocks; }
+constexpr int tile_bytes(const Projection& matrix) { return (block_bytes(matrix) + scale_bytes(matrix) + 127) & -128; }
 
 struct FewPass : Pass {
-  int num_blocks;      // of its grid
-  Divisor num_tiles;   // of a group
-  int tiles_ahead;
+  Divisor grid;
+  Divisor num_tiles;  // of a group
+  int round_octets;   // how many sums fit in shared memory
+  int skip, ahead;  // TUNING
+  unsigned long long* stamps;
 };
 
-// A block's tiles.
-struct Share {
+// Walks a block's share of the tiles. Whole warps use it.
+class Tiles {
+ public:
+  int left;
   int group;
   int tile;
-  int count;
 
-  PYOPS_DEVICE Share(const FewPass& pass, int num_groups) {
-    const uint32_t total = num_groups * pass.num_tiles.value;
-    const uint32_t each = total / pass.num_blocks, extra = total % pass.num_blocks;
-    const int first = blockIdx.x * each + min(blockIdx.x, extra);
+  PYOPS_DEVICE Tiles(const FewPass& pass, const Groups& groups) {
+    const int total = groups.count() * pass.num_tiles.value, block = blockIdx.x;
+    const int each = pass.grid.quotient(total), extra = pass.grid.remainder(total);
+    const int first = block * each + min(block, extra);
     group = pass.num_tiles.quotient(first), tile = pass.num_tiles.remainder(first);
-    count = blockIdx.x < pass.num_blocks ? each + (blockIdx.x < extra) : 0;
+    left = block < pass.grid.value ? each + (block < extra) : 0;
   }
-};
 
-// A warp calls this, for the share's tile `index`.
-PYOPS_DEVICE void prefetch_tile(const ExpertsParams& p, const FewPass& pass, const Groups& groups,
-                                const Share& share, int index) {
-  if (index >= share.count) return;
-  const int expert = groups.find(share.group + pass.num_tiles.quotient(share.tile + index), p.num_experts, kGroupSize).expert;
-  const Projection& matrix = pass.matrix;
-  const int64_t row = int64_t{expert} * matrix.num_rows + pass.num_tiles.remainder(share.tile + index) * kTileRows;
-  const int tile_blocks = kTileRows * matrix.num_blocks;
-  prefetch_l2(static_cast<const char*>(matrix.bias) + (row + threadIdx.x % kTileRows) * size_in_bytes(matrix.bias_dtype));
-  prefetch_l2_range(matrix.scales + row * matrix.num_blocks, tile_blocks);
-  prefetch_l2_range(matrix.blocks + row * matrix.num_blocks * kBlockBytes, tile_blocks * kBlockBytes);
-}
+  // The next tile's first row, counted over all the experts.
+  PYOPS_DEVICE int take(const ExpertsParams& p, const FewPass& pass, const Groups& groups) {
+    if (expert_ < 0) expert_ = groups.find(group, p.num_experts, kGroupSize).expert;
+    const int row = expert_ * pass.matrix.num_rows + tile * kTileRows;
+    if (--left, ++tile == pass.num_tiles.value) tile = 0, ++group, expert_ = -1;
+    return row;
+  }
+
+ private:
+  int expert_ = -1;
+};
 
 // A thread's part of a tile.
 template <typename T>
@@ -59,23 +65,14 @@ struct Weights {
   uint4 blocks[kSteps][2];
   uint32_t scales[kSteps][2];
 
-  // Blocks past the rows' end stay as they are.
-  PYOPS_DEVICE void clear() {
+  // A lane past the end of the rows repeats their last block, and has zeros for inputs.
+  PYOPS_DEVICE Weights(const Projection& matrix, const uint8_t* tile, int first_block) {
 #pragma unroll
-    for (int i = 0; i < 2 * kSteps; ++i) blocks[i / 2][i % 2] = {}, scales[i / 2][i % 2] = 127;
-  }
-
-  // `index` is that of the thread's first block in the whole matrix, and `first_block` in its row.
-  PYOPS_DEVICE void load(const Projection& matrix, int64_t index, int first_block) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i, index += matrix.num_blocks) {
-      const uint4* row_blocks = settled(reinterpret_cast<const uint4*>(matrix.blocks) + index);
-      const uint8_t* row_scales = settled(matrix.scales + index);
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        if (first_block + 4 * step >= matrix.num_blocks) continue;
-        blocks[step][i] = load_once(row_blocks + 4 * step), scales[step][i] = row_scales[4 * step];
-      }
+    for (int i = 0; i < 2 * kSteps; ++i) {
+      const int row = threadIdx.x % 32 / 4 * 2 + i % 2;
+      const int index = row * matrix.num_blocks + min(first_block + i / 2 * 4, matrix.num_blocks - 1);
+      blocks[i / 2][i % 2] = reinterpret_cast<const uint4*>(tile)[index];
+      scales[i / 2][i % 2] = tile[block_bytes(matrix) + index];
     }
   }
 
@@ -189,83 +186,110 @@ PYOPS_DEVICE void finish_octet(const ExpertsParams& p, const Pass& pass, const G
   }
 }
 
-// With kWide, rows are longer than the warps' registers, and each tile loads the inputs again, a stretch at a time.
-template <typename T, bool kWide>
+template <typename T, int kStages, bool kBulk>
 __global__ void __launch_bounds__(32 * kMaxWarps, 1)
     few_tokens_kernel(const __grid_constant__ ExpertsParams p, const __grid_constant__ FewPass pass,
                       const __grid_constant__ FewPass next_pass) {
   __shared__ Groups groups;
-  extern __shared__ float4 partial_sums[];  // [the warp that adds them up, the warp that made them, lane]
+  __shared__ Barrier filled[kStages];
+  extern __shared__ __align__(128) uint8_t ring[];
   const Projection& matrix = pass.matrix;
-  const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), num_warps = blockDim.x / 32;
-  const int own_block = warp * kWarpBlocks + lane % 4, stretch = num_warps * kWarpBlocks;
+  // By the warp that will add them up, then by the thread that made them.
+  float4* partial_sums = reinterpret_cast<float4*>(ring + kStages * tile_bytes(matrix));
+  const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  const int own_block = warp * kWarpBlocks + lane % 4;
+  if (kBulk && threadIdx.x < kStages) filled[threadIdx.x].init(1), fence_shared_for_async();
 
   // The first pass has waited for the routing and the weights, so the second need wait only for the activations.
   warm_up(p, p.x), warm_up(pass, p.x), warm_up(next_pass, p.x);
   if (pass.is_gate_up) wait_for_earlier_kernels();
+  { const FewPass& p = pass; STAMP(0); }
   groups.plan(p, kGroupSize);
-  const Share share(pass, groups.count());
-  int turn = warp;  // the next tile that this warp prefetches
-  const auto prefetch_up_to = [&](int end) {
-#pragma unroll 1
-    for (; turn < end; turn += num_warps) {
-      if (turn < share.count) {
-        prefetch_tile(p, pass, groups, share, turn);
-      } else if (pass.is_gate_up) {
-        prefetch_tile(p, next_pass, groups, Share(next_pass, groups.count()), turn - share.count);
+  Tiles to_load(pass, groups), to_use = to_load;
+  Cursor<kStages> load_at, use_at;
+  const auto load_tile = [&] {
+    if (to_load.left > 0 && !(pass.skip & 1)) {
+      const int64_t row = to_load.take(p, pass, groups);
+      const uint8_t* blocks = matrix.blocks + row * matrix.num_blocks * kBlockBytes;
+      const uint8_t* scales = matrix.scales + row * matrix.num_blocks;
+      const uint32_t stage = shared_address(ring) + load_at.slot * tile_bytes(matrix);
+      if constexpr (kBulk) {
+        if (lane == 0) {
+          filled[load_at.slot].copy_bulk(stage + block_bytes(matrix), scales, scale_bytes(matrix));
+          filled[load_at.slot].copy_bulk(stage, blocks, block_bytes(matrix));
+          filled[load_at.slot].arrive();
+        }
+      } else {
+#pragma unroll
+        for (int i = 0, byte = 16 * threadIdx.x; i < 2 * kSteps; ++i, byte += 16 * blockDim.x) {
+          if (byte < block_bytes(matrix)) copy_async(stage + byte, blocks + byte);
+        }
+        if (threadIdx.x < matrix.num_blocks) copy_async(stage + block_bytes(matrix) + 16 * threadIdx.x, scales + 16 * threadIdx.x);
       }
+      if (threadIdx.x == blockDim.x - 32) prefetch_l2(static_cast<const char*>(matrix.bias) + row * size_in_bytes(matrix.bias_dtype));
+      load_at.advance();
     }
+    if (!kBulk) commit_copies();
   };
-  prefetch_up_to(pass.tiles_ahead);
-  if (!pass.is_gate_up) wait_for_earlier_kernels();
-
-  Weights<T> next;
-  next.clear();
+  const bool is_last_warp = 32 * (warp + 1) == blockDim.x, loads = !kBulk || is_last_warp;
+  { const FewPass& p = pass; STAMP(1); }
 #pragma unroll 1
-  for (int done = 0, group_index = share.group, tile = share.tile; done < share.count; ++group_index, tile = 0) {
-    const Group group = groups.find(group_index, p.num_experts, kGroupSize);
-    const int end_tile = min(pass.num_tiles.value, tile + share.count - done);
-    int64_t index = (int64_t{group.expert} * matrix.num_rows + tile * kTileRows + lane / 4 * 2) * matrix.num_blocks + own_block;
-    if constexpr (kWide) next.clear();
-    next.load(matrix, index, own_block);
-    Inputs<T> inputs;
-    if constexpr (!kWide) inputs.load(p, pass, group, own_block);
+  for (int i = 0; i < kStages - 1 && loads; ++i) load_tile();
+  if (!pass.is_gate_up) wait_for_earlier_kernels();
+  { const FewPass& p = pass; STAMP(2); }
+  if (pass.skip & 1) for (int i = threadIdx.x; i < kStages * tile_bytes(matrix) / 4; i += blockDim.x) ((uint32_t*)ring)[i] = 0x77767574;
+  Tiles upcoming(next_pass, groups);
+  upcoming.left = pass.is_gate_up ? min(upcoming.left, pass.ahead) : 0;
 
+#pragma unroll 1
+  for (int tile = to_use.tile; to_use.left > 0; ++to_use.group, tile = 0) {
+    const Group group = groups.find(to_use.group, p.num_experts, kGroupSize);
+    const int end_tile = min(pass.num_tiles.value, tile + to_use.left);
+    to_use.left -= end_tile - tile;
+    Inputs<T> inputs;
+    inputs.load(p, pass, group, own_block);
     const int octets_shift = group.count > 8, column = 8 * (warp & octets_shift) + lane % 4 * 2;
     Target targets[2] = {};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (!pass.is_gate_up && column + i < group.count) targets[i] = Target::of(p, group.first + column + i);
     }
+    if (to_use.group == Tiles(pass, groups).group) { const FewPass& p = pass; STAMP(3); }
 
 #pragma unroll 1
     while (tile < end_tile) {
-      const int first_tile = tile, round_end = min(end_tile, tile + (num_warps >> octets_shift));
+      const int first_tile = tile, round_end = min(end_tile, tile + (pass.round_octets >> octets_shift));
       bool fit = true;
 #pragma unroll 1
       for (float4* target = partial_sums + threadIdx.x; tile < round_end; ++tile, target += blockDim.x << octets_shift) {
-        prefetch_up_to(++done + pass.tiles_ahead);
+        if constexpr (kBulk) {
+          if (!(pass.skip & 1)) filled[use_at.slot].wait(use_at.lap);
+        } else {
+          wait_for_copies<kStages - 2>();
+        }
+        __syncthreads();
+        const Weights<T> weights(matrix, ring + use_at.slot * tile_bytes(matrix), own_block);
+        use_at.advance();
+        if (is_last_warp && to_load.left == 0 && upcoming.left > 0) {  // memory would idle between the launches
+          const Projection& next = next_pass.matrix;
+          const int64_t row = upcoming.take(p, next_pass, groups);
+          prefetch_l2_range(next.scales + row * next.num_blocks, scale_bytes(next));
+          prefetch_l2_range(next.blocks + row * next.num_blocks * kBlockBytes, block_bytes(next));
+        }
+        if (loads) load_tile();
+
+        fit &= weights.fit();
         float sums[kOctets][4] = {};
-        int first = 0;
-        do {
-          const Weights<T> weights = next;
-          if constexpr (kWide) next.clear(), inputs.load(p, pass, group, first + own_block);
-          if (kWide && first + stretch < matrix.num_blocks) {
-            next.load(matrix, index + first + stretch, own_block + first + stretch);
-          } else if (tile + 1 < end_tile) {
-            next.load(matrix, index += kTileRows * matrix.num_blocks, own_block);
-          }
-          fit &= weights.fit();
-          const int blocks_left = matrix.num_blocks - first - warp * kWarpBlocks;
-          if (octets_shift == 0) {
-            inputs.template multiply<1>(sums, weights, blocks_left);
-          } else {
-            inputs.template multiply<2>(sums, weights, blocks_left);
-          }
-        } while (kWide && (first += stretch) < matrix.num_blocks);
+        const int blocks_left = pass.skip & 2 ? 0 : matrix.num_blocks - warp * kWarpBlocks;
+        if (octets_shift == 0) {
+          inputs.template multiply<1>(sums, weights, blocks_left);
+        } else {
+          inputs.template multiply<2>(sums, weights, blocks_left);
+          target[blockDim.x] = reinterpret_cast<const float4&>(sums[1]);
+        }
         target[0] = reinterpret_cast<const float4&>(sums[0]);
-        if (octets_shift > 0) target[blockDim.x] = reinterpret_cast<const float4&>(sums[1]);
       }
+      { const FewPass& p = pass; STAMP(4); }
 
       const int own_tile = first_tile + (warp >> octets_shift);
       if (!__syncthreads_and(fit)) [[unlikely]] {
@@ -274,41 +298,46 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
         finish_octet<T>(p, pass, group, own_tile * kTileRows + lane / 4 * 2, column,
                         partial_sums + warp * blockDim.x + lane, targets);
       }
-      __syncthreads();
     }
   }
+  { const FewPass& p = pass; STAMP(5); }
 }
 
-constexpr int shared_bytes(int num_warps) { return num_warps * num_warps * 32 * sizeof(float4); }
-static_assert(shared_bytes(kMaxWarps) + sizeof(Groups) <= kPortableSharedBytes);
+int warps_for(const Projection& matrix) { return std::max(kOctets, ceil_div(matrix.num_blocks, kWarpBlocks)); }
 
-int warps_for(const Projection& matrix) {
-  const int wanted = ceil_div(matrix.num_blocks, kWarpBlocks);
-  return std::max(kOctets, ceil_div(wanted, ceil_div(wanted, kMaxWarps)));
+template <int kStages, bool kBulk>
+Status launch(const ExpertsParams& p, void* activations, float* terms, int room, Queue queue) {
+  const auto sum_bytes = [](const Pass& pass) { return warps_for(pass.matrix) * 32 * int{sizeof(float4)}; };
+  const auto prepare = [&](const Pass& pass) {
+    const int num_warps = warps_for(pass.matrix), blocks_per_sm = kMaxWarps / num_warps;
+    const char* s = std::getenv("STAMPS");
+    return FewPass{pass, Divisor(blocks_per_sm * device_attribute<cudaDevAttrMultiProcessorCount>(queue.device)),
+                   Divisor(pass.matrix.num_rows / kTileRows),
+                   std::min({num_warps, tune("ROUND", 12), (room - kStages * tile_bytes(pass.matrix)) / sum_bytes(pass)}), tune("SKIP", 0), tune("AHEAD", 3),
+                   s ? (unsigned long long*)std::atoll(s) + 132 * 8 * !pass.is_gate_up : nullptr};
+  };
+  const FewPass passes[] = {prepare({p.gate_up, true, p.x, activations}), prepare({p.down, false, activations, terms})};
+  for (const FewPass& pass : passes) {
+    const LaunchShape shape{static_cast<unsigned>(pass.grid.value), 32u * warps_for(pass.matrix),
+                            kStages * tile_bytes(pass.matrix) + pass.round_octets * sum_bytes(pass)};
+    PYOPS_TRY(visit_16_bit_type(p.dtype, [&]<typename T>(T) {
+      return launch_kernel<few_tokens_kernel<T, kStages, kBulk>, kMostSharedBytes>(shape, queue, p, pass, passes[1]);
+    }));
+  }
+  return cudaSuccess;
 }
 
 }  // namespace
 
+bool fits_few_tokens(const Projection& matrix) { return warps_for(matrix) <= kMaxWarps; }
+
 Status launch_few_tokens(const ExpertsParams& p, void* activations, float* terms, Queue queue) {
-  const int kBytesAhead = tune("AHEAD", 96) << 10;  // of each SM
-  const auto prepare = [&](const Pass& pass) {
-    const int blocks_per_sm = kMaxWarps / warps_for(pass.matrix);
-    const int tile_bytes = kTileRows * pass.matrix.num_blocks * kBlockBytes;
-    return FewPass{pass, blocks_per_sm * device_attribute<cudaDevAttrMultiProcessorCount>(queue.device),
-                   Divisor(pass.matrix.num_rows / kTileRows), std::max(1, kBytesAhead / blocks_per_sm / tile_bytes)};
-  };
-  const FewPass passes[] = {prepare({p.gate_up, true, p.x, activations}), prepare({p.down, false, activations, terms})};
-  for (const FewPass& pass : passes) {
-    const int num_warps = warps_for(pass.matrix);
-    const LaunchShape shape{static_cast<unsigned>(pass.num_blocks), 32u * num_warps,
-                            shared_bytes(num_warps)};
-    PYOPS_TRY(visit_16_bit_type(p.dtype, [&]<typename T>(T) {
-      return visit_bool(pass.matrix.num_blocks > num_warps * kWarpBlocks, [&](auto wide) {
-        return launch_kernel<few_tokens_kernel<T, wide>, shared_bytes(kMaxWarps)>(shape, queue, p, pass, passes[1]);
-      });
-    }));
+  switch (tune("RING", 0)) {
+    case 0: return launch<6, true>(p, activations, terms, kMostSharedBytes, queue);
+    case 1: return launch<4, true>(p, activations, terms, kMostSharedBytes, queue);
+    case 2: return launch<6, false>(p, activations, terms, kMostSharedBytes, queue);
+    default: return launch<4, false>(p, activations, terms, kMostSharedBytes, queue);
   }
-  return cudaSuccess;
 }
 
 }  // namespace pyops

@@ -70,13 +70,15 @@ PYOPS_DEVICE void select_experts(const Routing& r, const T (&logits)[kPerLane], 
 #pragma unroll (kUnrolled ? kMaxTopK : 1)
   for (int choice = 0; choice < kMaxTopK; ++choice) {
     if (choice == r.top_k) break;
-    Key next[2] = {};
+    Key next = 0;
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) next[i % 2] = max(next[i % 2], keys[i] - last);
-    last += lanes_max<kLanes>(max(next[0], next[1]));
+    for (const Key key : keys) next = max(next, key - last);
+    last += lanes_max<kLanes>(next);
     if (choice == 0) best = last;
 #pragma unroll
-    for (int i = 0; i < kChoicesPerLane; ++i) chosen[i] = choice == i * kLanes + lane ? last : chosen[i];
+    for (int i = 0; i < kChoicesPerLane; ++i) {
+      if (choice / kLanes == i && choice % kLanes == lane) chosen[i] = last;
+    }
   }
 
   float terms[kChoicesPerLane], total = 0;

@@ -125,7 +125,7 @@ def test_only_correct_loaders_are_timed(run, monkeypatch):
 
 
 def test_a_failure_of_ours_fails_the_run(run, monkeypatch):
-    monkeypatch.setattr(contenders, "everyone", lambda device, cached: [Contender("pyops", flips_a_bit, is_ours=True)])
+    monkeypatch.setattr(contenders, "everyone", lambda cached: [Contender("pyops", flips_a_bit, is_ours=True)])
     assert run("disk")[0] == 1
 
 

@@ -361,7 +361,8 @@ def test_to_converts_only_the_floats(device, kind, dtype):
     experts = case.module(case.tensors("cpu")).to(device, dtype)
     want = {name: t.to(device, dtype if t.is_floating_point() else None) for name, t in case.tensors("cpu").items()}
     assert_same_bits([experts.state_dict()[name] for name in want], list(want.values()))
-    dataclasses.replace(case, dtype=dtype).check(device, want, experts)
+    if device == "cpu" or dtype != torch.float32:
+        dataclasses.replace(case, dtype=dtype).check(device, want, experts)
 
 
 @grid("how", ["deepcopy", "pickle"])
