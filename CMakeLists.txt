@@ -108,10 +108,14 @@ get_target_property(portable_sources kernels SOURCES)
 set_source_files_properties(${portable_sources} PROPERTIES COMPILE_OPTIONS "${architecture_flags}")
 
 if(architectures MATCHES "90a")
-  set(hopper_sources csrc/attention/prefill_hopper.cu csrc/moe/experts_many_hopper.cu)
+  set(hopper_sources
+    csrc/attention/prefill_hopper.cu
+    csrc/moe/experts_few_hopper.cu
+    csrc/moe/experts_many_hopper.cu
+    csrc/moe/route_streaming_hopper.cu)
   target_sources(kernels PRIVATE ${hopper_sources})
   set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
-  set_source_files_properties(csrc/attention/attention.cu csrc/moe/experts.cu csrc/moe/route_few.cu PROPERTIES
+  set_source_files_properties(csrc/attention/attention.cu csrc/moe/experts.cu csrc/moe/route.cu PROPERTIES
     COMPILE_DEFINITIONS PYOPS_WITH_HOPPER)
 endif()
 

@@ -21,12 +21,12 @@ constexpr int kMaxDevices = 128;  // torch numbers them in a signed byte
 
 // What a block may have on sm_86, sm_89 and sm_120.
 constexpr int kPortableSharedBytes = 99 * 1024;
+constexpr int kHopperSharedBytes = 227 * 1024;
 
 struct LaunchShape {
   dim3 grid;
   dim3 block;
   int shared_bytes;
-  unsigned cluster = 1;  // blocks, along x
 };
 
 template <cudaDeviceAttr kAttribute>
@@ -66,16 +66,15 @@ Status launch_kernel(const LaunchShape& shape, Queue queue, const Arguments&... 
     compiled_for[queue.device] = attributes.ptxVersion;
   }
 
-  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
-                                       {cudaLaunchAttributeClusterDimension}};
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].val.clusterDim = {shape.cluster, 1, 1};
+  cudaLaunchAttribute dependent{};
+  dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  dependent.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{.gridDim = shape.grid,
                                   .blockDim = shape.block,
                                   .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),
                                   .stream = queue.stream,
-                                  .attrs = attributes,
-                                  .numAttrs = compiled_for[queue.device] < 90 ? 0u : 1 + (shape.cluster > 1)};
+                                  .attrs = &dependent,
+                                  .numAttrs = compiled_for[queue.device] >= 90};
   return cudaLaunchKernelEx(&config, kKernel, arguments...);
 }
 

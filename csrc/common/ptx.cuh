@@ -116,6 +116,12 @@ PYOPS_DEVICE void store_shared_vector(uint32_t address, uint4 v) {
                : "memory");
 }
 
+PYOPS_DEVICE uint32_t load_shared_byte(uint32_t address) {
+  uint32_t value;
+  asm volatile("ld.shared.u8 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+  return value;
+}
+
 PYOPS_DEVICE uint4 load_shared_vector(uint32_t address) {
   uint4 v;
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
@@ -143,23 +149,6 @@ PYOPS_DEVICE bool arrive_last(uint32_t* counter, uint32_t total) {
 PYOPS_DEVICE bool block_arrives_last(uint32_t* counter, uint32_t total) {
   __syncthreads();
   return total == 1 || __syncthreads_or(threadIdx.x == 0 && arrive_last(counter, total));
-}
-
-// ---- Clusters (sm_90; a kernel that calls these is launched in clusters nowhere else) ----
-
-PYOPS_DEVICE void sync_cluster() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
-#endif
-}
-
-// Where the cluster's first block has what this one has at `shared`.
-template <typename T>
-PYOPS_DEVICE T* in_first_block(T* shared) {
-#if __CUDA_ARCH__ >= 900
-  asm("mapa.u64 %0, %0, 0;" : "+l"(shared));
-#endif
-  return shared;
 }
 
 // ---- Tensor cores ----

@@ -137,7 +137,7 @@ struct SharedMatrix {
 #define PYOPS_WGMMA(n, type, inputs)                                                                             \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" PYOPS_NAMES_##n "}, " inputs \
                : PYOPS_SUMS_##n                                                                                  \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(int{kAdd}), "n"(int{kRowsAreK}))
+               : PYOPS_INPUTS)
 #define PYOPS_WIDTH(n, inputs)                                                       \
   if constexpr (kN == n && std::is_same_v<T, __half>) PYOPS_WGMMA(n, "f16", inputs); \
   else if constexpr (kN == n) PYOPS_WGMMA(n, "bf16", inputs)
@@ -147,6 +147,7 @@ struct SharedMatrix {
 template <typename T, int kN, bool kAdd, bool kRowsAreK>
 PYOPS_DEVICE void wgmma(float (*c)[4], const uint32_t (&a)[4], SharedMatrix b) {
   static_assert(kN % 16 == 0 && kN <= 192);
+#define PYOPS_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(int{kAdd}), "n"(int{kRowsAreK})
   PYOPS_WIDTH(16, "{%8, %9, %10, %11}, %12, %13, 1, 1, %14;");
   PYOPS_WIDTH(32, "{%16, %17, %18, %19}, %20, %21, 1, 1, %22;");
   PYOPS_WIDTH(48, "{%24, %25, %26, %27}, %28, %29, 1, 1, %30;");
@@ -159,6 +160,18 @@ PYOPS_DEVICE void wgmma(float (*c)[4], const uint32_t (&a)[4], SharedMatrix b) {
   PYOPS_WIDTH(160, "{%80, %81, %82, %83}, %84, %85, 1, 1, %86;");
   PYOPS_WIDTH(176, "{%88, %89, %90, %91}, %92, %93, 1, 1, %94;");
   PYOPS_WIDTH(192, "{%96, %97, %98, %99}, %100, %101, 1, 1, %102;");
+#undef PYOPS_INPUTS
+}
+
+// c += a * b, with a in shared memory too.
+template <typename T, int kN>
+PYOPS_DEVICE void wgmma(float (*c)[4], SharedMatrix a, SharedMatrix b) {
+  static_assert(kN == 32 || kN == 64 || kN == 128);
+#define PYOPS_INPUTS "l"(a.descriptor()), "l"(b.descriptor())
+  PYOPS_WIDTH(32, "%16, %17, 1, 1, 1, 0, 0;");
+  PYOPS_WIDTH(64, "%32, %33, 1, 1, 1, 0, 0;");
+  PYOPS_WIDTH(128, "%64, %65, 1, 1, 1, 0, 0;");
+#undef PYOPS_INPUTS
 }
 // clang-format on
 

@@ -24,6 +24,7 @@ struct Pass {
 };
 
 Status launch_few_tokens(const ExpertsParams& p, void* activations, float* terms, Queue queue);
+Status launch_few_tokens_hopper(const ExpertsParams& p, void* activations, float* terms, Queue queue);
 bool fits_few_tokens(const Projection& matrix);
 
 // These two take and leave inputs in panels: see panels.cuh.

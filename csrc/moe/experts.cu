@@ -54,6 +54,13 @@ __global__ void __launch_bounds__(kSumThreads)
                                                                        pack<T>(total.z, total.w)};
 }
 
+Status launch_best_few_tokens(const ExpertsParams& p, void* activations, float* terms, Queue queue) {
+#ifdef PYOPS_WITH_HOPPER
+  if (use_hopper_kernels(queue.device)) return launch_few_tokens_hopper(p, activations, terms, queue);
+#endif
+  return launch_few_tokens(p, activations, terms, queue);
+}
+
 Status launch_best_many_tokens(const ExpertsParams& p, const Pass& pass, Queue queue) {
 #ifdef PYOPS_WITH_HOPPER
   if (use_hopper_kernels(queue.device) && fits_many_tokens_hopper(pass.matrix)) {
@@ -67,7 +74,7 @@ Status launch_best_many_tokens(const ExpertsParams& p, const Pass& pass, Queue q
 
 Status launch_mxfp4_experts(const ExpertsParams& p, ScratchAllocator& scratch, Queue queue) {
   if (p.num_tokens == 0) return cudaSuccess;
-  const int kFewSlotsPerExpert = tune("FEW", 12);  // on average; up to here, most experts have one group of 16
+  const int kFewSlotsPerExpert = tune("FEW", 14);  // on average; up to here, most experts have one group of 16
 
   // The terms take the place of the gathered tokens, which are half their size.
   const size_t activation_bytes = size_t{kPanelRowBytes} * p.num_slots * ceil_div(p.down.num_blocks, kPanelBlocks);
@@ -76,7 +83,7 @@ Status launch_mxfp4_experts(const ExpertsParams& p, ScratchAllocator& scratch, Q
   char* terms = activations + activation_bytes;
 
   if (p.num_slots <= kFewSlotsPerExpert * p.num_experts && fits_few_tokens(p.gate_up) && fits_few_tokens(p.down)) {
-    PYOPS_TRY(launch_few_tokens(p, activations, reinterpret_cast<float*>(terms), queue));
+    PYOPS_TRY(launch_best_few_tokens(p, activations, reinterpret_cast<float*>(terms), queue));
   } else {
     const unsigned num_runs = ceil_div(p.num_slots, kGatherWarps);
     const unsigned side_by_side = std::max<unsigned>(p.num_experts, ceil_div(num_runs, 65535u));

@@ -17,7 +17,6 @@ constexpr int kTileStrips = kTileRows / 16;
 constexpr int kConsumerThreads = kBands * kWarpgroupThreads;
 constexpr int kGroupSize = 192;
 constexpr int kStages = 16;
-constexpr int kSharedBytes = 227 * 1024;
 
 // A stage is the weights' strips, then the inputs.
 constexpr int kWeightBytes = kTileStrips * kStripBytes;
@@ -42,13 +41,12 @@ struct HopperPass : Pass {
   int group_size;
   int stage_bytes;
   int num_stages;
-  int skip;  // TUNING
 };
 
 constexpr int scale_bytes(const Projection& matrix) { return kTileRows * matrix.num_blocks; }
 
 constexpr int stages_that_fit(const Projection& matrix, int group_size) {
-  return std::min<int>(kStages, (kSharedBytes - int{sizeof(Shared)} - 2 * scale_bytes(matrix)) / stage_bytes(group_size));
+  return std::min<int>(kStages, (kHopperSharedBytes - int{sizeof(Shared)} - 2 * scale_bytes(matrix)) / stage_bytes(group_size));
 }
 
 PYOPS_DEVICE uint8_t* scales_of(const Pass& pass, Shared& shared, int slot) {
@@ -88,9 +86,8 @@ PYOPS_DEVICE void produce(const ExpertsParams& p, const HopperPass& pass, uint32
       const uint32_t stage = stages + step_at.slot * pass.stage_bytes;
       Barrier& filled = shared.step_ring.filled(step_at);
       shared.step_ring.wait_until_empty(step_at);
-      if (thread == 0 && !(pass.skip & 2)) filled.copy_bulk(stage + kWeightBytes, panel, group.count * kPanelRowBytes);
-      if (pass.skip & 4 && block % 16 == 0) for (int band = 0; band < kBands; ++band) for (int i = 0; i < 2; ++i) { const int b = block + 16 + 8 * StripCopy::block() + 4 * i; if (b + 1 < matrix.num_blocks) prefetch_l2(copies[band].source + b * 16); }
-      if (!(pass.skip & 1)) for (int band = 0; band < kBands; ++band)
+      if (thread == 0) filled.copy_bulk(stage + kWeightBytes, panel, group.count * kPanelRowBytes);
+      for (int band = 0; band < kBands; ++band)
         copies[band].copy(pass, block, stage + (4 * band + warp) * kStripBytes);
       filled.arrive_after_copies();
       step_at.advance(pass.num_stages);
@@ -195,11 +192,11 @@ bool fits_many_tokens_hopper(const Projection& matrix) { return stages_that_fit(
 
 Status launch_many_tokens_hopper(const ExpertsParams& p, const Pass& pass, Queue queue) {
   const int group_size = tune("GROUP", kGroupSize);
-  const HopperPass planned{pass, Divisor(ceil_div(pass.matrix.num_rows, kTileRows)), group_size, stage_bytes(group_size), stages_that_fit(pass.matrix, group_size), tune("SKIP", 0)};
+  const HopperPass planned{pass, Divisor(ceil_div(pass.matrix.num_rows, kTileRows)), group_size, stage_bytes(group_size), stages_that_fit(pass.matrix, group_size)};
   const LaunchShape shape{static_cast<unsigned>(device_attribute<cudaDevAttrMultiProcessorCount>(queue.device)),
-                          kConsumerThreads + kWarpgroupThreads, kSharedBytes};
+                          kConsumerThreads + kWarpgroupThreads, kHopperSharedBytes};
   return visit_16_bit_type(p.dtype, [&]<typename T>(T) {
-    return launch_kernel<many_tokens_hopper_kernel<T>, kSharedBytes>(shape, queue, p, planned);
+    return launch_kernel<many_tokens_hopper_kernel<T>, kHopperSharedBytes>(shape, queue, p, planned);
   });
 }
 

@@ -59,9 +59,11 @@ class Groups {
     return {expert, offsets_[expert] + skipped, min(size, total - skipped)};
   }
 
+  PYOPS_DEVICE int size_of(int expert) const { return max(offsets_[expert + 1] - offsets_[expert], 0); }
+
  private:
   PYOPS_DEVICE int groups_of(int expert, uint32_t most) const {
-    return ceil_div<uint32_t>(max(offsets_[expert + 1] - offsets_[expert], 0), most);
+    return ceil_div<uint32_t>(size_of(expert), most);
   }
 
   int offsets_[kMaxExperts + 1];

@@ -101,6 +101,13 @@ Status launch_route_strided(const RouteParams& p, ScratchAllocator& scratch, Que
   return sorting.finish_launch(p.routing, scratch, queue);
 }
 
+Status launch_best_streaming(const RouteParams& p, ScratchAllocator& scratch, Queue queue) {
+#ifdef PYOPS_WITH_HOPPER
+  if (use_hopper_kernels(queue.device)) return launch_route_streaming_hopper(p, scratch, queue);
+#endif
+  return launch_route_streaming(p, scratch, queue);
+}
+
 bool suits_tensor_cores(const RouteParams& p) {
   for (const Matrix& matrix : {p.x, p.weight}) {
     if (!is_vectorized(matrix.data, matrix.column_stride) || matrix.row_stride % 8 != 0) return false;
@@ -114,8 +121,14 @@ bool suits_tensor_cores(const RouteParams& p) {
 Status launch_route(const RouteParams& p, ScratchAllocator& scratch, Queue queue) {
   if (p.routing.num_tokens == 0) return launch_sort_routing(p.routing, scratch, queue);
   if (!suits_tensor_cores(p)) return launch_route_strided(p, scratch, queue);
-  if (p.routing.num_tokens <= tune("FEWR", 128)) return launch_route_few(p, scratch, queue);
-  return p.norm.num_rows > 0 ? launch_route_resident(p, scratch, queue) : launch_route_streaming(p, scratch, queue);
+  if (fits_route_few(p, device_attribute<cudaDevAttrMultiProcessorCount>(queue.device)))
+    return launch_route_few(p, scratch, queue);
+  if (p.norm.num_rows == 0) return launch_best_streaming(p, scratch, queue);
+  if (!tune("TWO", 0)) return launch_route_resident(p, scratch, queue);
+  PYOPS_TRY(launch_rms_norm(p.norm, queue));
+  RouteParams normed = p;
+  normed.x = {p.norm.out.data, p.norm.out.row_strides[0], 1};
+  return launch_best_streaming(normed, scratch, queue);
 }
 
 }  // namespace pyops

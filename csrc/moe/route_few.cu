@@ -1,9 +1,8 @@
 // The router for a few tokens, where the time is a chain of latencies.
 //
 // A block takes up to 8 tokens and 16 experts, and its warps divide the columns, so that all the weights are in flight
-// at once. The blocks that share tokens each work out their norm. Then one of them gets all the logits: the first of a
-// cluster on Hopper, and otherwise the last to finish. It selects, and it alone overwrites the tokens, which by then
-// the others have read.
+// at once. The blocks that share tokens each work out their norm. The last of them to finish selects, and it alone
+// overwrites the tokens, which by then the others have read.
 
 #include "moe/route_rows.cuh"
 #include "moe/select.cuh"
@@ -17,7 +16,6 @@ constexpr int kThreads = 32 * kWarps;
 constexpr int kTokens = 8;
 constexpr int kExperts = 16;
 constexpr int kDepth = 6;  // steps that a warp has in flight
-constexpr int kMaxCluster = 8;
 constexpr int kRowBytes = 72 * 1024;  // for the tokens, before and after the norm
 
 // The grid is tiles of experts by tiles of tokens.
@@ -27,12 +25,12 @@ struct FewPlan {
   NormShape norm;
   Sorting sorting;
   uint32_t* counters;
-  float* logits;  // [num_tokens, num_experts]; null if they meet in shared memory
+  float* logits;  // [num_tokens, num_experts]; null if a block has all the experts
 };
 
 struct Shared {
   float parts[kWarps][kTokens][kExperts + 4];
-  float logits[kTokens * kMaxCluster * kExperts];
+  float logits[kTokens * kExperts];
   WarpSums warp_sums[kTokens];
   TokenSets sets;
 };
@@ -48,7 +46,6 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, num_steps = static_cast<int>(p.hidden) / kStepColumns;
   const int first_token = blockIdx.y * plan.tokens, count = min(plan.tokens, static_cast<int>(r.num_tokens) - first_token);
   const int first_expert = blockIdx.x * plan.experts, num_experts = min(plan.experts, r.num_experts - first_expert);
-  const bool in_cluster = plan.logits == nullptr && gridDim.x > 1;
 
   // A lane's rows in the products, and the logit that it adds up afterwards.
   const int own_row = min(lane / 4, count - 1), own_token = threadIdx.x / kExperts, own_expert = threadIdx.x % kExperts;
@@ -64,7 +61,6 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp < count && blockIdx.x == 0) prefetch_token(p, first_token + warp);
   if (has_logit && p.bias) prefetch_l2(static_cast<const char*>(p.bias) + bias_index * size_in_bytes(p.bias_dtype));
   shared.sets.clear();
-  if (in_cluster) sync_cluster();  // a block's shared memory exists only once it has started
   wait_for_earlier_kernels();
   STAMP(0);
 
@@ -151,16 +147,11 @@ __global__ void __launch_bounds__(kThreads, 1)
     float fours[4] = {};
 #pragma unroll
     for (int i = 0; i < kWarps; ++i) fours[i % 4] += shared.parts[i][own_token][own_expert];
-    (in_cluster ? in_first_block(logits) : logits)[own_token * r.num_experts + first_expert + own_expert] =
+    logits[own_token * r.num_experts + first_expert + own_expert] =
         (fours[0] + fours[1]) + (fours[2] + fours[3]) + bits_to_float(bias, p.bias_dtype);
   }
   STAMP(4);
-  if (in_cluster) {
-    sync_cluster();
-    if (blockIdx.x > 0) return;
-  } else if (!block_arrives_last(plan.counters + 1 + blockIdx.y, gridDim.x)) {
-    return;
-  }
+  if (!block_arrives_last(plan.counters + 1 + blockIdx.y, gridDim.x)) return;
   STAMP(5);
 
   if (warp < count) {
@@ -190,26 +181,31 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 }  // namespace
 
+bool fits_route_few(const RouteParams& p, int num_sms) {
+  const int64_t num_tiles = ceil_div<int64_t>(p.routing.num_tokens, p.norm.num_rows > 0 ? kTokens / 2 : kTokens);
+  return p.routing.num_tokens <= kFewTokens || num_tiles * ceil_div(p.routing.num_experts, kExperts) <= tune("FEWR", num_sms);
+}
+
 Status launch_route_few(const RouteParams& p, ScratchAllocator& scratch, Queue queue) {
   const Routing& r = p.routing;
   const bool has_norm = p.norm.num_rows > 0;
   const int num_tokens = static_cast<int>(r.num_tokens);
   const int num_sms = device_attribute<cudaDevAttrMultiProcessorCount>(queue.device);
 
-  // A block's time goes with the bytes that it loads, and with a norm even more with its tokens.
-  const int experts = std::min(kExperts, ceil_div(r.num_experts, tune("SPLITS", kMaxCluster)));
-  const unsigned num_splits = ceil_div(r.num_experts, experts);
-  const int most_tokens = has_norm ? std::min(kTokens, kRowBytes / (2 * row_pitch(p))) : kTokens;
-  const int tokens = std::min({num_tokens, most_tokens, tune("FTOK", std::max(4, ceil_div<int>(num_tokens * num_splits, num_sms / 2)))});
-  const unsigned num_tiles = ceil_div(num_tokens, tokens);
+  // A block's time goes with the rows that it loads, and more with those that it normalises. Half the SMs are enough:
+  // more would crowd L2, and leave the next kernel nowhere to start.
+  int tokens = std::min(num_tokens, has_norm ? std::min(kTokens / 2, kRowBytes / (2 * row_pitch(p))) : kTokens);
+  int experts = std::min(kExperts, r.num_experts);
+  while (2 * ceil_div(num_tokens, tokens) * ceil_div(r.num_experts, experts) <= tune("MOST", num_sms / 2) && experts > tune("LEAST", 4)) {
+    int& larger = experts > (has_norm ? 4 : 1) * tokens || tokens == 1 ? experts : tokens;
+    larger = ceil_div(larger, 2);
+  }
+  const unsigned num_splits = ceil_div(r.num_experts, experts), num_tiles = ceil_div(num_tokens, tokens);
 
   FewPlan plan{tokens, experts, NormShape(p)};
   PYOPS_TRY(plan.sorting.prepare(r, num_tiles, queue));
-  LaunchShape shape{{num_splits, num_tiles}, kThreads, has_norm ? 2 * tokens * row_pitch(p) : 0};
-#ifdef PYOPS_WITH_HOPPER
-  if (num_splits <= kMaxCluster && use_hopper_kernels(queue.device) && tune("CLUSTER", 1)) shape.cluster = num_splits;
-#endif
-  if (shape.cluster < num_splits) {
+  const LaunchShape shape{{num_splits, num_tiles}, kThreads, has_norm ? 2 * tokens * row_pitch(p) : 0};
+  if (num_splits > 1) {
     plan.logits = static_cast<float*>(scratch.allocate(sizeof(float) * num_tokens * r.num_experts));
     PYOPS_TRY(find_counters(queue, &plan.counters));
   }

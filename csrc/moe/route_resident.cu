@@ -5,7 +5,6 @@
 namespace pyops {
 namespace {
 
-constexpr int kMostSharedBytes = 227 * 1024;
 constexpr int kTileTokens = 32;
 constexpr int kBatch = 4;  // rows that a warp has in flight
 
@@ -43,6 +42,7 @@ __global__ void __launch_bounds__(kRouteThreads, 1)
   const int first_warp = first_row < row_step ? plan.norm.num_warps.remainder(threadIdx.x / 32) : norm_warps;
   const bool is_split = gridDim.y > 1;
 
+  warm_up(p, p.x.data), warm_up(tiling, p.x.data), warm_up(plan, p.x.data);
   tile.prefetch_weights();
   if (blockIdx.x < plan.resident_blocks) prefetch(tile.first_token, plan.first_rows);
   wait_for_earlier_kernels();
@@ -103,15 +103,15 @@ __global__ void __launch_bounds__(kRouteThreads, 1)
 
 Status launch_route_resident(const RouteParams& p, ScratchAllocator& scratch, Queue queue) {
   const int num_sms = device_attribute<cudaDevAttrMultiProcessorCount>(queue.device);
-  const int room = use_hopper_kernels(queue.device) ? kMostSharedBytes : kPortableSharedBytes;
+  const int room = use_hopper_kernels(queue.device) ? kHopperSharedBytes : kPortableSharedBytes;
   const int most_tokens = std::min<int>(tune("TOK", kTileTokens), std::bit_floor<unsigned>(room / bytes_per_token(p)));
-  const TileSize size = choose_tile(p.routing, most_tokens, 2, num_sms);
-  const ResidentPlan plan{NormShape(p), num_sms, tune("ROWS", 12), tune("ROWS0", 8)};
+  const TileSize size = choose_tile(p.routing, {most_tokens, kMostExperts}, 2, num_sms);
+  const ResidentPlan plan{NormShape(p), num_sms, tune("ROWS", 0), tune("ROWS0", 8)};
   return visit_16_bit_type(p.dtype, [&]<typename T>(T) {
     static_assert(Tile<T>::kSharedBytes <= kPortableSharedBytes);
     const int shared_bytes = std::max(size.tokens * bytes_per_token(p), Tile<T>::kSharedBytes);
     return launch_tiles(p.routing, size, scratch, queue, [&](dim3 grid, const Tiling& tiling) {
-      return launch_kernel<route_resident_kernel<T>, kMostSharedBytes>({grid, kRouteThreads, shared_bytes}, queue, p,
+      return launch_kernel<route_resident_kernel<T>, kHopperSharedBytes>({grid, kRouteThreads, shared_bytes}, queue, p,
                                                                        tiling, plan);
     });
   });

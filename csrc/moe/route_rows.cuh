@@ -136,8 +136,10 @@ PYOPS_DEVICE void warm_norm_weights(const NormParams& p) {
 
 // Those for 16-bit, aligned rows of whole steps. With a norm, rows must pass fits_registers() and kMaxNormHidden.
 constexpr int kMaxNormHidden = 16384;
+bool fits_route_few(const RouteParams& p, int num_sms);
 Status launch_route_few(const RouteParams& p, ScratchAllocator& scratch, Queue queue);
 Status launch_route_resident(const RouteParams& p, ScratchAllocator& scratch, Queue queue);   // with a norm
 Status launch_route_streaming(const RouteParams& p, ScratchAllocator& scratch, Queue queue);  // without
+Status launch_route_streaming_hopper(const RouteParams& p, ScratchAllocator& scratch, Queue queue);
 
 }  // namespace pyops

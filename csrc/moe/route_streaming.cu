@@ -10,14 +10,16 @@ constexpr int kTileTokens = 64;
 constexpr int kStageSteps = 8;
 constexpr int kPitch = kStageSteps * kStepBytes;
 constexpr int kStageBytes = kTileTokens * kPitch;
+constexpr int kStages = 3;
+constexpr int kSharedBytes = kStages * kStageBytes;
 
 template <typename T>
 using Tile = RouteTile<T, kTileTokens / 8>;
 
-template <typename T, int kStages>
+template <typename T>
 __global__ void __launch_bounds__(kRouteThreads, 1)
-    route_streaming_kernel(const __grid_constant__ RouteParams p, const __grid_constant__ Tiling tiling, int bytes_ahead) {
-  static_assert(Tile<T>::kSharedBytes <= kStages * kStageBytes);
+    route_streaming_kernel(const __grid_constant__ RouteParams p, const __grid_constant__ Tiling tiling) {
+  static_assert(Tile<T>::kSharedBytes <= kSharedBytes && kSharedBytes <= kPortableSharedBytes);
   static_assert(kPitch == 32 * 16);  // a warp copies a row
   extern __shared__ __align__(128) char memory[];
   Tile<T> tile(p, tiling);
@@ -36,11 +38,8 @@ __global__ void __launch_bounds__(kRouteThreads, 1)
   };
 
   tile.prefetch_weights();
-  for (int row = 0; warp + row < tile.count && bytes_ahead > 0; row += kRouteWarps)
-    prefetch_l2_range(first_row + row * row_stride, min(bytes_ahead, row_bytes));
   wait_for_earlier_kernels();
 
-  STAMP(0);
   tile.start();
   for (int stage = 0; stage < kStages - 1; ++stage) load(stage);
   tile.project(kPitch, [&](int step) {
@@ -59,14 +58,10 @@ __global__ void __launch_bounds__(kRouteThreads, 1)
 
 Status launch_route_streaming(const RouteParams& p, ScratchAllocator& scratch, Queue queue) {
   const int num_sms = device_attribute<cudaDevAttrMultiProcessorCount>(queue.device);
-  const TileSize size = choose_tile(p.routing, kTileTokens, 1, num_sms);
+  const TileSize size = choose_tile(p.routing, {kTileTokens, kMostExperts}, 1, num_sms);
   return launch_tiles(p.routing, size, scratch, queue, [&](dim3 grid, const Tiling& tiling) {
     return visit_16_bit_type(p.dtype, [&]<typename T>(T) {
-      return visit_bool(use_hopper_kernels(queue.device) && tune("DEEP", 1), [&](auto roomy) {
-        constexpr int kStages = roomy ? 5 : kPortableSharedBytes / kStageBytes, kBytes = kStages * kStageBytes;
-        return launch_kernel<route_streaming_kernel<T, kStages>, kBytes>({grid, kRouteThreads, kBytes}, queue, p,
-                                                                         tiling, tune("BYTES", 1024));
-      });
+      return launch_kernel<route_streaming_kernel<T>, kSharedBytes>({grid, kRouteThreads, kSharedBytes}, queue, p, tiling);
     });
   });
 }

@@ -1,8 +1,6 @@
 // What the routers for many tokens share: a block's tile of the logits, from the projection to the selection.
 //
-// A tile is some tokens by some experts. The tokens' rows are in shared memory. Each warp takes a strip of the experts
-// and every so many steps of 32 columns, and reads those weights straight into registers. Where several blocks divide a
-// token's experts, the last to finish selects among them.
+// A tile is some tokens by some experts. Where several blocks divide a token's experts, the last to finish selects.
 #pragma once
 
 #include <algorithm>
@@ -18,6 +16,7 @@ namespace pyops {
 constexpr int kRouteWarps = 8;
 constexpr int kRouteThreads = 32 * kRouteWarps;
 constexpr int kStripExperts = 32;
+constexpr int kMostExperts = kRouteWarps * kStripExperts;
 constexpr int kMaxSplitTiles = kNumCounters / 2;  // in a launch: each needs two counters
 
 // The grid is tiles of tokens by tiles of experts.
@@ -35,9 +34,8 @@ struct TileSize {
 };
 
 // Halves the side that costs more to load, while that leaves at most `most_blocks`. A token costs `token_cost` experts.
-inline TileSize choose_tile(const Routing& r, int most_tokens, int token_cost, int most_blocks) {
-  TileSize size{most_tokens,
-                std::clamp<int>(std::bit_ceil<unsigned>(r.num_experts), kStripExperts, kRouteWarps * kStripExperts)};
+inline TileSize choose_tile(const Routing& r, TileSize most, int token_cost, int most_blocks) {
+  TileSize size{most.tokens, std::clamp<int>(std::bit_ceil<unsigned>(r.num_experts), kStripExperts, most.experts)};
   while (2 * ceil_div<int64_t>(r.num_tokens, size.tokens) * ceil_div(r.num_experts, size.experts) <= most_blocks) {
     if (size.experts > std::max(kStripExperts, token_cost * size.tokens)) {
       size.experts /= 2;
@@ -71,7 +69,7 @@ Status launch_tiles(const Routing& r, TileSize size, ScratchAllocator& scratch, 
 template <int kLanes, int kPerLane>
 PYOPS_DEVICE void select_tile(const Routing& r, const float* logits, int pitch, int64_t first_token, int count) {
 #pragma unroll 1
-  for (int first = threadIdx.x / 32 * (32 / kLanes); first < count; first += kRouteThreads / kLanes) {
+  for (int first = threadIdx.x / 32 * (32 / kLanes); first < count; first += blockDim.x / kLanes) {
     const int token = first + threadIdx.x % 32 / kLanes;
     float held[kPerLane];
 #pragma unroll
@@ -80,50 +78,114 @@ PYOPS_DEVICE void select_tile(const Routing& r, const float* logits, int pitch, 
   }
 }
 
-// For up to 8 * kOctets tokens.
+// A block's tile, whatever makes its products.
+class TileOfLogits {
+ public:
+  int64_t first_token;
+  int count;
+  int first_expert;
+  int num_experts;
+
+  PYOPS_DEVICE TileOfLogits(const RouteParams& p, const Tiling& tiling)
+      : first_token(tiling.first_token + int64_t{blockIdx.x} * tiling.tokens),
+        count(min(int64_t{tiling.tokens}, p.routing.num_tokens - first_token)),
+        first_expert(blockIdx.y << tiling.experts_shift),
+        num_experts(min(1 << tiling.experts_shift, p.routing.num_experts - first_expert)),
+        p_(p),
+        tiling_(tiling) {}
+
+  PYOPS_DEVICE const uint4* weight_row(int expert) const { return vectors_of(p_.weight, first_expert + expert); }
+
+  // Blocks with the same experts share the work.
+  PYOPS_DEVICE void prefetch_weights() const {
+#pragma unroll 1
+    for (uint32_t expert = blockIdx.x + threadIdx.x / 32 * gridDim.x; expert < num_experts;
+         expert += blockDim.x / 32 * gridDim.x) {
+      prefetch_l2_range(weight_row(expert), 2 * static_cast<int>(p_.hidden));
+    }
+  }
+
+  PYOPS_DEVICE void load_bias() {
+    const int expert = first_expert + min(own_expert(), num_experts - 1);
+    bias_ = p_.bias ? load_bits(p_.bias, p_.bias_dtype, expert * p_.bias_stride) : 0;
+  }
+
+  // Adds the bias and `parts`, which is [kParts, rows, pitch] in shared memory.
+  template <int kParts>
+  PYOPS_DEVICE void add_parts(float* parts, int rows, int pitch) const {
+    float* logits = tiling_.logits ? tiling_.logits + first_token * p_.routing.num_experts + first_expert : parts;
+    const int logits_pitch = tiling_.logits ? p_.routing.num_experts : pitch, expert = own_expert();
+    const int step = blockDim.x >> tiling_.experts_shift;
+    const float bias = bits_to_float(bias_, p_.bias_dtype);
+    constexpr int kBatch = kParts <= 2 ? 8 : 4;
+#pragma unroll 1
+    for (int first = threadIdx.x >> tiling_.experts_shift; first < count && expert < num_experts; first += kBatch * step) {
+      float sums[kBatch] = {};
+#pragma unroll
+      for (int i = 0; i < kBatch * kParts; ++i) {
+        if (const int token = first + i % kBatch * step; token < count)
+          sums[i % kBatch] += parts[(i / kBatch * rows + token) * pitch + expert];
+      }
+#pragma unroll
+      for (int i = 0, token = first; i < kBatch; ++i, token += step) {
+        if (token < count) logits[token * logits_pitch + expert] = sums[i] + bias;
+      }
+    }
+  }
+
+  PYOPS_DEVICE void select(const float* parts, int pitch) const {
+    const Routing& r = p_.routing;
+    if (!block_arrives_last(tiling_.counters + blockIdx.x, gridDim.y)) return;
+    const RouteParams& p = p_; STAMP(4);
+    const float* logits = tiling_.logits ? tiling_.logits + first_token * r.num_experts : parts;
+    if (tiling_.logits) pitch = r.num_experts;
+    if (r.num_experts <= 32) {
+      select_tile<8, 4>(r, logits, pitch, first_token, count);
+    } else if (r.num_experts <= 128) {
+      select_tile<8, 16>(r, logits, pitch, first_token, count);
+    } else {
+      select_tile<32, kMaxExperts / 32>(r, logits, pitch, first_token, count);
+    }
+    STAMP(5);
+  }
+
+ protected:
+  const RouteParams& p_;
+  const Tiling& tiling_;
+
+ private:
+  PYOPS_DEVICE int own_expert() const { return threadIdx.x & ((1 << tiling_.experts_shift) - 1); }  // to add up
+
+  uint32_t bias_;
+};
+
+// The products with mma.sync, for up to 8 * kOctets tokens whose rows are in shared memory. Each warp takes a strip of
+// the experts and every so many steps, and reads those weights straight into registers.
 template <typename T, int kOctets>
-class RouteTile {
+class RouteTile : public TileOfLogits {
   static constexpr int kMmas = kStripExperts / 16;
   static constexpr int kDepth = 4;  // steps of weights that a warp loads at once
 
  public:
   static constexpr int kSharedBytes = sizeof(float) * kRouteWarps * 8 * kOctets * (kStripExperts + 4);
 
-  int64_t first_token;
-  int count;
-
   PYOPS_DEVICE RouteTile(const RouteParams& p, const Tiling& tiling)
-      : first_token(tiling.first_token + int64_t{blockIdx.x} * tiling.tokens),
-        count(min(int64_t{tiling.tokens}, p.routing.num_tokens - first_token)),
-        p_(p),
-        tiling_(tiling),
-        first_expert_(blockIdx.y << tiling.experts_shift),
-        num_experts_(min(1 << tiling.experts_shift, p.routing.num_experts - first_expert_)),
-        strips_shift_(max(tiling.experts_shift - std::countr_zero(unsigned{kStripExperts}), 0)),
+      : TileOfLogits(p, tiling),
+        strips_shift_(tiling.experts_shift - std::countr_zero(unsigned{kStripExperts})),
         strip_(threadIdx.x / 32 & ((1 << strips_shift_) - 1)),
         part_(threadIdx.x / 32 >> strips_shift_),
         num_steps_(static_cast<int>(p.hidden) / kStepColumns) {
 #pragma unroll
     for (int i = 0; i < 2 * kMmas; ++i) {
       const int expert = strip_ * kStripExperts + 8 * i + threadIdx.x % 32 / 4;
-      rows_[i] = weight_row(min(expert, num_experts_ - 1)) + threadIdx.x % 4;
+      rows_[i] = weight_row(min(expert, num_experts - 1)) + threadIdx.x % 4;
     }
-  }
-
-  // Blocks with the same experts share the work.
-  PYOPS_DEVICE void prefetch_weights() const {
-#pragma unroll 1
-    for (uint32_t expert = blockIdx.x + threadIdx.x / 32 * gridDim.x; expert < num_experts_;
-         expert += kRouteWarps * gridDim.x) {
-      prefetch_l2_range(weight_row(expert), num_steps_ * kStepBytes);
-    }
-    if (p_.bias) prefetch_l2(static_cast<const char*>(p_.bias) + bias_index() * size_in_bytes(p_.bias_dtype));
   }
 
   // Loads the first weights, and does not wait for them.
   PYOPS_DEVICE void start() {
     load_weights(0);
-    bias_ = p_.bias ? load_bits(p_.bias, p_.bias_dtype, bias_index()) : 0;
+    load_bias();
   }
 
   // The whole block calls `reach(step)` before it reads the steps from there on, at least once in eight. That gives
@@ -163,7 +225,6 @@ class RouteTile {
 
   // Takes over the block's shared memory.
   PYOPS_DEVICE void finish(char* memory) const {
-    const Routing& r = p_.routing;
     const int lane = threadIdx.x % 32, pitch = (kStripExperts << strips_shift_) + 4;
     float* parts = reinterpret_cast<float*>(memory);  // [parts, tokens, pitch]
     __syncthreads();
@@ -177,41 +238,18 @@ class RouteTile {
     }
     __syncthreads();
 
-    const bool is_split = gridDim.y > 1;
-    float* logits = is_split ? tiling_.logits + first_token * r.num_experts : parts;
-    const int logits_pitch = is_split ? r.num_experts : pitch, expert = own_expert();
-    const float bias = bits_to_float(bias_, p_.bias_dtype);
-#pragma unroll 2
-    for (int token = threadIdx.x >> tiling_.experts_shift; token < count && expert < num_experts_;
-         token += kRouteThreads >> tiling_.experts_shift) {
-      float logit = 0;
-#pragma unroll
-      for (int part = 0; part < kRouteWarps; ++part) {
-        if (part < num_parts()) logit += parts[(part * 8 * kOctets + token) * pitch + expert];
-      }
-      logits[token * logits_pitch + first_expert_ + expert] = logit + bias;
+    switch (num_parts()) {
+      case 1: add_parts<1>(parts, 8 * kOctets, pitch); break;
+      case 2: add_parts<2>(parts, 8 * kOctets, pitch); break;
+      case 4: add_parts<4>(parts, 8 * kOctets, pitch); break;
+      default: add_parts<kRouteWarps>(parts, 8 * kOctets, pitch);
     }
-    if (!block_arrives_last(tiling_.counters + blockIdx.x, gridDim.y)) return;
-    STAMP(4);
-    if (r.num_experts <= 32) {
-      select_tile<4, 8>(r, logits, logits_pitch, first_token, count);
-    } else if (r.num_experts <= 128) {
-      select_tile<8, 16>(r, logits, logits_pitch, first_token, count);
-    } else {
-      select_tile<32, kMaxExperts / 32>(r, logits, logits_pitch, first_token, count);
-    }
-    STAMP(5);
+    select(parts, pitch);
   }
 
  private:
   PYOPS_DEVICE int num_parts() const { return kRouteWarps >> strips_shift_; }
   PYOPS_DEVICE int row_of(int octet) const { return min(8 * octet + static_cast<int>(threadIdx.x % 32 / 4), count - 1); }
-  PYOPS_DEVICE int own_expert() const { return threadIdx.x & ((1 << tiling_.experts_shift) - 1); }  // to add up
-  PYOPS_DEVICE int64_t bias_index() const {
-    return (first_expert_ + min(own_expert(), num_experts_ - 1)) * p_.bias_stride;
-  }
-
-  PYOPS_DEVICE const uint4* weight_row(int expert) const { return vectors_of(p_.weight, first_expert_ + expert); }
 
   PYOPS_DEVICE void load_weights(int first) {
 #pragma unroll
@@ -224,17 +262,12 @@ class RouteTile {
     }
   }
 
-  const RouteParams& p_;
-  const Tiling& tiling_;
-  int first_expert_;
-  int num_experts_;
   int strips_shift_;
   int strip_;
   int part_;  // of the steps
   int num_steps_;
   const uint4* rows_[2 * kMmas];
   uint4 weights_[kDepth][2 * kMmas] = {};
-  uint32_t bias_;
   float sums_[kOctets][kMmas][4] = {};
 };
 

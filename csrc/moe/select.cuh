@@ -14,8 +14,9 @@ namespace pyops {
 template <typename T>
 struct Ranking {
   using Key = std::conditional_t<sizeof(T) == 2, uint32_t, unsigned long long>;
-  static constexpr int kShift = sizeof(T) == 2 ? 0 : 32;
+  static constexpr int kShift = sizeof(T) == 2 ? 0 : 30;
   static constexpr uint32_t kIdMask = 2 * kMaxExperts - 1;
+  static constexpr Key kAboveAll = sizeof(T) == 2 ? 0 : Key(1ull << 62);  // modulo the range
   static constexpr uint32_t kSign = 0x80000000;
 
   // Never 0, which is left for slots past the last expert.
@@ -28,6 +29,26 @@ struct Ranking {
   static PYOPS_DEVICE int id(Key key) { return kMaxExperts - static_cast<int>(key & kIdMask); }
   static PYOPS_DEVICE uint32_t level(Key key) { return static_cast<uint32_t>((key & ~Key{kIdMask}) >> kShift); }
   static PYOPS_DEVICE float logit(uint32_t level) { return __uint_as_float(level & kSign ? level ^ kSign : -level); }
+
+  // The largest of `keys` below `last`, less `last`. That subtraction wraps the smaller keys above the others, in order.
+  template <int kCount>
+  static PYOPS_DEVICE Key step_down(const Key (&keys)[kCount], Key last) {
+#if __CUDA_ARCH__ == 900
+    if constexpr (sizeof(Key) == 8 && kCount > 4) {  // They sort as doubles too, which takes a third of the ALU's time.
+      const double bound = __longlong_as_double(last);
+      double next[2] = {};
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (const double key = __longlong_as_double(keys[i]); key < bound && key > next[i % 2]) next[i % 2] = key;
+      }
+      return __double_as_longlong(next[0] > next[1] ? next[0] : next[1]) - last;
+    }
+#endif
+    Key next = 0;
+#pragma unroll
+    for (const Key key : keys) next = max(next, key - last);
+    return next;
+  }
 
   // exp(logit - best), which is 1 for a tie even among infinities or NaNs, and otherwise 0 for NaN.
   static PYOPS_DEVICE float term(Key key, Key best) {
@@ -65,20 +86,15 @@ PYOPS_DEVICE void select_experts(const Routing& r, const T (&logits)[kPerLane], 
     keys[i] = id < r.num_experts ? key : 0;
   }
 
-  // Subtracting the last choice wraps every smaller key above all the others, in order. Lane l keeps choice l.
-  Key best = 0, last = 0, chosen[kChoicesPerLane] = {};
+  // Lane l keeps choice l.
+  Key best = 0, last = Rank::kAboveAll, chosen[kChoicesPerLane] = {};
 #pragma unroll (kUnrolled ? kMaxTopK : 1)
   for (int choice = 0; choice < kMaxTopK; ++choice) {
     if (choice == r.top_k) break;
-    Key next = 0;
-#pragma unroll
-    for (const Key key : keys) next = max(next, key - last);
-    last += lanes_max<kLanes>(next);
+    last += lanes_max<kLanes>(Rank::step_down(keys, last));
     if (choice == 0) best = last;
 #pragma unroll
-    for (int i = 0; i < kChoicesPerLane; ++i) {
-      if (choice / kLanes == i && choice % kLanes == lane) chosen[i] = last;
-    }
+    for (int i = 0; i < kChoicesPerLane; ++i) chosen[i] = choice == i * kLanes + lane ? last : chosen[i];
   }
 
   float terms[kChoicesPerLane], total = 0;

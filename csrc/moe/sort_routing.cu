@@ -30,11 +30,12 @@ struct SortParams {
 
 __global__ void __launch_bounds__(kThreads) count_kernel(const __grid_constant__ SortParams p) {
   __shared__ int counts[kMaxBins];
+  warm_up(p, p.routing.ids);
   if (threadIdx.x < kMaxBins) counts[threadIdx.x] = 0;
   __syncthreads();
   wait_for_earlier_kernels();
 #pragma unroll 1
-  for (int slot = p.chunk_begin() + threadIdx.x; slot < p.chunk_end(); slot += kThreads)
+  for (int slot = p.chunk_begin() + threadIdx.x; slot < p.chunk_end(); slot += blockDim.x)
     atomicAdd(counts + p.bin_of(slot), 1);
   __syncthreads();
   if (threadIdx.x < p.num_bins.value) p.chunk_counts[blockIdx.x * p.num_bins.value + threadIdx.x] = counts[threadIdx.x];
@@ -45,6 +46,7 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
   __shared__ int totals[kMaxBins], starts[kMaxBins], warp_totals[32];
   const int thread = threadIdx.x, lane = thread % 32, warp = thread / 32, num_bins = p.num_bins.value;
   const bool is_alone = gridDim.x == 1;
+  warm_up(p, p.routing.ids);
   if (thread < num_bins) {
     for (int span = 0; span < kSpans; ++span) next[span][thread] = 0;
     totals[thread] = starts[thread] = 0;
@@ -123,8 +125,8 @@ Status launch_sort_routing(const Routing& r, ScratchAllocator& scratch, Queue qu
   SortParams p{r, num_slots, span, Divisor(num_bins)};
   if (num_chunks == 1) return launch_kernel<place_kernel>({1, std::max(kSpans, ceil_div(num_bins, 32)) * 32u}, queue, p);
   p.chunk_counts = static_cast<int*>(scratch.allocate(sizeof(int) * num_chunks * num_bins));
-  PYOPS_TRY(launch_kernel<count_kernel>({num_chunks, kThreads}, queue, p));
-  return launch_kernel<place_kernel>({num_chunks, kThreads}, queue, p);
+  PYOPS_TRY(launch_kernel<count_kernel>({num_chunks, std::max(512u, ceil_div(num_bins, 32) * 32u)}, queue, p));
+  return launch_kernel<place_kernel>({num_chunks, std::max<unsigned>(tune("PLACE", kThreads), ceil_div(num_bins, 32) * 32u)}, queue, p);
 }
 
 }  // namespace pyops

@@ -29,7 +29,7 @@ void Reader::submit(Request request) {
   if (to_host_) prefer_huge_pages(request.destination, size_bytes);
   {
     const std::lock_guard lock(mutex_);
-    Job& job = jobs_.emplace_back(Job{.request = std::move(request), .size_bytes = size_bytes});
+    Job& job = jobs_.emplace_back(Job{.request = std::move(request), .number = num_submitted_++, .size_bytes = size_bytes});
     if (size_bytes == 0) return;
     unclaimed_.push_back(&job);
   }
@@ -68,6 +68,7 @@ void Reader::read_to_host() {
 void Reader::read_to_device(int device) {
   std::optional<Uploader> uploader;  // made on first use, since pinning memory is slow
   std::optional<Piece> copying;
+  int64_t awaited = -1;  // the job whose event the uploader's stream last waited for
   for (;;) {
     // A thread with a copy under way must not sleep: the caller may be waiting for it.
     const std::optional<Piece> piece = claim(/*wait=*/!copying);
@@ -83,8 +84,13 @@ void Reader::read_to_device(int device) {
     if (copying) finish(*std::exchange(copying, std::nullopt), attempt([&] { uploader->wait(); }));
     if (!piece) continue;
 
-    if (!error)
-      error = attempt([&] { uploader->send(piece->destination(), piece->size_bytes, piece->job->request.after); });
+    if (!error) {
+      error = attempt([&] {  // The threads take turns at the driver, so each call that is saved counts.
+        const Job& job = *piece->job;
+        uploader->send(piece->destination(), piece->size_bytes, job.number == awaited ? nullptr : job.request.after);
+        awaited = job.number;
+      });
+    }
     if (error) {
       finish(*piece, std::move(error));
     } else {

@@ -56,6 +56,7 @@ class Reader {
  private:
   struct Job {
     Request request;
+    int64_t number;
     int64_t size_bytes;
     int64_t claimed_bytes = 0;
     int64_t finished_bytes = 0;
@@ -82,6 +83,7 @@ class Reader {
   std::condition_variable job_finished_;
   std::deque<Job> jobs_;        // oldest first; a deque never moves its elements
   std::deque<Job*> unclaimed_;  // those with pieces left
+  int64_t num_submitted_ = 0;
   bool closed_ = false;
   std::vector<std::thread> threads_;
 };

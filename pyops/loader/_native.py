@@ -23,7 +23,7 @@ except ImportError as error:
 else:
     WHY_MISSING = None
 
-_PIECE_BYTES = 2 << 20
+_PIECE_BYTES = 2 << 20  # a huge page
 # A disk needs several requests at once to reach its speed, however few the cores, and more with no read-ahead.
 _MIN_THREADS, _MAX_THREADS = 8, 16
 # What may be under way at once.
@@ -49,8 +49,12 @@ class _ReadAhead:
         self._ahead_files = 0
         self._shard: Shard | None = None
         self._file: _reader.File | None = None
-        num_threads = _MAX_THREADS if direct_io else min(max(len(os.sched_getaffinity(0)), _MIN_THREADS), _MAX_THREADS)
-        self._reader = _reader.Reader(num_threads, _PIECE_BYTES, device.index if device.type == "cuda" else None)
+        uploads = device.type == "cuda"
+        cores = len(os.sched_getaffinity(0)) - 2 * uploads  # The caller and the driver need theirs.
+        num_threads = _MAX_THREADS if direct_io else min(max(cores, _MIN_THREADS), _MAX_THREADS)
+        # A smaller piece stays in a core's cache until the GPU has fetched it, but each costs two calls to the driver.
+        piece_bytes = _PIECE_BYTES - _PIECE_BYTES // 4 * uploads
+        self._reader = _reader.Reader(num_threads, piece_bytes, device.index if uploads else None)
 
     def next_tensor(self) -> tuple[Part, torch.Tensor]:
         if not self._requests:
