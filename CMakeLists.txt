@@ -112,6 +112,7 @@ if(architectures MATCHES "90a")
     csrc/attention/prefill_hopper.cu
     csrc/moe/experts_few_hopper.cu
     csrc/moe/experts_many_hopper.cu
+    csrc/moe/route_cluster_hopper.cu
     csrc/moe/route_streaming_hopper.cu)
   target_sources(kernels PRIVATE ${hopper_sources})
   set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)

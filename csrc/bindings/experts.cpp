@@ -73,25 +73,24 @@ ExpertsCall mxfp4_experts(const Tensor& x_tensor, const Tensor& weights_tensor, 
 
   ExpertsCall call;
   Copies& copies = call.copies;
-  call.params = {
-      .x = copies.contiguous<void>(x, 16),
-      .weights = copies.contiguous<float>(weights),
-      .ids = copies.contiguous<int32_t>(ids),
-      .order = copies.contiguous<int32_t>(order),
-      .expert_offsets = copies.contiguous<int32_t>(offsets),
-      .out = out.data,
-      .gate_up = describe_projection({"gate_up_blocks", gate_up_blocks}, {"gate_up_scales", gate_up_scales},
-                                     {"gate_up_bias", gate_up_bias}, num_experts, 2 * kBlockValues * width_blocks,
-                                     hidden / kBlockValues, x, copies),
-      .down = describe_projection(down_blocks, {"down_scales", down_scales}, {"down_bias", down_bias}, num_experts,
-                                  hidden, width_blocks, x, copies),
-      .num_tokens = static_cast<int>(num_tokens),
-      .num_slots = static_cast<int>(ids.numel),
-      .top_k = Divisor(static_cast<int>(top_k)),
-      .num_experts = static_cast<int>(num_experts),
-      .alpha = static_cast<float>(alpha),
-      .limit = static_cast<float>(limit),
-      .dtype = x.dtype()};
+  call.params = {.x = copies.contiguous<void>(x, 16),
+                 .weights = copies.contiguous<float>(weights),
+                 .ids = copies.contiguous<int32_t>(ids),
+                 .order = copies.contiguous<int32_t>(order),
+                 .expert_offsets = copies.contiguous<int32_t>(offsets),
+                 .out = out.data,
+                 .gate_up = describe_projection({"gate_up_blocks", gate_up_blocks}, {"gate_up_scales", gate_up_scales},
+                                                {"gate_up_bias", gate_up_bias}, num_experts,
+                                                2 * kBlockValues * width_blocks, hidden / kBlockValues, x, copies),
+                 .down = describe_projection(down_blocks, {"down_scales", down_scales}, {"down_bias", down_bias},
+                                             num_experts, hidden, width_blocks, x, copies),
+                 .num_tokens = static_cast<int>(num_tokens),
+                 .num_slots = static_cast<int>(ids.numel),
+                 .top_k = Divisor(static_cast<int>(top_k)),
+                 .num_experts = static_cast<int>(num_experts),
+                 .alpha = static_cast<float>(alpha),
+                 .limit = static_cast<float>(limit),
+                 .dtype = x.dtype()};
   return call;
 }
 

@@ -97,12 +97,12 @@ struct Op<describe> {
 }  // namespace pyops
 
 // Defines `name` for CUDA, and `check_<name>`, which the CPU path calls first.
-#define PYOPS_DEFINE_OP(name, arguments) \
-  using name##_op = ::pyops::Op<name>; \
-  STABLE_TORCH_LIBRARY_FRAGMENT(pyops, library) { \
-    library.def(#name "(" arguments ") -> ()"); \
-    library.def("check_" #name "(" arguments ") -> ()"); \
-  } \
+#define PYOPS_DEFINE_OP(name, arguments)                                                                         \
+  using name##_op = ::pyops::Op<name>;                                                                           \
+  STABLE_TORCH_LIBRARY_FRAGMENT(pyops, library) {                                                                \
+    library.def(#name "(" arguments ") -> ()");                                                                  \
+    library.def("check_" #name "(" arguments ") -> ()");                                                         \
+  }                                                                                                              \
   STABLE_TORCH_LIBRARY_IMPL(pyops, CPU, library) { library.impl("check_" #name, TORCH_BOX(&name##_op::check)); } \
   STABLE_TORCH_LIBRARY_IMPL(pyops, CUDA, library) { library.impl(#name, TORCH_BOX(&name##_op::run_on_cuda)); }
 

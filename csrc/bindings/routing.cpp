@@ -1,6 +1,6 @@
+#include "moe/routing.h"
 #include "bindings/norm.h"
 #include "bindings/op.h"
-#include "moe/routing.h"
 
 namespace pyops {
 
@@ -10,7 +10,9 @@ struct SortCall {
 };
 
 inline Status launch(const TopkParams& params, CudaCall& call) { return launch_topk_route(params, call, call.queue()); }
-inline Status launch(const SortCall& sort, CudaCall& call) { return launch_sort_routing(sort.routing, call, call.queue()); }
+inline Status launch(const SortCall& sort, CudaCall& call) {
+  return launch_sort_routing(sort.routing, call, call.queue());
+}
 inline Status launch(const RouteParams& params, CudaCall& call) { return launch_route(params, call, call.queue()); }
 
 namespace {
@@ -117,7 +119,8 @@ SortCall sort_routing(const Tensor& weights_tensor, const Tensor& ids_tensor, in
   return call;
 }
 
-PYOPS_DEFINE_OP(sort_routing, "Tensor weights, Tensor ids, int num_experts, Tensor(a!) order, Tensor(b!) expert_offsets")
+PYOPS_DEFINE_OP(sort_routing,
+                "Tensor weights, Tensor ids, int num_experts, Tensor(a!) order, Tensor(b!) expert_offsets")
 
 RouteParams route(const Tensor& x_tensor, const Tensor& weight_tensor, OptionalTensor bias_tensor, int64_t top_k,
                   bool renormalize, const Tensor& weights, const Tensor& ids, OptionalTensor order,

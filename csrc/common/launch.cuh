@@ -27,6 +27,7 @@ struct LaunchShape {
   dim3 grid;
   dim3 block;
   int shared_bytes;
+  unsigned cluster = 1;  // blocks, along x; more need sm_90
 };
 
 template <cudaDeviceAttr kAttribute>
@@ -51,31 +52,61 @@ inline int tune(const char* name, int otherwise) {  // TUNING
   return setting ? std::atoi(setting) : otherwise;
 }
 
+// A launch as CUDA takes it.
+struct LaunchConfig : cudaLaunchConfig_t {
+  cudaLaunchAttribute attributes[2] = {};
+
+  LaunchConfig(const LaunchShape& shape, Queue queue, bool is_dependent)
+      : cudaLaunchConfig_t{shape.grid, shape.block, static_cast<size_t>(shape.shared_bytes), queue.stream, attributes} {
+    if (shape.cluster > 1) {
+      attributes[numAttrs].id = cudaLaunchAttributeClusterDimension;
+      attributes[numAttrs++].val.clusterDim = {shape.cluster, 1, 1};
+    }
+    if (is_dependent) {
+      attributes[numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+    }
+  }
+  LaunchConfig(const LaunchConfig&) = delete;
+};
+
+// Allows a kernel its shared memory, once for each device, and gives the architecture that it was compiled for.
+template <auto kKernel, int kMaxSharedBytes>
+Status prepare_kernel(int device, int* compiled_for) {
+  static std::atomic<int> cache[kMaxDevices];
+  if ((*compiled_for = cache[device]) != 0) return cudaSuccess;
+  cudaFuncAttributes attributes;
+  PYOPS_TRY(cudaFuncGetAttributes(&attributes, kKernel));
+  if constexpr (kMaxSharedBytes > 0) {
+    const int most = std::min(kMaxSharedBytes, device_attribute<cudaDevAttrMaxSharedMemoryPerBlockOptin>(device));
+    PYOPS_TRY(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
+  }
+  cache[device] = *compiled_for = attributes.ptxVersion;
+  return cudaSuccess;
+}
+
 // The kernel must call wait_for_earlier_kernels(). kMaxSharedBytes bounds shape.shared_bytes over all its launches.
 template <auto kKernel, int kMaxSharedBytes = 0, typename... Arguments>
 Status launch_kernel(const LaunchShape& shape, Queue queue, const Arguments&... arguments) {
   // What the code was compiled for decides, not the GPU: sm_80's PTX runs on an H100, but lacks the wait.
-  static std::atomic<int> compiled_for[kMaxDevices];
-  if (compiled_for[queue.device] == 0) {
-    cudaFuncAttributes attributes;
-    PYOPS_TRY(cudaFuncGetAttributes(&attributes, kKernel));
-    if constexpr (kMaxSharedBytes > 0) {
-      const int most = std::min(kMaxSharedBytes, device_attribute<cudaDevAttrMaxSharedMemoryPerBlockOptin>(queue.device));
-      PYOPS_TRY(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
-    }
-    compiled_for[queue.device] = attributes.ptxVersion;
-  }
-
-  cudaLaunchAttribute dependent{};
-  dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  dependent.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{.gridDim = shape.grid,
-                                  .blockDim = shape.block,
-                                  .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),
-                                  .stream = queue.stream,
-                                  .attrs = &dependent,
-                                  .numAttrs = compiled_for[queue.device] >= 90};
+  int compiled_for;
+  PYOPS_TRY((prepare_kernel<kKernel, kMaxSharedBytes>(queue.device, &compiled_for)));
+  const LaunchConfig config(shape, queue, compiled_for >= 90);
   return cudaLaunchKernelEx(&config, kKernel, arguments...);
+}
+
+// How many clusters the GPU holds at once, for a kernel whose launches differ only in their grid and cluster.
+template <auto kKernel, int kSharedBytes>
+Status count_resident_clusters(const LaunchShape& shape, Queue queue, int* count) {
+  static std::atomic<int> cache[kMaxDevices][8];
+  std::atomic<int>& known = cache[queue.device][shape.cluster - 1];
+  if ((*count = known) != 0) return cudaSuccess;
+  int compiled_for;
+  PYOPS_TRY((prepare_kernel<kKernel, kSharedBytes>(queue.device, &compiled_for)));
+  const LaunchConfig config(shape, {queue.device, nullptr}, false);
+  PYOPS_TRY(cudaOccupancyMaxActiveClusters(count, kKernel, &config));
+  known = *count;
+  return cudaSuccess;
 }
 
 }  // namespace pyops

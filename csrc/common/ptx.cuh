@@ -9,7 +9,12 @@
 
 #define PYOPS_DEVICE __device__ __forceinline__
 
-#define STAMP(i) if (p.stamps && threadIdx.x == 0) { unsigned long long t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t) :: "memory"); p.stamps[(blockIdx.y * gridDim.x + blockIdx.x) * 8 + i] = t; }  // TUNING
+#define STAMP(i)                                                   \
+  if (p.stamps && threadIdx.x == 0) {                              \
+    unsigned long long t;                                          \
+    asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)::"memory"); \
+    p.stamps[(blockIdx.y * gridDim.x + blockIdx.x) * 8 + i] = t;   \
+  }  // TUNING
 
 namespace pyops {
 
@@ -70,8 +75,6 @@ PYOPS_DEVICE void warm_up(const Params& params, const void* address) {
 PYOPS_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
-
-PYOPS_DEVICE void prefetch_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
 // A load that leaves nothing in L1.
 PYOPS_DEVICE uint4 load_once(const uint4* address) {

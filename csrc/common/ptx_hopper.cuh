@@ -30,6 +30,21 @@ PYOPS_DEVICE void store_matrices(uint32_t row_address, const uint32_t (&m)[4]) {
                : "memory");
 }
 
+PYOPS_DEVICE int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+PYOPS_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// Where block `rank` of the cluster has what this one has at `pointer`.
+PYOPS_DEVICE uint32_t cluster_address(int rank, const void* pointer) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
 // mbarrier, in shared memory. Its phase flips each time that `count` arrivals have come.
 class Barrier {
  public:
@@ -55,6 +70,27 @@ class Barrier {
             shared_address(this)),
         "r"(destination), "l"(source), "r"(bytes)
         : "memory");
+  }
+
+  // The phase then lasts until that many bytes have been sent here, before this call or after it.
+  PYOPS_DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+
+  // These two write to block `rank` of the cluster, and count the bytes on its copy of this barrier.
+  PYOPS_DEVICE void send(int rank, float* destination, float value) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(
+                     cluster_address(rank, destination)),
+                 "f"(value), "r"(cluster_address(rank, this))
+                 : "memory");
+  }
+
+  PYOPS_DEVICE void send_bulk(int rank, void* destination, const void* source, int bytes) {
+    asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                     cluster_address(rank, destination)),
+                 "r"(shared_address(source)), "r"(bytes), "r"(cluster_address(rank, this))
+                 : "memory");
   }
 
   // Waits for the phase of this parity to end. On a new barrier, parity 1 counts as ended.
@@ -166,8 +202,9 @@ PYOPS_DEVICE void wgmma(float (*c)[4], const uint32_t (&a)[4], SharedMatrix b) {
 // c += a * b, with a in shared memory too.
 template <typename T, int kN>
 PYOPS_DEVICE void wgmma(float (*c)[4], SharedMatrix a, SharedMatrix b) {
-  static_assert(kN == 32 || kN == 64 || kN == 128);
+  static_assert(kN == 16 || kN == 32 || kN == 64 || kN == 128);
 #define PYOPS_INPUTS "l"(a.descriptor()), "l"(b.descriptor())
+  PYOPS_WIDTH(16, "%8, %9, 1, 1, 1, 0, 0;");
   PYOPS_WIDTH(32, "%16, %17, 1, 1, 1, 0, 0;");
   PYOPS_WIDTH(64, "%32, %33, 1, 1, 1, 0, 0;");
   PYOPS_WIDTH(128, "%64, %65, 1, 1, 1, 0, 0;");

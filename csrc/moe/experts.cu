@@ -5,6 +5,7 @@
 namespace pyops {
 namespace {
 
+constexpr int kFewSlotsPerExpert = 14;  // on average; up to here, most experts have one group of 16
 constexpr int kGatherWarps = 8;
 constexpr int kSumThreads = 128;
 
@@ -74,7 +75,6 @@ Status launch_best_many_tokens(const ExpertsParams& p, const Pass& pass, Queue q
 
 Status launch_mxfp4_experts(const ExpertsParams& p, ScratchAllocator& scratch, Queue queue) {
   if (p.num_tokens == 0) return cudaSuccess;
-  const int kFewSlotsPerExpert = tune("FEW", 14);  // on average; up to here, most experts have one group of 16
 
   // The terms take the place of the gathered tokens, which are half their size.
   const size_t activation_bytes = size_t{kPanelRowBytes} * p.num_slots * ceil_div(p.down.num_blocks, kPanelBlocks);

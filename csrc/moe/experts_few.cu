@@ -13,7 +13,7 @@ class AsyncStream {
 
   static PYOPS_DEVICE void prepare() {}
 
-  PYOPS_DEVICE AsyncStream(const ExpertsParams& p, const FewPass& pass, const FewPass&, const Groups& groups,
+  PYOPS_DEVICE AsyncStream(const ExpertsParams& p, const FewPass& pass, const FewPass&, const FewGroups& groups,
                            const Tiles& tiles, uint32_t ring)
       : p_(p), pass_(pass), groups_(groups), ring_(ring), tiles_(tiles) {}
 
@@ -52,7 +52,7 @@ class AsyncStream {
 
   const ExpertsParams& p_;
   const FewPass& pass_;
-  const Groups& groups_;
+  const FewGroups& groups_;
   uint32_t ring_;
   Tiles tiles_;
   int next_slot_ = 0;

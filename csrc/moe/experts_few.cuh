@@ -17,6 +17,8 @@ constexpr int kSteps = 2;  // a step is four blocks of each row: one for each la
 constexpr int kWarpBlocks = 4 * kSteps;
 constexpr int kMaxWarps = 12;
 
+using FewGroups = Groups<kGroupSize>;
+
 // A tile in shared memory is its blocks, then its scales.
 constexpr int block_bytes(const Projection& matrix) { return kTileRows * matrix.num_blocks * kBlockBytes; }
 constexpr int scale_bytes(const Projection& matrix) { return kTileRows * matrix.num_blocks; }
@@ -25,9 +27,8 @@ constexpr int tile_bytes(const Projection& matrix) { return (block_bytes(matrix)
 struct FewPass : Pass {
   Divisor grid;
   Divisor num_tiles;  // of a group
+  int depth;          // tiles that it keeps in flight
   int round_octets;   // how many sums fit in shared memory
-  int skip, ahead, first;  // TUNING
-  unsigned long long* stamps;
 };
 
 // Walks a block's share of the tiles. Whole warps use it.
@@ -37,7 +38,7 @@ class Tiles {
   int group;
   int tile;
 
-  PYOPS_DEVICE Tiles(const ExpertsParams& p, const FewPass& pass, const Groups& groups) {
+  PYOPS_DEVICE Tiles(const ExpertsParams& p, const FewPass& pass, const FewGroups& groups) {
     const int total = groups.count() * pass.num_tiles.value;
     int ends[2];
     if (p.num_tokens <= 8) {
@@ -51,8 +52,8 @@ class Tiles {
   }
 
   // The next tile's first row, counted over all the experts.
-  PYOPS_DEVICE int take(const ExpertsParams& p, const FewPass& pass, const Groups& groups) {
-    if (expert_ < 0) expert_ = groups.find(group, p.num_experts, kGroupSize).expert;
+  PYOPS_DEVICE int take(const ExpertsParams& p, const FewPass& pass, const FewGroups& groups) {
+    if (expert_ < 0) expert_ = groups.find(group, p.num_experts).expert;
     const int row = expert_ * pass.matrix.num_rows + tile * kTileRows;
     if (--left, ++tile == pass.num_tiles.value) tile = 0, ++group, expert_ = -1;
     return row;
@@ -63,11 +64,12 @@ class Tiles {
     return blocks * pass.grid.quotient(total) + min(blocks, pass.grid.remainder(total));
   }
 
-  // A tile of two octets is bound by arithmetic, and takes a quarter longer.
+  // A tile of two octets is bound by arithmetic, and takes an eighth longer.
   static PYOPS_DEVICE void divide_by_time(int (&ends)[2], const ExpertsParams& p, const FewPass& pass,
-                                          const Groups& groups) {
-    const int kNarrowTime = 16, kWideTime = pass.first;
-    const int share = ceil_div(p.num_experts, 32), begin = threadIdx.x % 32 * share, end = min(begin + share, p.num_experts);
+                                          const FewGroups& groups) {
+    constexpr int kNarrowTime = 8, kWideTime = 9;
+    const int share = ceil_div(p.num_experts, 32), begin = threadIdx.x % 32 * share,
+              end = min(begin + share, p.num_experts);
     const auto wide = [&](int expert) { return (groups.size_of(expert) + 7) / kGroupSize * pass.num_tiles.value; };
     const auto narrow = [&](int expert) { return (groups.size_of(expert) + 7) / 8 % 2 * pass.num_tiles.value; };
     int own = 0;
@@ -95,7 +97,8 @@ struct TileSource {
   const uint8_t* scales;
 
   PYOPS_DEVICE TileSource(const Projection& matrix, int64_t row)
-      : blocks(matrix.blocks + row * matrix.num_blocks * kBlockBytes), scales(matrix.scales + row * matrix.num_blocks) {}
+      : blocks(matrix.blocks + row * matrix.num_blocks * kBlockBytes),
+        scales(matrix.scales + row * matrix.num_blocks) {}
 };
 
 // The routing's order, with its start in shared memory: a load from L2 has to queue behind the whole ring's.
@@ -165,7 +168,8 @@ template <typename T>
 struct Inputs {
   uint32_t pairs[kOctets][kSteps][4][4];
 
-  PYOPS_DEVICE void load(const ExpertsParams& p, const Pass& pass, const Order& order, const Group& group, int first_block) {
+  PYOPS_DEVICE void load(const ExpertsParams& p, const Pass& pass, const Order& order, const Group& group,
+                         int first_block) {
     const uint4* rows[kOctets];
     uint4 vectors[kOctets][kSteps][4];
     const int column = threadIdx.x % 32 / 4;
@@ -192,7 +196,7 @@ struct Inputs {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       if (4 * step >= blocks_left) break;
-      const auto& words = reinterpret_cast<const uint32_t(&)[2][4]>(weights.blocks[step]);
+      const auto& words = reinterpret_cast<const uint32_t (&)[2][4]>(weights.blocks[step]);
       const uint32_t factors[] = {Mxfp4<T>::factor(weights.scales[step][0]), Mxfp4<T>::factor(weights.scales[step][1])};
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
@@ -209,7 +213,8 @@ struct Inputs {
 };
 
 template <typename T>
-PYOPS_DEVICE void finish_tiles_exactly(const ExpertsParams& p, const Pass& pass, const Order& order, const Group& group, int first_row, int num_rows) {
+PYOPS_DEVICE void finish_tiles_exactly(const ExpertsParams& p, const Pass& pass, const Order& order, const Group& group,
+                                       int first_row, int num_rows) {
 #pragma unroll 1
   for (int i = threadIdx.x; i < kGroupSize * num_rows / 2; i += blockDim.x) {
     const int row = first_row + i / kGroupSize * 2, position = group.first + i % kGroupSize;
@@ -250,7 +255,7 @@ template <typename T, typename Stream>
 __global__ void __launch_bounds__(32 * kMaxWarps, 1)
     few_tokens_kernel(const __grid_constant__ ExpertsParams p, const __grid_constant__ FewPass pass,
                       const __grid_constant__ FewPass next_pass) {
-  __shared__ Groups groups;
+  __shared__ FewGroups groups;
   __shared__ Order order;
   extern __shared__ __align__(128) uint8_t ring[];
   const Projection& matrix = pass.matrix;
@@ -264,21 +269,18 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
   // The first pass has waited for the routing and the weights, so the second need wait only for the activations.
   warm_up(p, p.x), warm_up(pass, p.x), warm_up(next_pass, p.x);
   if (pass.is_gate_up) wait_for_earlier_kernels();
-  { const FewPass& p = pass; STAMP(0); }
   const int slot = threadIdx.x < p.num_slots ? p.order[threadIdx.x] : 0;
-  groups.plan(p, kGroupSize);
+  groups.plan(p);
   Tiles tiles(p, pass, groups);
   Stream stream(p, pass, next_pass, groups, tiles, shared_address(ring));
-  stream.fill(pass.is_gate_up ? 1 : Stream::kStages);  // few enough not to hold up the inputs
+  stream.fill(pass.is_gate_up ? 1 : pass.depth);  // few enough not to hold up the inputs
   order.first_slots[threadIdx.x] = min(static_cast<uint32_t>(slot), p.num_slots - 1);
   __syncthreads();
-  { const FewPass& p = pass; STAMP(1); }
   if (!pass.is_gate_up) wait_for_earlier_kernels();
-  { const FewPass& p = pass; STAMP(2); }
 
 #pragma unroll 1
   for (int tile = tiles.tile; tiles.left > 0; ++tiles.group, tile = 0) {
-    const Group group = groups.find(tiles.group, p.num_experts, kGroupSize);
+    const Group group = groups.find(tiles.group, p.num_experts);
     const int end_tile = min(pass.num_tiles.value, tile + tiles.left);
     tiles.left -= end_tile - tile;
     const int octets_shift = group.count > 8, column = 8 * (warp & octets_shift) + lane % 4 * 2;
@@ -290,7 +292,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
     }
     Inputs<T> inputs;
     inputs.load(p, pass, order, group, own_block);
-    stream.fill(Stream::kStages);
+    stream.fill(pass.depth);
 
 #pragma unroll 1
     while (tile < end_tile) {
@@ -309,13 +311,12 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
           float sums[kOctets][4] = {};
           inputs.template multiply<kUsedOctets>(sums, weights, matrix.num_blocks - warp * kWarpBlocks);
           fit &= weights.fit();
-          stream.fill(Stream::kStages);
+          stream.fill(pass.depth);
 #pragma unroll
           for (int i = 0; i < kUsedOctets; ++i) target[i * blockDim.x] = reinterpret_cast<const float4&>(sums[i]);
         }
       };
       octets_shift == 0 ? multiply_round.template operator()<1>() : multiply_round.template operator()<2>();
-      { const FewPass& p = pass; STAMP(4); }
 
       if (!__syncthreads_and(fit)) [[unlikely]] {
         finish_tiles_exactly<T>(p, pass, order, group, first_tile * kTileRows, (round_end - first_tile) * kTileRows);
@@ -325,27 +326,28 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
       __syncthreads();
     }
   }
-  { const FewPass& p = pass; STAMP(5); }
 }
 
-constexpr int warps_for(const Projection& matrix) { return std::max(kOctets, ceil_div(matrix.num_blocks, kWarpBlocks)); }
+constexpr int warps_for(const Projection& matrix) {
+  return std::max(kOctets, ceil_div(matrix.num_blocks, kWarpBlocks));
+}
 
 // A block may have kRoom bytes of shared memory.
 template <typename Stream, int kRoom>
 Status launch(const ExpertsParams& p, void* activations, float* terms, Queue queue) {
-  constexpr int kDynamicRoom = kRoom - sizeof(Groups) - sizeof(Order) - 256;
+  constexpr int kDynamicRoom = kRoom - sizeof(FewGroups) - sizeof(Order) - 256;
   constexpr auto sum_bytes = [](const Projection& matrix) { return warps_for(matrix) * 32 * int{sizeof(float4)}; };
   constexpr Projection kWidest{.num_blocks = kMaxWarps * kWarpBlocks};
   static_assert(Stream::kStages * tile_bytes(kWidest) + kOctets * sum_bytes(kWidest) <= kDynamicRoom);
 
+  // More in flight keep memory busier, but hold up the inputs, and that weighs more in a short run.
+  const int depth = p.num_slots <= 8 ? 3 : Stream::kStages;
   const auto prepare = [&](const Pass& pass) {
     const Projection& matrix = pass.matrix;
     const int num_warps = warps_for(matrix), blocks_per_sm = kMaxWarps / num_warps;
-    const char* s = std::getenv("STAMPS");
     return FewPass{pass, Divisor(blocks_per_sm * device_attribute<cudaDevAttrMultiProcessorCount>(queue.device)),
-                   Divisor(matrix.num_rows / kTileRows),
-                   std::min(num_warps, (kDynamicRoom - Stream::kStages * tile_bytes(matrix)) / sum_bytes(matrix)), tune("SKIP", 0), tune("AHEAD", 3), tune("WIDE", 20),
-                   s ? (unsigned long long*)std::atoll(s) + 132 * 8 * !pass.is_gate_up : nullptr};
+                   Divisor(matrix.num_rows / kTileRows), depth,
+                   std::min(num_warps, (kDynamicRoom - Stream::kStages * tile_bytes(matrix)) / sum_bytes(matrix))};
   };
   const FewPass passes[] = {prepare({p.gate_up, true, p.x, activations}), prepare({p.down, false, activations, terms})};
   for (const FewPass& pass : passes) {

@@ -10,17 +10,16 @@ namespace {
 using namespace few_tokens;
 
 // The last warp, which has the fewest columns, makes the copies.
-template <int kStages_>
 class BulkStream {
  public:
-  static constexpr int kStages = kStages_;
+  static constexpr int kStages = 4;
 
   static PYOPS_DEVICE void prepare() {
     if (threadIdx.x == 0) barriers().init(1, blockDim.x), fence_shared_for_async();
   }
 
-  PYOPS_DEVICE BulkStream(const ExpertsParams& p, const FewPass& pass, const FewPass& next_pass, const Groups& groups,
-                          const Tiles& tiles, uint32_t ring)
+  PYOPS_DEVICE BulkStream(const ExpertsParams& p, const FewPass& pass, const FewPass& next_pass,
+                          const FewGroups& groups, const Tiles& tiles, uint32_t ring)
       : p_(p), pass_(pass), next_pass_(next_pass), groups_(groups), ring_(ring), tiles_(tiles) {
     const bool copies = __shfl_sync(kAllLanes, threadIdx.x / 32, 0) == blockDim.x / 32 - 1;
     copies_left_ = copies ? tiles_.left + pass.is_gate_up : 0;
@@ -68,7 +67,7 @@ class BulkStream {
     const Projection& matrix = next_pass_.matrix;
     Tiles tiles(p_, next_pass_, groups_);
 #pragma unroll 1
-    for (int i = min(tiles.left, pass_.ahead); i > 0; --i) {
+    for (int i = min(tiles.left, kStages - 1); i > 0; --i) {
       const TileSource source(matrix, tiles.take(p_, next_pass_, groups_));
       prefetch_l2_range(source.scales, scale_bytes(matrix));
       prefetch_l2_range(source.blocks, block_bytes(matrix));
@@ -78,7 +77,7 @@ class BulkStream {
   const ExpertsParams& p_;
   const FewPass& pass_;
   const FewPass& next_pass_;
-  const Groups& groups_;
+  const FewGroups& groups_;
   uint32_t ring_;
   Tiles tiles_;
   Cursor<kStages> load_at_, use_at_;
@@ -89,11 +88,7 @@ class BulkStream {
 }  // namespace
 
 Status launch_few_tokens_hopper(const ExpertsParams& p, void* activations, float* terms, Queue queue) {
-  switch (tune("RING", 3)) {
-    case 3: return launch<BulkStream<3>, kHopperSharedBytes>(p, activations, terms, queue);
-    case 4: return launch<BulkStream<4>, kHopperSharedBytes>(p, activations, terms, queue);
-    default: return launch_few_tokens(p, activations, terms, queue);
-  }
+  return launch<BulkStream, kHopperSharedBytes>(p, activations, terms, queue);
 }
 
 }  // namespace pyops

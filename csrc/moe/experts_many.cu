@@ -24,14 +24,14 @@ template <typename T>
 __global__ void __launch_bounds__(32 * kWarps, 3)
     many_tokens_kernel(const __grid_constant__ ExpertsParams p, const __grid_constant__ Pass pass, Divisor num_tiles) {
   __shared__ Stage stages[kStages];
-  __shared__ Groups groups;
+  __shared__ Groups<kGroupSize> groups;
   __shared__ Target targets[kGroupSize];
   const Projection& matrix = pass.matrix;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   wait_for_earlier_kernels();
-  groups.plan(p, kGroupSize);
+  groups.plan(p);
   if (num_tiles.quotient(blockIdx.x) >= groups.count()) return;
-  const Group group = groups.find(num_tiles.quotient(blockIdx.x), p.num_experts, kGroupSize);
+  const Group group = groups.find(num_tiles.quotient(blockIdx.x), p.num_experts);
   const int first_strip = num_tiles.remainder(blockIdx.x) * kTileStrips + warp * kStripsPerWarp;
 
   StripCopy copies[kStripsPerWarp];
@@ -119,7 +119,8 @@ Status launch_many_tokens(const ExpertsParams& p, const Pass& pass, Queue queue)
   const Divisor num_tiles(ceil_div(pass.matrix.num_rows, 16 * kTileStrips));
   const unsigned most_groups = p.num_experts + p.num_slots / kGroupSize;
   return visit_16_bit_type(p.dtype, [&]<typename T>(T) {
-    return launch_kernel<many_tokens_kernel<T>>({most_groups * num_tiles.value, 32 * kWarps}, queue, p, pass, num_tiles);
+    return launch_kernel<many_tokens_kernel<T>>({most_groups * num_tiles.value, 32 * kWarps}, queue, p, pass,
+                                                num_tiles);
   });
 }
 

@@ -16,11 +16,11 @@ constexpr int kTileRows = kBands * kBandRows;
 constexpr int kTileStrips = kTileRows / 16;
 constexpr int kConsumerThreads = kBands * kWarpgroupThreads;
 constexpr int kGroupSize = 192;
-constexpr int kStages = 16;
+constexpr int kStages = 6;
 
 // A stage is the weights' strips, then the inputs.
 constexpr int kWeightBytes = kTileStrips * kStripBytes;
-constexpr int stage_bytes(int group_size) { return kWeightBytes + group_size * kPanelRowBytes; }
+constexpr int kStageBytes = kWeightBytes + kGroupSize * kPanelRowBytes;
 
 struct Tile {
   Group group;
@@ -31,22 +31,20 @@ struct Tile {
 // Each tile's scales follow this.
 struct alignas(16) Shared {
   Tile tiles[2];
-  Groups groups;
+  Groups<kGroupSize> groups;
   Ring<2> tile_ring;
   Ring<kStages> step_ring;
 };
 
 struct HopperPass : Pass {
   Divisor num_tiles;  // of a group
-  int group_size;
-  int stage_bytes;
   int num_stages;
 };
 
 constexpr int scale_bytes(const Projection& matrix) { return kTileRows * matrix.num_blocks; }
 
-constexpr int stages_that_fit(const Projection& matrix, int group_size) {
-  return std::min<int>(kStages, (kHopperSharedBytes - int{sizeof(Shared)} - 2 * scale_bytes(matrix)) / stage_bytes(group_size));
+constexpr int stages_that_fit(const Projection& matrix) {
+  return std::min<int>(kStages, (kHopperSharedBytes - int{sizeof(Shared)} - 2 * scale_bytes(matrix)) / kStageBytes);
 }
 
 PYOPS_DEVICE uint8_t* scales_of(const Pass& pass, Shared& shared, int slot) {
@@ -59,7 +57,7 @@ PYOPS_DEVICE void produce(const ExpertsParams& p, const HopperPass& pass, uint32
   Cursor<2> tile_at;
   Cursor<kStages> step_at;
   for (int index = blockIdx.x; index < shared.groups.count() * pass.num_tiles.value; index += gridDim.x) {
-    const Group group = shared.groups.find(pass.num_tiles.quotient(index), p.num_experts, pass.group_size);
+    const Group group = shared.groups.find(pass.num_tiles.quotient(index), p.num_experts);
     const int first_strip = pass.num_tiles.remainder(index) * kTileStrips;
 
     shared.tile_ring.wait_until_empty(tile_at);
@@ -83,12 +81,11 @@ PYOPS_DEVICE void produce(const ExpertsParams& p, const HopperPass& pass, uint32
     const char* panel = static_cast<const char*>(pass.inputs) + chunk_offset(p, group.first, 0, 0);
 #pragma unroll 1
     for (int block = 0; block < matrix.num_blocks; block += kPanelBlocks) {
-      const uint32_t stage = stages + step_at.slot * pass.stage_bytes;
+      const uint32_t stage = stages + step_at.slot * kStageBytes;
       Barrier& filled = shared.step_ring.filled(step_at);
       shared.step_ring.wait_until_empty(step_at);
       if (thread == 0) filled.copy_bulk(stage + kWeightBytes, panel, group.count * kPanelRowBytes);
-      for (int band = 0; band < kBands; ++band)
-        copies[band].copy(pass, block, stage + (4 * band + warp) * kStripBytes);
+      for (int band = 0; band < kBands; ++band) copies[band].copy(pass, block, stage + (4 * band + warp) * kStripBytes);
       filled.arrive_after_copies();
       step_at.advance(pass.num_stages);
       panel += int64_t{p.num_slots} * kPanelRowBytes;
@@ -107,7 +104,7 @@ PYOPS_DEVICE void multiply_step(float (&sums)[kN / 8][4], const HopperPass& pass
 #pragma unroll
   for (int i = 0; i < 2 * kBlocks; ++i) factors[i] = Mxfp4<T>::factor(scales[i % 2 * pass.matrix.num_blocks + i / 2]);
   ring.wait_until_full(at);
-  const uint32_t stage = stages + at.slot * pass.stage_bytes;
+  const uint32_t stage = stages + at.slot * kStageBytes;
   load_matrices(words, stage + 16 * threadIdx.x);
   const SharedMatrix inputs = SharedMatrix::at(stage + kWeightBytes);
 #pragma unroll
@@ -168,13 +165,13 @@ __global__ void __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
     many_tokens_hopper_kernel(const __grid_constant__ ExpertsParams p, const __grid_constant__ HopperPass pass) {
   extern __shared__ __align__(1024) char memory[];
   const uint32_t stages = shared_address(memory);
-  Shared& shared = *reinterpret_cast<Shared*>(memory + pass.num_stages * pass.stage_bytes);
+  Shared& shared = *reinterpret_cast<Shared*>(memory + pass.num_stages * kStageBytes);
   if (threadIdx.x == 0) {
     shared.tile_ring.init(kWarpgroupThreads, kConsumerThreads);
     shared.step_ring.init(kWarpgroupThreads, kConsumerThreads);
     fence_shared_for_async();
   }
-  shared.groups.plan(p, pass.group_size);  // the kernel before this one has waited for the routing
+  shared.groups.plan(p);  // the kernel before this one has waited for the routing
   wait_for_earlier_kernels();
 
   if (threadIdx.x >= kConsumerThreads) {
@@ -188,11 +185,10 @@ __global__ void __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
 
 }  // namespace
 
-bool fits_many_tokens_hopper(const Projection& matrix) { return stages_that_fit(matrix, kGroupSize) >= 3; }
+bool fits_many_tokens_hopper(const Projection& matrix) { return stages_that_fit(matrix) >= 3; }
 
 Status launch_many_tokens_hopper(const ExpertsParams& p, const Pass& pass, Queue queue) {
-  const int group_size = tune("GROUP", kGroupSize);
-  const HopperPass planned{pass, Divisor(ceil_div(pass.matrix.num_rows, kTileRows)), group_size, stage_bytes(group_size), stages_that_fit(pass.matrix, group_size)};
+  const HopperPass planned{pass, Divisor(ceil_div(pass.matrix.num_rows, kTileRows)), stages_that_fit(pass.matrix)};
   const LaunchShape shape{static_cast<unsigned>(device_attribute<cudaDevAttrMultiProcessorCount>(queue.device)),
                           kConsumerThreads + kWarpgroupThreads, kHopperSharedBytes};
   return visit_16_bit_type(p.dtype, [&]<typename T>(T) {

@@ -22,11 +22,12 @@ PYOPS_DEVICE int slot_at(const ExpertsParams& p, int position) {
   return min(static_cast<uint32_t>(p.order[position]), p.num_slots - 1);
 }
 
-// In shared memory. Groups hold at most `most` positions, and begin a multiple of 16 into their expert's.
+// In shared memory. Groups hold at most kMost positions, and begin a multiple of 16 into their expert's.
+template <int kMost>
 class Groups {
  public:
   // The whole block calls this.
-  PYOPS_DEVICE void plan(const ExpertsParams& p, uint32_t most) {
+  PYOPS_DEVICE void plan(const ExpertsParams& p) {
 #pragma unroll 1
     for (int expert = threadIdx.x; expert <= p.num_experts; expert += blockDim.x)
       offsets_[expert] = expert_offset(p, expert);
@@ -36,10 +37,10 @@ class Groups {
       const int begin = threadIdx.x * share, end = min(begin + share, p.num_experts);
       int own = 0;
 #pragma unroll 1
-      for (int expert = begin; expert < end; ++expert) own += groups_of(expert, most);
+      for (int expert = begin; expert < end; ++expert) own += groups_of(expert);
       int running = lanes_running_sum(own) - own;
 #pragma unroll 1
-      for (int expert = begin; expert < end; running += groups_of(expert++, most)) first_group_[expert] = running;
+      for (int expert = begin; expert < end; running += groups_of(expert++)) first_group_[expert] = running;
       if (threadIdx.x == 31) count_ = running;
     }
     __syncthreads();
@@ -48,13 +49,13 @@ class Groups {
   PYOPS_DEVICE int count() const { return count_; }
 
   // A whole warp calls this.
-  PYOPS_DEVICE Group find(int index, int num_experts, uint32_t most) const {
+  PYOPS_DEVICE Group find(int index, int num_experts) const {
     int started = 0;
 #pragma unroll 1
     for (int expert = threadIdx.x % 32; expert < num_experts; expert += 32) started += first_group_[expert] <= index;
     const int expert = __reduce_add_sync(kAllLanes, started) - 1;
     const int total = offsets_[expert + 1] - offsets_[expert];
-    const int size = most == 16 ? 16 : ceil_div(total, 16 * groups_of(expert, most)) * 16;  // as even as may be
+    const int size = kMost == 16 ? 16 : ceil_div(total, 16 * groups_of(expert)) * 16;  // as even as may be
     const int skipped = (index - first_group_[expert]) * size;
     return {expert, offsets_[expert] + skipped, min(size, total - skipped)};
   }
@@ -62,9 +63,7 @@ class Groups {
   PYOPS_DEVICE int size_of(int expert) const { return max(offsets_[expert + 1] - offsets_[expert], 0); }
 
  private:
-  PYOPS_DEVICE int groups_of(int expert, uint32_t most) const {
-    return ceil_div<uint32_t>(size_of(expert), most);
-  }
+  PYOPS_DEVICE int groups_of(int expert) const { return ceil_div<uint32_t>(size_of(expert), kMost); }
 
   int offsets_[kMaxExperts + 1];
   int first_group_[kMaxExperts];

@@ -37,7 +37,9 @@ struct StripCopy {
   const uint8_t* source;
 
   static PYOPS_DEVICE int block() { return threadIdx.x % 2; }
-  static PYOPS_DEVICE int destination() { return (block() * 2 + threadIdx.x % 32 / 16) * 128 + threadIdx.x % 16 / 2 * 16; }
+  static PYOPS_DEVICE int destination() {
+    return (block() * 2 + threadIdx.x % 32 / 16) * 128 + threadIdx.x % 16 / 2 * 16;
+  }
 
   // Rows past the matrix repeat its last.
   PYOPS_DEVICE void aim(const Pass& pass, int expert, int strip) {

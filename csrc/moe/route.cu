@@ -43,7 +43,8 @@ PYOPS_DEVICE void add_and_normalize(const NormParams& p, int num_warps, int64_t 
 
 template <typename T>
 __global__ void __launch_bounds__(kRouteThreads)
-    route_strided_kernel(const __grid_constant__ RouteParams p, int norm_warps, const __grid_constant__ Sorting sorting) {
+    route_strided_kernel(const __grid_constant__ RouteParams p, int norm_warps,
+                         const __grid_constant__ Sorting sorting) {
   __shared__ float logits[kTokens][kMaxExperts];
   __shared__ TokenSets sets;
   const Routing& r = p.routing;
@@ -101,11 +102,15 @@ Status launch_route_strided(const RouteParams& p, ScratchAllocator& scratch, Que
   return sorting.finish_launch(p.routing, scratch, queue);
 }
 
-Status launch_best_streaming(const RouteParams& p, ScratchAllocator& scratch, Queue queue) {
+Status launch_route_many(const RouteParams& p, ScratchAllocator& scratch, Queue queue) {
+  const bool has_norm = p.norm.num_rows > 0;
 #ifdef PYOPS_WITH_HOPPER
-  if (use_hopper_kernels(queue.device)) return launch_route_streaming_hopper(p, scratch, queue);
+  if (use_hopper_kernels(queue.device)) {
+    if (!has_norm) return launch_route_streaming_hopper(p, scratch, queue);
+    if (fits_route_cluster_hopper(p)) return launch_route_cluster_hopper(p, scratch, queue);
+  }
 #endif
-  return launch_route_streaming(p, scratch, queue);
+  return has_norm ? launch_route_resident(p, scratch, queue) : launch_route_streaming(p, scratch, queue);
 }
 
 bool suits_tensor_cores(const RouteParams& p) {
@@ -121,14 +126,8 @@ bool suits_tensor_cores(const RouteParams& p) {
 Status launch_route(const RouteParams& p, ScratchAllocator& scratch, Queue queue) {
   if (p.routing.num_tokens == 0) return launch_sort_routing(p.routing, scratch, queue);
   if (!suits_tensor_cores(p)) return launch_route_strided(p, scratch, queue);
-  if (fits_route_few(p, device_attribute<cudaDevAttrMultiProcessorCount>(queue.device)))
-    return launch_route_few(p, scratch, queue);
-  if (p.norm.num_rows == 0) return launch_best_streaming(p, scratch, queue);
-  if (!tune("TWO", 0)) return launch_route_resident(p, scratch, queue);
-  PYOPS_TRY(launch_rms_norm(p.norm, queue));
-  RouteParams normed = p;
-  normed.x = {p.norm.out.data, p.norm.out.row_strides[0], 1};
-  return launch_best_streaming(normed, scratch, queue);
+  const int num_sms = device_attribute<cudaDevAttrMultiProcessorCount>(queue.device);
+  return fits_route_few(p, num_sms) ? launch_route_few(p, scratch, queue) : launch_route_many(p, scratch, queue);
 }
 
 }  // namespace pyops

@@ -15,8 +15,8 @@ constexpr int kWarps = 16;
 constexpr int kThreads = 32 * kWarps;
 constexpr int kTokens = 8;
 constexpr int kExperts = 16;
-constexpr int kDepth = 6;  // steps that a warp has in flight
-constexpr int kRowBytes = 72 * 1024;  // for the tokens, before and after the norm
+constexpr int kDepth = 6;                                        // steps that a warp has in flight
+constexpr int kRowBytes = kWarps * kVectorsPerThread * 32 * 16;  // what the warps can normalise at once
 
 // The grid is tiles of experts by tiles of tokens.
 struct FewPlan {
@@ -35,7 +35,7 @@ struct Shared {
   TokenSets sets;
 };
 
-static_assert(sizeof(Shared) + kRowBytes <= kPortableSharedBytes && 2 * 2 * kMaxNormHidden <= kRowBytes);
+static_assert(sizeof(Shared) + kRowBytes <= kPortableSharedBytes && 2 * kMaxNormHidden <= kRowBytes);
 
 template <typename T, bool kNorm>
 __global__ void __launch_bounds__(kThreads, 1)
@@ -44,7 +44,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ __align__(128) char rows[];
   const Routing& r = p.routing;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, num_steps = static_cast<int>(p.hidden) / kStepColumns;
-  const int first_token = blockIdx.y * plan.tokens, count = min(plan.tokens, static_cast<int>(r.num_tokens) - first_token);
+  const int first_token = blockIdx.y * plan.tokens,
+            count = min(plan.tokens, static_cast<int>(r.num_tokens) - first_token);
   const int first_expert = blockIdx.x * plan.experts, num_experts = min(plan.experts, r.num_experts - first_expert);
 
   // A lane's rows in the products, and the logit that it adds up afterwards.
@@ -75,41 +76,34 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
   };
 
-  // An item is a row's share for one of the norm's warps.
+  // Each warp stands in for one of the norm's, in one row.
   using Norm = NormWarp<T>;
-  const uint32_t normed = shared_address(rows), summed = normed + plan.tokens * row_pitch(p);
-  const Divisor& norm_warps = plan.norm.num_warps;
-  const int num_items = count * norm_warps.value;
-  const auto norm_of = [&](int item) { return Norm(p, plan.norm, norm_warps.remainder(item)); };
-  typename Norm::Part values, addends;
-  const auto load_item = [&](int item) {
-    const int token = first_token + norm_warps.quotient(item);
-    norm_of(item).load(values, vectors_of(p.x, token));
-    norm_of(item).load(addends, vectors_of(p.norm.residual, token));
-  };
-  if (kNorm && warp < num_items) load_item(warp);
-  if (kNorm) warm_norm_weights(p.norm);
+  const uint32_t normed = shared_address(rows);
+  const int norm_row = plan.norm.num_warps.quotient(warp), norm_warp = plan.norm.num_warps.remainder(warp);
+  const bool normalizes = kNorm && norm_row < count;
+  const Norm norm(p, plan.norm, norm_warp);
+  typename Norm::Part values, residual;
+  typename Norm::Weights gains;
+  if (normalizes) {
+    norm.load(values, vectors_of(p.x, first_token + norm_row));
+    norm.load(residual, vectors_of(p.norm.residual, first_token + norm_row));
+    norm.load_weights(gains);
+  }
   load_weights(0);
   const uint32_t bias = has_logit && p.bias ? load_bits(p.bias, p.bias_dtype, bias_index) : 0;
 
   if constexpr (kNorm) {
-#pragma unroll 1
-    for (int item = warp; item < num_items; item += kWarps) {
-      const int row = norm_warps.quotient(item);
-      if (item != warp) load_item(item);
-      norm_of(item).add(values, addends, shared.warp_sums[row]);
-      norm_of(item).store_shared(summed, row, values);
+    if (normalizes) {
+      const float squares = norm.add(residual, values, residual);
+      store_warp_sum(shared.warp_sums[norm_row], norm_warp, plan.norm.num_warps.value, squares);
     }
     __syncthreads();
     STAMP(1);
-#pragma unroll 1
-    for (int item = warp; item < num_items; item += kWarps) {
-      const int row = norm_warps.quotient(item);
-      typename Norm::Weights gains;
-      norm_of(item).load_weights(gains);
-      norm_of(item).load_shared(values, summed, row);
-      norm_of(item).scale(values, gains, shared.warp_sums[row]);
-      norm_of(item).store_shared(normed, row, values);
+    if (normalizes) {
+#pragma unroll
+      for (int i = 0; i < kVectorsPerThread; ++i) values[i] = residual[i];
+      norm.scale(values, gains, shared.warp_sums[norm_row]);
+      norm.store_shared(normed, norm_row, values);
     }
     __syncthreads();
     STAMP(2);
@@ -154,24 +148,20 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (!block_arrives_last(plan.counters + 1 + blockIdx.y, gridDim.x)) return;
   STAMP(5);
 
-  if (warp < count) {
-    const float* row = logits + warp * r.num_experts;
+  if (normalizes) {
+    norm.load_shared(values, normed, norm_row);
+    norm.store(vectors_of(p.norm.residual, first_token + norm_row), residual);
+    norm.store(vectors_of(p.norm.out, first_token + norm_row), values);
+  }
+  if (const int token = kWarps - 1 - warp; token < count) {
+    const float* row = logits + token * r.num_experts;
     const auto observer = plan.sorting.observer(shared.sets);
     if (r.num_experts <= 32) {
-      select_token<1>(r, row, first_token + warp, observer);
+      select_token<1>(r, row, first_token + token, observer);
     } else if (r.num_experts <= 128) {
-      select_token<4>(r, row, first_token + warp, observer);
+      select_token<4>(r, row, first_token + token, observer);
     } else {
-      select_token<kMaxExperts / 32>(r, row, first_token + warp, observer);
-    }
-  } else if (kNorm) {
-#pragma unroll 1
-    for (int item = warp - count; item < num_items; item += kWarps - count) {
-      const int row = norm_warps.quotient(item);
-      norm_of(item).load_shared(addends, summed, row);
-      norm_of(item).load_shared(values, normed, row);
-      norm_of(item).store(vectors_of(p.norm.residual, first_token + row), addends);
-      norm_of(item).store(vectors_of(p.norm.out, first_token + row), values);
+      select_token<kMaxExperts / 32>(r, row, first_token + token, observer);
     }
   }
   STAMP(6);
@@ -179,11 +169,16 @@ __global__ void __launch_bounds__(kThreads, 1)
   STAMP(7);
 }
 
+int most_tokens(const RouteParams& p) {
+  return p.norm.num_rows > 0 ? std::min(kTokens, kWarps / norm_warps(p.norm)) : kTokens;
+}
+
 }  // namespace
 
 bool fits_route_few(const RouteParams& p, int num_sms) {
-  const int64_t num_tiles = ceil_div<int64_t>(p.routing.num_tokens, p.norm.num_rows > 0 ? kTokens / 2 : kTokens);
-  return p.routing.num_tokens <= kFewTokens || num_tiles * ceil_div(p.routing.num_experts, kExperts) <= tune("FEWR", num_sms);
+  const int64_t num_tiles = ceil_div<int64_t>(p.routing.num_tokens, most_tokens(p));
+  return p.routing.num_tokens <= kFewTokens ||
+         num_tiles * ceil_div(p.routing.num_experts, kExperts) <= tune("FEWR", num_sms);
 }
 
 Status launch_route_few(const RouteParams& p, ScratchAllocator& scratch, Queue queue) {
@@ -194,9 +189,9 @@ Status launch_route_few(const RouteParams& p, ScratchAllocator& scratch, Queue q
 
   // A block's time goes with the rows that it loads, and more with those that it normalises. Half the SMs are enough:
   // more would crowd L2, and leave the next kernel nowhere to start.
-  int tokens = std::min(num_tokens, has_norm ? std::min(kTokens / 2, kRowBytes / (2 * row_pitch(p))) : kTokens);
+  int tokens = std::min(num_tokens, most_tokens(p));
   int experts = std::min(kExperts, r.num_experts);
-  while (2 * ceil_div(num_tokens, tokens) * ceil_div(r.num_experts, experts) <= tune("MOST", num_sms / 2) && experts > tune("LEAST", 4)) {
+  while (2 * ceil_div(num_tokens, tokens) * ceil_div(r.num_experts, experts) <= num_sms / 2 && experts > 4) {
     int& larger = experts > (has_norm ? 4 : 1) * tokens || tokens == 1 ? experts : tokens;
     larger = ceil_div(larger, 2);
   }
@@ -204,7 +199,7 @@ Status launch_route_few(const RouteParams& p, ScratchAllocator& scratch, Queue q
 
   FewPlan plan{tokens, experts, NormShape(p)};
   PYOPS_TRY(plan.sorting.prepare(r, num_tiles, queue));
-  const LaunchShape shape{{num_splits, num_tiles}, kThreads, has_norm ? 2 * tokens * row_pitch(p) : 0};
+  const LaunchShape shape{{num_splits, num_tiles}, kThreads, has_norm ? tokens * row_pitch(p) : 0};
   if (num_splits > 1) {
     plan.logits = static_cast<float*>(scratch.allocate(sizeof(float) * num_tokens * r.num_experts));
     PYOPS_TRY(find_counters(queue, &plan.counters));

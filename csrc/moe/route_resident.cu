@@ -13,45 +13,28 @@ using Tile = RouteTile<T, kTileTokens / 8>;
 
 constexpr int bytes_per_token(const RouteParams& p) { return row_pitch(p) + sizeof(WarpSums); }
 
-struct ResidentPlan {
-  NormShape norm;
-  int resident_blocks;
-  int rows_ahead;
-  int first_rows;
-};
-
 template <typename T>
 __global__ void __launch_bounds__(kRouteThreads, 1)
     route_resident_kernel(const __grid_constant__ RouteParams p, const __grid_constant__ Tiling tiling,
-                          const __grid_constant__ ResidentPlan plan) {
+                          const __grid_constant__ NormShape shape) {
   using Norm = NormWarp<T>;
   extern __shared__ __align__(128) char memory[];
   Tile<T> tile(p, tiling);
   const uint32_t rows = shared_address(memory);
   WarpSums* warp_sums = reinterpret_cast<WarpSums*>(memory + tile.count * row_pitch(p));
-  const auto prefetch = [&](int64_t first_token, int count) {
-#pragma unroll 1
-    for (int row = threadIdx.x / 32; row < min(count, tiling.tokens) && blockIdx.y == 0; row += kRouteWarps) {
-      if (first_token + row < p.routing.num_tokens) prefetch_token(p, first_token + row);
-    }
-  };
 
   // A warp keeps to one of the norm's, in every so many rows. If the norm has more than we do, it takes several.
-  const int norm_warps = plan.norm.num_warps.value, row_step = max(plan.norm.num_warps.quotient(kRouteWarps), 1);
-  const int first_row = plan.norm.num_warps.quotient(threadIdx.x / 32);
-  const int first_warp = first_row < row_step ? plan.norm.num_warps.remainder(threadIdx.x / 32) : norm_warps;
+  const int norm_warps = shape.num_warps.value, row_step = max(shape.num_warps.quotient(kRouteWarps), 1);
+  const int first_row = shape.num_warps.quotient(threadIdx.x / 32);
+  const int first_warp = first_row < row_step ? shape.num_warps.remainder(threadIdx.x / 32) : norm_warps;
   const bool is_split = gridDim.y > 1;
 
-  warm_up(p, p.x.data), warm_up(tiling, p.x.data), warm_up(plan, p.x.data);
   tile.prefetch_weights();
-  if (blockIdx.x < plan.resident_blocks) prefetch(tile.first_token, plan.first_rows);
   wait_for_earlier_kernels();
-  STAMP(0);
-  warm_norm_weights(p.norm);
 
 #pragma unroll 1
   for (int warp = first_warp; warp < norm_warps; warp += kRouteWarps) {
-    const Norm norm(p, plan.norm, warp);
+    const Norm norm(p, shape, warp);
 #pragma unroll 1
     for (int first = first_row; first < tile.count; first += kBatch * row_step) {
       typename Norm::Part values[kBatch], addends[kBatch];
@@ -64,21 +47,20 @@ __global__ void __launch_bounds__(kRouteThreads, 1)
 #pragma unroll
       for (int i = 0, row = first; i < kBatch; ++i, row += row_step) {
         if (row >= tile.count) break;
-        norm.add(values[i], addends[i], warp_sums[row]);
+        store_warp_sum(warp_sums[row], warp, norm_warps, norm.add(values[i], values[i], addends[i]));
         norm.store_shared(rows, row, values[i]);
         if (!is_split) norm.store(vectors_of(p.norm.residual, tile.first_token + row), values[i]);
       }
     }
   }
   __syncthreads();
-  STAMP(1);
 
   // Blocks that share tokens may overwrite them only once all have read them. The last to have done so writes.
   const bool writes = !is_split || block_arrives_last(tiling.counters + kMaxSplitTiles + blockIdx.x, gridDim.y);
   tile.start();
 #pragma unroll 1
   for (int warp = first_warp; warp < norm_warps; warp += kRouteWarps) {
-    const Norm norm(p, plan.norm, warp);
+    const Norm norm(p, shape, warp);
     typename Norm::Weights weights;
     norm.load_weights(weights);
 #pragma unroll 2
@@ -91,10 +73,7 @@ __global__ void __launch_bounds__(kRouteThreads, 1)
       if (writes) norm.store(vectors_of(p.norm.out, tile.first_token + row), values);
     }
   }
-  // Memory would idle during the products, so it starts on the tile that will take this one's place.
-  prefetch(tile.first_token + int64_t{plan.resident_blocks} * tiling.tokens, plan.rows_ahead);
   __syncthreads();
-  STAMP(2);
   tile.project(row_pitch(p), [&](int) { return rows; });
   tile.finish(memory);
 }
@@ -104,15 +83,14 @@ __global__ void __launch_bounds__(kRouteThreads, 1)
 Status launch_route_resident(const RouteParams& p, ScratchAllocator& scratch, Queue queue) {
   const int num_sms = device_attribute<cudaDevAttrMultiProcessorCount>(queue.device);
   const int room = use_hopper_kernels(queue.device) ? kHopperSharedBytes : kPortableSharedBytes;
-  const int most_tokens = std::min<int>(tune("TOK", kTileTokens), std::bit_floor<unsigned>(room / bytes_per_token(p)));
+  const int most_tokens = std::min<int>(kTileTokens, std::bit_floor<unsigned>(room / bytes_per_token(p)));
   const TileSize size = choose_tile(p.routing, {most_tokens, kMostExperts}, 2, num_sms);
-  const ResidentPlan plan{NormShape(p), num_sms, tune("ROWS", 0), tune("ROWS0", 8)};
   return visit_16_bit_type(p.dtype, [&]<typename T>(T) {
     static_assert(Tile<T>::kSharedBytes <= kPortableSharedBytes);
     const int shared_bytes = std::max(size.tokens * bytes_per_token(p), Tile<T>::kSharedBytes);
     return launch_tiles(p.routing, size, scratch, queue, [&](dim3 grid, const Tiling& tiling) {
       return launch_kernel<route_resident_kernel<T>, kHopperSharedBytes>({grid, kRouteThreads, shared_bytes}, queue, p,
-                                                                       tiling, plan);
+                                                                         tiling, NormShape(p));
     });
   });
 }

@@ -46,9 +46,7 @@ struct NormShape {
 };
 
 // What a row's warps leave for each other.
-struct WarpSums {
-  float4 fours[kMaxNormThreads / 32 / 4];
-};
+using WarpSums = float4[kMaxNormThreads / 32 / 4];
 
 // One of our warps, standing in for warp `warp` of those that rms_norm gives a row.
 template <typename T>
@@ -56,13 +54,14 @@ class NormWarp {
  public:
   using Values = Vector<T, 8>;
   using Part = Values[kVectorsPerThread];
-  using Weights = Vector<float, 8>[kVectorsPerThread];
+  using Weights = uint4[kVectorsPerThread][2];  // as stored: the second half only for fp32
 
   PYOPS_DEVICE NormWarp(const RouteParams& p, const NormShape& shape, int warp) : p_(p), shape_(shape), warp_(warp) {}
 
   PYOPS_DEVICE void load(Part& part, const uint4* row) const {
 #pragma unroll
-    for (int i = 0; i < kVectorsPerThread; ++i) reinterpret_cast<uint4&>(part[i]) = exists(i) ? row[vector(i)] : uint4{};
+    for (int i = 0; i < kVectorsPerThread; ++i)
+      reinterpret_cast<uint4&>(part[i]) = exists(i) ? row[vector(i)] : uint4{};
   }
 
   PYOPS_DEVICE void store(uint4* row, const Part& part) const {
@@ -85,39 +84,45 @@ class NormWarp {
     }
   }
 
-  PYOPS_DEVICE void add(Part& part, const Part& addends, WarpSums& sums) const {
+  // Gives the lane's sum of squares.
+  PYOPS_DEVICE float add(Part& sums, const Part& values, const Part& addends) const {
     float squares = 0;
 #pragma unroll
-    for (int i = 0; i < kVectorsPerThread; ++i) squares = add_squares(squares, part[i] = pyops::add(part[i], addends[i]));
-    store_warp_sum(sums.fours, warp_, shape_.num_warps.value, squares);
+    for (int i = 0; i < kVectorsPerThread; ++i)
+      squares = add_squares(squares, sums[i] = pyops::add(values[i], addends[i]));
+    return squares;
   }
 
   PYOPS_DEVICE void load_weights(Weights& weights) const {
-    p_.norm.weight_dtype == Dtype::kFp32 ? load_weights_of<float>(weights) : load_weights_of<T>(weights);
-  }
-
-  // After a barrier.
-  PYOPS_DEVICE void scale(Part& part, const Weights& weights, const WarpSums& sums) const {
-    const float factor = inverse_rms(sums.fours, shape_.num_warps.value, shape_.inverse_width, p_.norm.eps);
+    const int wide = p_.norm.weight_dtype == Dtype::kFp32;
 #pragma unroll
-    for (int i = 0; i < kVectorsPerThread; ++i) part[i] = normalize(part[i], factor, weights[i], false);
+    for (int i = 0; i < kVectorsPerThread; ++i) {
+      const uint4* source = static_cast<const uint4*>(p_.norm.weight) + (vector(i) << wide);
+      weights[i][0] = exists(i) ? source[0] : uint4{};
+      weights[i][1] = exists(i) && wide ? source[1] : uint4{};
+    }
   }
 
- private:
+  // `sums` are the squares of all the row's warps.
+  PYOPS_DEVICE void scale(Part& part, const Weights& weights, const float4* sums) const {
+    const float factor = inverse_rms(sums, shape_.num_warps.value, shape_.inverse_width, p_.norm.eps);
+    p_.norm.weight_dtype == Dtype::kFp32 ? scale_by<float>(part, weights, factor) : scale_by<T>(part, weights, factor);
+  }
+
+  // Which of the row's vectors is this lane's vector i.
   PYOPS_DEVICE int vector(int i) const { return (i * shape_.num_warps.value + warp_) * 32 + threadIdx.x % 32; }
   PYOPS_DEVICE bool exists(int i) const { return 8 * vector(i) < static_cast<int>(p_.hidden); }
+
+ private:
   PYOPS_DEVICE uint32_t address(uint32_t rows, int row, int i) const {
     return rows + row * row_pitch(p_) + swizzled(row, 16 * vector(i));
   }
 
   template <typename Weight>
-  PYOPS_DEVICE void load_weights_of(Weights& weights) const {
+  static PYOPS_DEVICE void scale_by(Part& part, const Weights& weights, float factor) {
 #pragma unroll
-    for (int i = 0; i < kVectorsPerThread; ++i) {
-      const auto stored = load_vector(static_cast<const Vector<Weight, 8>*>(p_.norm.weight) + (exists(i) ? vector(i) : 0));
-#pragma unroll
-      for (int j = 0; j < 8; ++j) weights[i].values[j] = stored.values[j];
-    }
+    for (int i = 0; i < kVectorsPerThread; ++i)
+      part[i] = normalize(part[i], factor, reinterpret_cast<const Vector<Weight, 8>&>(weights[i]), false);
   }
 
   const RouteParams& p_;
@@ -125,21 +130,14 @@ class NormWarp {
   int warp_;
 };
 
-// The block calls this some time before load_weights().
-PYOPS_DEVICE void warm_norm_weights(const NormParams& p) {
-#pragma unroll 1
-  for (int byte = threadIdx.x * 32; byte < static_cast<int>(p.width) * size_in_bytes(p.weight_dtype);
-       byte += blockDim.x * 32) {
-    prefetch_l1(static_cast<const char*>(p.weight) + byte);
-  }
-}
-
 // Those for 16-bit, aligned rows of whole steps. With a norm, rows must pass fits_registers() and kMaxNormHidden.
-constexpr int kMaxNormHidden = 16384;
+constexpr int kMaxNormHidden = 12288;
 bool fits_route_few(const RouteParams& p, int num_sms);
 Status launch_route_few(const RouteParams& p, ScratchAllocator& scratch, Queue queue);
 Status launch_route_resident(const RouteParams& p, ScratchAllocator& scratch, Queue queue);   // with a norm
 Status launch_route_streaming(const RouteParams& p, ScratchAllocator& scratch, Queue queue);  // without
 Status launch_route_streaming_hopper(const RouteParams& p, ScratchAllocator& scratch, Queue queue);
+bool fits_route_cluster_hopper(const RouteParams& p);
+Status launch_route_cluster_hopper(const RouteParams& p, ScratchAllocator& scratch, Queue queue);  // with a norm
 
 }  // namespace pyops

@@ -61,7 +61,8 @@ Status launch_route_streaming(const RouteParams& p, ScratchAllocator& scratch, Q
   const TileSize size = choose_tile(p.routing, {kTileTokens, kMostExperts}, 1, num_sms);
   return launch_tiles(p.routing, size, scratch, queue, [&](dim3 grid, const Tiling& tiling) {
     return visit_16_bit_type(p.dtype, [&]<typename T>(T) {
-      return launch_kernel<route_streaming_kernel<T>, kSharedBytes>({grid, kRouteThreads, kSharedBytes}, queue, p, tiling);
+      return launch_kernel<route_streaming_kernel<T>, kSharedBytes>({grid, kRouteThreads, kSharedBytes}, queue, p,
+                                                                    tiling);
     });
   });
 }

@@ -10,8 +10,9 @@ namespace {
 constexpr int kThreads = 512;
 constexpr int kCopiers = 2 * kWarpgroupThreads;
 constexpr int kTileTokens = 64;
-constexpr int kRowBytes = 128;  // of a panel
-constexpr int kPanels = 2;      // in a stage
+constexpr int kRowBytes = 128;     // of a panel
+constexpr int kPanels = 2;         // in a stage
+constexpr int kBytesAhead = 1024;  // of each token, which go to L2 while the last kernel ends
 constexpr int kCopiedRows = kCopiers * 16 / (kPanels * kRowBytes);  // by one instruction
 
 template <int kExperts>
@@ -20,12 +21,12 @@ struct Shape {
   static constexpr int kPanelBytes = kRows * kRowBytes;
   static constexpr int kStageBytes = kPanels * kPanelBytes;
   static constexpr int kStages = kExperts == 32 ? 6 : kExperts == 64 ? 5 : 4;
-  static constexpr int kSharedBytes = kStages * kStageBytes;
+  static constexpr int kSharedBytes = kStages * kStageBytes + kExperts * sizeof(float);  // and the biases
 };
 
 template <typename T, int kExperts>
 __global__ void __maxnreg__(112)
-    route_streaming_hopper_kernel(const __grid_constant__ RouteParams p, const __grid_constant__ Tiling tiling, int bytes_ahead) {
+    route_streaming_hopper_kernel(const __grid_constant__ RouteParams p, const __grid_constant__ Tiling tiling) {
   using S = Shape<kExperts>;
   extern __shared__ __align__(1024) char memory[];
   TileOfLogits tile(p, tiling);
@@ -37,15 +38,15 @@ __global__ void __maxnreg__(112)
   const auto meet = [] { sync_named(1, kCopiers + kWarpgroupThreads); };  // one stage has landed, and the last is free
   constexpr int kPitch = kExperts + 8;
   float* logits = reinterpret_cast<float*>(memory);
+  float* biases = reinterpret_cast<float*>(memory + S::kStages * S::kStageBytes);
 
   warm_up(p, p.x.data), warm_up(tiling, p.x.data);
   tile.prefetch_weights();
 #pragma unroll 1
   for (int row = warp; row < tile.count && blockIdx.y == 0; row += kThreads / 32)
-    prefetch_l2_range(vectors_of(p.x, tile.first_token + row), min(bytes_ahead, 16 * num_vectors));
+    prefetch_l2_range(vectors_of(p.x, tile.first_token + row), min(kBytesAhead, 16 * num_vectors));
   wait_for_earlier_kernels();
   STAMP(0);
-  tile.load_bias();
 
   if (warp >= (kThreads - kCopiers) / 32) {
     const int own_row = threadIdx.x % kCopiers / stage_vectors, own_vector = threadIdx.x % stage_vectors;
@@ -53,8 +54,9 @@ __global__ void __maxnreg__(112)
 #pragma unroll
     for (int i = 0, row = own_row; i < S::kRows / kCopiedRows; ++i, row += kCopiedRows) {
       const int expert = row - kTileTokens;
-      sources[i] = i < kTileTokens / kCopiedRows ? (row < tile.count ? vectors_of(p.x, tile.first_token + row) : nullptr)
-                                                 : (expert < tile.num_experts ? tile.weight_row(expert) : nullptr);
+      sources[i] = i < kTileTokens / kCopiedRows
+                       ? (row < tile.count ? vectors_of(p.x, tile.first_token + row) : nullptr)
+                       : (expert < tile.num_experts ? tile.weight_row(expert) : nullptr);
     }
 #pragma unroll 1
     for (int stage = 0; stage < num_stages + S::kStages - 1; ++stage) {
@@ -74,6 +76,8 @@ __global__ void __maxnreg__(112)
       commit_copies();
     }
   } else if (warp < kWarpgroupThreads / 32) {
+    tile.load_bias();
+    if (threadIdx.x < kExperts) biases[threadIdx.x] = tile.bias();
     float sums[kExperts / 8][4] = {};
     int stage = 0;
 #pragma unroll 1
@@ -97,28 +101,31 @@ __global__ void __maxnreg__(112)
     } while (++stage < num_stages);
     sync_named(2, kWarpgroupThreads);
 #pragma unroll
-    for (int i = 0; i < kExperts / 4; ++i) {
-      float* pair = logits + (16 * warp + lane / 4 + i % 2 * 8) * kPitch + i / 2 * 8 + lane % 4 * 2;
-      *reinterpret_cast<float2*>(pair) = {sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]};
-    }
+    for (int i = 0; i < kExperts / 2; ++i) sums[i / 4][i % 4] += biases[i / 4 * 8 + lane % 4 * 2 + i % 2];
+    const auto store = [&](float* target, int pitch, bool is_padded) {
+#pragma unroll
+      for (int i = 0; i < kExperts / 2; ++i) {
+        const int token = 16 * warp + lane / 4 + i % 4 / 2 * 8, expert = i / 4 * 8 + lane % 4 * 2 + i % 2;
+        if (is_padded || (token < tile.count && expert < tile.num_experts))
+          target[token * pitch + expert] = sums[i / 4][i % 4];
+      }
+    };
+    gridDim.y == 1 ? store(logits, kPitch, true) : store(tile.logits(logits), tile.logits_pitch(kPitch), false);
   }
-  __syncthreads();
-  STAMP(3);
-  tile.add_parts<1>(logits, kTileTokens, kPitch);
   tile.select(logits, kPitch);
 }
 
 template <typename T, int kExperts>
 Status launch(const RouteParams& p, const Tiling& tiling, dim3 grid, Queue queue) {
   constexpr int kBytes = Shape<kExperts>::kSharedBytes;
-  return launch_kernel<route_streaming_hopper_kernel<T, kExperts>, kBytes>({grid, kThreads, kBytes}, queue, p, tiling, tune("BYTES", 1024));
+  return launch_kernel<route_streaming_hopper_kernel<T, kExperts>, kBytes>({grid, kThreads, kBytes}, queue, p, tiling);
 }
 
 }  // namespace
 
 Status launch_route_streaming_hopper(const RouteParams& p, ScratchAllocator& scratch, Queue queue) {
   const int num_sms = device_attribute<cudaDevAttrMultiProcessorCount>(queue.device);
-  const TileSize size = choose_tile(p.routing, {kTileTokens, 128}, 1, tune("MOST", num_sms));
+  const TileSize size = choose_tile(p.routing, {kTileTokens, 128}, 1, num_sms);
   return launch_tiles(p.routing, size, scratch, queue, [&](dim3 grid, const Tiling& tiling) {
     return visit_16_bit_type(p.dtype, [&]<typename T>(T) {
       if (size.experts == 32) return launch<T, 32>(p, tiling, grid, queue);

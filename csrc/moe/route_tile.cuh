@@ -105,42 +105,33 @@ class TileOfLogits {
     }
   }
 
+  // Each thread has the bias of one expert.
+  PYOPS_DEVICE int own_expert() const { return threadIdx.x & ((1 << tiling_.experts_shift) - 1); }
+  PYOPS_DEVICE float bias() const { return bits_to_float(bias_, p_.bias_dtype); }
   PYOPS_DEVICE void load_bias() {
     const int expert = first_expert + min(own_expert(), num_experts - 1);
     bias_ = p_.bias ? load_bits(p_.bias, p_.bias_dtype, expert * p_.bias_stride) : 0;
   }
 
-  // Adds the bias and `parts`, which is [kParts, rows, pitch] in shared memory.
-  template <int kParts>
-  PYOPS_DEVICE void add_parts(float* parts, int rows, int pitch) const {
-    float* logits = tiling_.logits ? tiling_.logits + first_token * p_.routing.num_experts + first_expert : parts;
-    const int logits_pitch = tiling_.logits ? p_.routing.num_experts : pitch, expert = own_expert();
-    const int step = blockDim.x >> tiling_.experts_shift;
-    const float bias = bits_to_float(bias_, p_.bias_dtype);
-    constexpr int kBatch = kParts <= 2 ? 8 : 4;
-#pragma unroll 1
-    for (int first = threadIdx.x >> tiling_.experts_shift; first < count && expert < num_experts; first += kBatch * step) {
-      float sums[kBatch] = {};
-#pragma unroll
-      for (int i = 0; i < kBatch * kParts; ++i) {
-        if (const int token = first + i % kBatch * step; token < count)
-          sums[i % kBatch] += parts[(i / kBatch * rows + token) * pitch + expert];
-      }
-#pragma unroll
-      for (int i = 0, token = first; i < kBatch; ++i, token += step) {
-        if (token < count) logits[token * logits_pitch + expert] = sums[i] + bias;
-      }
-    }
+  // Where the finished logits go: to `own` in shared memory, unless other blocks have some of the experts.
+  PYOPS_DEVICE float* logits(float* own) const {
+    return tiling_.logits ? tiling_.logits + first_token * p_.routing.num_experts + first_expert : own;
   }
+  PYOPS_DEVICE int logits_pitch(int own) const { return tiling_.logits ? p_.routing.num_experts : own; }
 
-  PYOPS_DEVICE void select(const float* parts, int pitch) const {
+  PYOPS_DEVICE void select(float* own, int own_pitch) const {
     const Routing& r = p_.routing;
     if (!block_arrives_last(tiling_.counters + blockIdx.x, gridDim.y)) return;
-    const RouteParams& p = p_; STAMP(4);
-    const float* logits = tiling_.logits ? tiling_.logits + first_token * r.num_experts : parts;
-    if (tiling_.logits) pitch = r.num_experts;
+    const RouteParams& p = p_;
+    STAMP(4);
+    const float* logits = this->logits(own) - first_expert;
+    const int pitch = logits_pitch(own_pitch);
     if (r.num_experts <= 32) {
-      select_tile<8, 4>(r, logits, pitch, first_token, count);
+      select_tile<4, 8>(r, logits, pitch, first_token, count);
+    } else if (r.num_experts == 128) {  // full lanes need no masks, which are a seventh of the work
+      Routing full = r;
+      full.num_experts = 128;
+      select_tile<8, 16>(full, logits, pitch, first_token, count);
     } else if (r.num_experts <= 128) {
       select_tile<8, 16>(r, logits, pitch, first_token, count);
     } else {
@@ -154,8 +145,6 @@ class TileOfLogits {
   const Tiling& tiling_;
 
  private:
-  PYOPS_DEVICE int own_expert() const { return threadIdx.x & ((1 << tiling_.experts_shift) - 1); }  // to add up
-
   uint32_t bias_;
 };
 
@@ -200,7 +189,8 @@ class RouteTile : public TileOfLogits {
       uint32_t a[kDepth][kMmas][2][4];
 #pragma unroll
       for (int i = 0; i < kDepth * kMmas; ++i) {
-        as_operands(a[i / kMmas][i % kMmas], weights_[i / kMmas][i % kMmas * 2], weights_[i / kMmas][i % kMmas * 2 + 1]);
+        as_operands(a[i / kMmas][i % kMmas], weights_[i / kMmas][i % kMmas * 2],
+                    weights_[i / kMmas][i % kMmas * 2 + 1]);
       }
       load_weights(first + kDepth * num_parts());
 #pragma unroll
@@ -228,8 +218,6 @@ class RouteTile : public TileOfLogits {
     const int lane = threadIdx.x % 32, pitch = (kStripExperts << strips_shift_) + 4;
     float* parts = reinterpret_cast<float*>(memory);  // [parts, tokens, pitch]
     __syncthreads();
-    const RouteParams& p = p_;
-    STAMP(3);
     float* own = parts + (part_ * 8 * kOctets + lane % 4 * 2) * pitch + strip_ * kStripExperts + lane / 4;
 #pragma unroll
     for (int i = 0; i < 4 * kOctets * kMmas; ++i) {
@@ -239,17 +227,48 @@ class RouteTile : public TileOfLogits {
     __syncthreads();
 
     switch (num_parts()) {
-      case 1: add_parts<1>(parts, 8 * kOctets, pitch); break;
-      case 2: add_parts<2>(parts, 8 * kOctets, pitch); break;
-      case 4: add_parts<4>(parts, 8 * kOctets, pitch); break;
-      default: add_parts<kRouteWarps>(parts, 8 * kOctets, pitch);
+      case 1:
+        add_parts<1>(parts, 8 * kOctets, pitch);
+        break;
+      case 2:
+        add_parts<2>(parts, 8 * kOctets, pitch);
+        break;
+      case 4:
+        add_parts<4>(parts, 8 * kOctets, pitch);
+        break;
+      default:
+        add_parts<kRouteWarps>(parts, 8 * kOctets, pitch);
     }
     select(parts, pitch);
   }
 
  private:
   PYOPS_DEVICE int num_parts() const { return kRouteWarps >> strips_shift_; }
-  PYOPS_DEVICE int row_of(int octet) const { return min(8 * octet + static_cast<int>(threadIdx.x % 32 / 4), count - 1); }
+  PYOPS_DEVICE int row_of(int octet) const {
+    return min(8 * octet + static_cast<int>(threadIdx.x % 32 / 4), count - 1);
+  }
+
+  // Adds the bias and `parts`, which is [kParts, rows, pitch] in shared memory.
+  template <int kParts>
+  PYOPS_DEVICE void add_parts(float* parts, int rows, int pitch) const {
+    const int expert = own_expert();
+    const int step = blockDim.x >> tiling_.experts_shift;
+    constexpr int kBatch = kParts <= 2 ? 8 : 4;
+#pragma unroll 1
+    for (int first = threadIdx.x >> tiling_.experts_shift; first < count && expert < num_experts;
+         first += kBatch * step) {
+      float sums[kBatch] = {};
+#pragma unroll
+      for (int i = 0; i < kBatch * kParts; ++i) {
+        if (const int token = first + i % kBatch * step; token < count)
+          sums[i % kBatch] += parts[(i / kBatch * rows + token) * pitch + expert];
+      }
+#pragma unroll
+      for (int i = 0, token = first; i < kBatch; ++i, token += step) {
+        if (token < count) logits(parts)[token * logits_pitch(pitch) + expert] = sums[i] + bias();
+      }
+    }
+  }
 
   PYOPS_DEVICE void load_weights(int first) {
 #pragma unroll

@@ -45,7 +45,7 @@ struct RouteParams {
   int64_t hidden;
   Dtype dtype;
   Dtype bias_dtype;
-  NormParams norm;  // of x, with a residual; or of no rows, to route x itself
+  NormParams norm;             // of x, with a residual; or of no rows, to route x itself
   unsigned long long* stamps;  // TUNING
 };
 

@@ -30,7 +30,8 @@ struct Ranking {
   static PYOPS_DEVICE uint32_t level(Key key) { return static_cast<uint32_t>((key & ~Key{kIdMask}) >> kShift); }
   static PYOPS_DEVICE float logit(uint32_t level) { return __uint_as_float(level & kSign ? level ^ kSign : -level); }
 
-  // The largest of `keys` below `last`, less `last`. That subtraction wraps the smaller keys above the others, in order.
+  // The largest of `keys` below `last`, less `last`. That subtraction wraps the smaller keys above the others, in
+  // order.
   template <int kCount>
   static PYOPS_DEVICE Key step_down(const Key (&keys)[kCount], Key last) {
 #if __CUDA_ARCH__ == 900
@@ -88,7 +89,7 @@ PYOPS_DEVICE void select_experts(const Routing& r, const T (&logits)[kPerLane], 
 
   // Lane l keeps choice l.
   Key best = 0, last = Rank::kAboveAll, chosen[kChoicesPerLane] = {};
-#pragma unroll (kUnrolled ? kMaxTopK : 1)
+#pragma unroll(kUnrolled ? kMaxTopK : 1)
   for (int choice = 0; choice < kMaxTopK; ++choice) {
     if (choice == r.top_k) break;
     last += lanes_max<kLanes>(Rank::step_down(keys, last));
@@ -97,9 +98,12 @@ PYOPS_DEVICE void select_experts(const Routing& r, const T (&logits)[kPerLane], 
     for (int i = 0; i < kChoicesPerLane; ++i) chosen[i] = choice == i * kLanes + lane ? last : chosen[i];
   }
 
-  float terms[kChoicesPerLane], total = 0;
+  float terms[kChoicesPerLane] = {}, total = 0;
 #pragma unroll
-  for (int i = 0; i < kChoicesPerLane; ++i) total += terms[i] = Rank::term(chosen[i], best);
+  for (int i = 0; i < kChoicesPerLane; ++i) {
+    if (i > 0 && i * kLanes >= r.top_k) break;
+    total += terms[i] = Rank::term(chosen[i], best);
+  }
   if (!r.renormalize) {
     total = 0;
 #pragma unroll

@@ -13,6 +13,7 @@ namespace pyops {
 namespace {
 
 constexpr int kThreads = 1024;
+constexpr int kMostChunks = 64;  // each block reads all their counts
 constexpr int kSpans = 8;
 constexpr int kMaxBins = kMaxExperts + 1;
 
@@ -119,14 +120,15 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
 Status launch_sort_routing(const Routing& r, ScratchAllocator& scratch, Queue queue) {
   if (r.expert_offsets == nullptr) return cudaSuccess;
   const int num_slots = static_cast<int>(r.num_tokens) * r.top_k, num_bins = r.num_experts + 1;
-  const int most_chunks = num_slots <= kThreads ? 1 : tune("SORTB", 64);
+  const int most_chunks = num_slots <= kThreads ? 1 : kMostChunks;
   const int span = std::max(1, ceil_div(num_slots, most_chunks * kSpans * 32)) * 32;
   const unsigned num_chunks = std::max(1, ceil_div(num_slots, kSpans * span));
   SortParams p{r, num_slots, span, Divisor(num_bins)};
-  if (num_chunks == 1) return launch_kernel<place_kernel>({1, std::max(kSpans, ceil_div(num_bins, 32)) * 32u}, queue, p);
+  const auto block = [&](int least_warps) { return 32u * std::max(least_warps, ceil_div(num_bins, 32)); };
+  if (num_chunks == 1) return launch_kernel<place_kernel>({1, block(kSpans)}, queue, p);
   p.chunk_counts = static_cast<int*>(scratch.allocate(sizeof(int) * num_chunks * num_bins));
-  PYOPS_TRY(launch_kernel<count_kernel>({num_chunks, std::max(512u, ceil_div(num_bins, 32) * 32u)}, queue, p));
-  return launch_kernel<place_kernel>({num_chunks, std::max<unsigned>(tune("PLACE", kThreads), ceil_div(num_bins, 32) * 32u)}, queue, p);
+  PYOPS_TRY(launch_kernel<count_kernel>({num_chunks, block(16)}, queue, p));
+  return launch_kernel<place_kernel>({num_chunks, block(num_bins > 64 ? 32 : 16)}, queue, p);
 }
 
 }  // namespace pyops

@@ -8,7 +8,9 @@ namespace {
 
 // To sort in passing, a block takes all the tokens if its registers allow: one alone need not wait for others.
 template <int kLanes, bool kSorts>
-constexpr int kMostThreads = !kSorts ? 128 : kLanes < 32 ? kFewTokens * kLanes : 512;
+constexpr int kMostThreads = !kSorts       ? 128
+                             : kLanes < 32 ? kFewTokens * kLanes
+                                           : 512;
 
 template <typename T, int kLanes, int kPerLane, bool kSorts>
 __global__ void __launch_bounds__(kMostThreads<kLanes, kSorts>, kSorts ? 1 : 0)
@@ -24,7 +26,7 @@ __global__ void __launch_bounds__(kMostThreads<kLanes, kSorts>, kSorts ? 1 : 0)
     T logits[kPerLane];
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) logits[i] = *sources[i];
-    select_experts<kLanes, (kPerLane <= 8)>(r, logits, token, token < r.num_tokens, observer);
+    select_experts<kLanes, (kLanes < 32)>(r, logits, token, token < r.num_tokens, observer);
   };
 
   if constexpr (kSorts) {
@@ -61,6 +63,9 @@ Status launch_topk_route(const TopkParams& params, ScratchAllocator& scratch, Qu
   return visit_type(params.dtype, [&]<typename T>(T) {
     static_assert(kMaxExperts == 32 * 16);
     if (r.num_experts <= 32) return launch<T, 8, 4>(params, scratch, queue);
+    // Fewer lanes are less work and a longer wait. The sum of up to eight chosen terms has the same bits either way.
+    if (sizeof(T) == 2 && r.num_experts <= 128 && r.num_tokens > tune("EIGHT", 32) && r.renormalize && r.top_k <= 8)
+      return launch<T, sizeof(T) == 2 ? 8 : 16, sizeof(T) == 2 ? 16 : 8>(params, scratch, queue);
     if (r.num_experts <= 128) return launch<T, 16, 8>(params, scratch, queue);
     return launch<T, 32, 16>(params, scratch, queue);
   });

@@ -1,7 +1,8 @@
 // RMSNorm's arithmetic, for every kernel that does one.
 //
 // Thread t of a row owns its 16-byte vectors t, t + threads, and so on, and the number of threads depends on the width
-// alone. All the kernels sum in that one order, so a row's bits never depend on its batch, its strides or its alignment.
+// alone. All the kernels sum in that one order, so a row's bits never depend on its batch, its strides or its
+// alignment.
 #pragma once
 
 #include <algorithm>

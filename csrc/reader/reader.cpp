@@ -29,7 +29,8 @@ void Reader::submit(Request request) {
   if (to_host_) prefer_huge_pages(request.destination, size_bytes);
   {
     const std::lock_guard lock(mutex_);
-    Job& job = jobs_.emplace_back(Job{.request = std::move(request), .number = num_submitted_++, .size_bytes = size_bytes});
+    Job& job =
+        jobs_.emplace_back(Job{.request = std::move(request), .number = num_submitted_++, .size_bytes = size_bytes});
     if (size_bytes == 0) return;
     unclaimed_.push_back(&job);
   }

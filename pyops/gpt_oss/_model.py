@@ -161,7 +161,8 @@ class GptOss(nn.Module):
 
     def _is_graphed(self) -> bool:
         """Collectives are not captured."""
-        return self.norm.is_cuda and self._share.num_ranks == 1
+        waits = any(layer.experts._waits_for_gpu() for layer in self.layers)
+        return self.norm.is_cuda and self._share.num_ranks == 1 and not waits
 
     def _start(self, request: Request) -> Iterator[dict[int, int]]:
         """Takes the request's memory, and gives an iterator of each step's new ids, by sequence."""

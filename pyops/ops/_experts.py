@@ -69,6 +69,10 @@ class _Experts(nn.Module):
     def _run(self, x: Tensor, routing: Routing, tensors: list[Tensor], out: Tensor) -> None:
         raise NotImplementedError
 
+    def _waits_for_gpu(self) -> bool:
+        """Whether a call synchronises with the host, which no CUDA graph can hold."""
+        return False
+
     def _check_call(self, x: Tensor, routing: Routing, own: Tensor) -> None:
         expect("x", x, GPU_DTYPES if own.is_cuda else FLOAT_DTYPES, ("tokens", self.hidden_size))
         expect_device("x", x, "the experts", own)
@@ -171,9 +175,20 @@ class DenseExperts(_Experts):
         tensors = {"gate_up": gate_up, "gate_up_bias": gate_up_bias, "down": down, "down_bias": down_bias}
         super().__init__(tensors, sizes, alpha, limit)
 
+    def _waits_for_gpu(self) -> bool:
+        matrix = getattr(self, self._names[0])
+        return bool(matrix.is_cuda) and not (
+            matrix.dtype == torch.bfloat16 and torch.cuda.get_device_capability(matrix.device)[0] in (9, 10)
+        )
+
     def _run(self, x: Tensor, routing: Routing, tensors: list[Tensor], out: Tensor) -> None:
         self._check_call(x, routing, tensors[0])
         expect("x", x, (tensors[0].dtype,), x.shape)
+        if not torch.compiler.is_compiling() and self._waits_for_gpu() and torch.cuda.is_current_stream_capturing():
+            raise ValueError(
+                f"pyops: a CUDA graph can hold DenseExperts only in bfloat16 on sm_90 or sm_100, got {x.dtype} on "
+                f"{torch.cuda.get_device_name(x.device)}: elsewhere torch's grouped product waits for the GPU"
+            )
         _dense_experts(x, routing.weights, routing.order, routing.expert_offsets, *tensors, self.alpha, self.limit, out)
 
 

@@ -109,7 +109,7 @@ def test_token_counts(device, tokens, sort):
 
 @pytest.mark.cuda
 @grid("experts", [6, 32, 128, 160, 512])
-@grid("hidden", [32, 2880, 7168, 25_376])
+@grid("hidden", [32, 1056, 2880, 3360, 6144, 7168, 12_320])
 def test_every_shape_of_tile(hidden, experts):
     for index, tokens in enumerate([1, 7, 33, 64, 65, 300, 1500, 9000 if hidden <= 2880 else 700]):
         options = {"dtype": HALF_DTYPES[index % 2], "out": ["x", "x", "new"][index % 3], "fp32_norm_weight": index > 5}
@@ -122,7 +122,7 @@ def test_more_tiles_than_counters():
 
 
 @grid("dtype", FLOAT_DTYPES)
-@grid("tokens, hidden", [(5, 2880), (100, 2880), (5, 1001), (5, 8192), (70, 2304)])
+@grid("tokens, hidden", [(5, 2880), (100, 2880), (5, 1001), (5, 8192), (700, 2304), (700, 2880), (700, 7168)])
 def test_the_norm_has_the_bits_of_add_rms_norm(device, tokens, hidden, dtype):
     random = Random(device)
     (x, residual), weight = random.normal((2, tokens, hidden), dtype), random.normal((9, hidden), dtype)

@@ -52,7 +52,10 @@ def test_sorts(tokens, experts):
     assert_same_bits(routing[2:], formulas.sort_routing(routing.ids.cpu(), experts))
 
 
-@grid("tokens, experts, hidden", [(1, 32, 2880), (19, 130, 96), (67, 24, 1056), (70, 300, 32), (5, 9, 1001)])
+@grid(
+    "tokens, experts, hidden",
+    [(1, 32, 2880), (19, 130, 96), (5, 9, 1001), (70, 300, 32), (1100, 24, 96), (1200, 100, 800)],
+)
 def test_route(tokens, experts, hidden):
     Router(tokens, experts, hidden=hidden, out="x").check("cuda")
 

@@ -180,7 +180,16 @@ assert_same_bits(got, [call() for call in calls])
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
 
 
-@grid("tokens", [1, 64, 300])
+def test_dense_experts_in_fp16_refuse_a_capture():
+    call = workload("dense_experts", "cuda")
+    call = call.replace(x=call.tensors["x"].half(), experts=call.arguments["experts"].half())
+    want = call()
+    with pytest.raises(ValueError, match=r"CUDA graph .* bfloat16 .*float16"):
+        capture(call)
+    assert_same_bits(call(), want)
+
+
+@grid("tokens", [1, 64, 700])
 def test_ten_thousand_replays_of_router_then_experts(tokens):
     """Each replay runs two layers on different tokens, so whatever a kernel reads too early is the other layer's."""
     random, case = Random("cuda"), Experts(experts=32, hidden=2880, width=256)

@@ -96,7 +96,7 @@ def workload(name, device, seed=0):
             _, weights, ids = Experts(tokens=33, experts=32).inputs(device, seed)
             return Call(pyops.sort_routing, {"weights": weights, "ids": ids, "num_experts": 32})
         case "route" | "add_norm_route" | "long_route" | "long_add_norm_route" | "generic_add_norm_route":
-            tokens, hidden = 300 if name.startswith("long") else 33, 1001 if name.startswith("generic") else 2880
+            tokens, hidden = 700 if name.startswith("long") else 33, 1001 if name.startswith("generic") else 2880
             x = random.normal((tokens, hidden), torch.bfloat16)
             weight, bias = random.normal((32, hidden), x.dtype, 0.03), random.normal((32,), x.dtype)
             router = {"x": x, "weight": weight, "bias": bias, "top_k": 4, "sort": True}
