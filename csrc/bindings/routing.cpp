@@ -71,6 +71,24 @@ Routing describe_routing(const Argument& input, int64_t num_experts, int64_t top
   return routing;
 }
 
+using RoutingTensors = std::tuple<Tensor, Tensor, Tensor, Tensor>;
+
+// For a shortcut: allocates a routing for the rows of `input`, and has `run` fill it. Without `sort`, the last two
+// tensors are empty. `run` is left to refuse bad sizes.
+template <typename Run>
+RoutingTensors new_routing(const Argument& input, int64_t num_experts, int64_t top_k, bool sort, Run run) {
+  const int64_t shape[] = {input.rank() > 0 ? input.sizes[0] : 0, std::clamp<int64_t>(top_k, 0, kMaxTopK)};
+  const int64_t num_slots = sort ? shape[0] * shape[1] : 0, num_offsets = sort ? num_experts + 1 : 0;
+  const int32_t int32 = aoti_torch_dtype_int32();
+  RoutingTensors tensors{new_tensor(shape, aoti_torch_dtype_float32(), input), new_tensor(shape, int32, input),
+                         new_tensor({&num_slots, 1}, int32, input), new_tensor({&num_offsets, 1}, int32, input)};
+  const auto& [weights, ids, order, offsets] = tensors;
+  sort ? run(weights, ids, order, offsets) : run(weights, ids, std::nullopt, std::nullopt);
+  return tensors;
+}
+
+int64_t length(const Tensor& tensor, int dim) { return tensor.dim() > dim ? tensor.sizes()[dim] : 0; }
+
 TopkParams topk_route(const Tensor& logits_tensor, int64_t top_k, bool renormalize, const Tensor& weights,
                       const Tensor& ids, OptionalTensor order, OptionalTensor expert_offsets) {
   const Argument logits("logits", logits_tensor);
@@ -96,6 +114,15 @@ std::tuple<Tensor, Tensor> plain_topk_route(const Tensor& logits_tensor, int64_t
 }
 
 PYOPS_DEFINE_SHORTCUT(plain_topk_route, "(Tensor logits, int top_k, bool renormalize) -> (Tensor, Tensor)")
+
+RoutingTensors sorted_topk_route(const Tensor& logits, int64_t top_k, bool renormalize) {
+  return new_routing({"logits", logits}, length(logits, 1), top_k, true, [&](const auto&... routing) {
+    topk_route_op::run_on_cuda(logits, top_k, renormalize, routing...);
+  });
+}
+
+PYOPS_DEFINE_SHORTCUT(sorted_topk_route,
+                      "(Tensor logits, int top_k, bool renormalize) -> (Tensor, Tensor, Tensor, Tensor)")
 
 SortCall sort_routing(const Tensor& weights_tensor, const Tensor& ids_tensor, int64_t num_experts, const Tensor& order,
                       const Tensor& expert_offsets) {
@@ -135,7 +162,6 @@ RouteParams route(const Tensor& x_tensor, const Tensor& weight_tensor, OptionalT
   weight.expect_shape({num_experts, x.sizes[1]}, "experts, and the hidden size of x");
   check_top_k(weight, 0, top_k);
   RouteParams params{.x = as_matrix(x), .weight = as_matrix(weight), .hidden = x.sizes[1], .dtype = x.dtype()};
-  if (const char* s = std::getenv("STAMPS")) params.stamps = (unsigned long long*)std::atoll(s);  // TUNING
   if (const auto bias = optional_argument("bias", bias_tensor)) {
     bias->expect_device_of(x);
     bias->expect_dtype({x.scalar_type, ScalarType::Float});
@@ -150,6 +176,17 @@ RouteParams route(const Tensor& x_tensor, const Tensor& weight_tensor, OptionalT
 PYOPS_DEFINE_OP(route,
                 "Tensor x, Tensor weight, Tensor? bias, int top_k, bool renormalize, Tensor(a!) weights, "
                 "Tensor(b!) ids, Tensor(c!)? order, Tensor(d!)? expert_offsets")
+
+RoutingTensors new_route(const Tensor& x, const Tensor& weight, OptionalTensor bias, int64_t top_k, bool renormalize,
+                         bool sort) {
+  return new_routing({"x", x}, length(weight, 0), top_k, sort, [&](const auto&... routing) {
+    route_op::run_on_cuda(x, weight, bias, top_k, renormalize, routing...);
+  });
+}
+
+PYOPS_DEFINE_SHORTCUT(new_route,
+                      "(Tensor x, Tensor weight, Tensor? bias, int top_k, bool renormalize, bool sort) "
+                      "-> (Tensor, Tensor, Tensor, Tensor)")
 
 RouteParams add_norm_route(const Tensor& x, const Tensor& residual_tensor, const Tensor& norm_weight, double eps,
                            const Tensor& weight, OptionalTensor bias, int64_t top_k, bool renormalize,
@@ -169,6 +206,18 @@ PYOPS_DEFINE_OP(add_norm_route,
                 "Tensor x, Tensor(a!) residual, Tensor norm_weight, float eps, Tensor weight, Tensor? bias, "
                 "int top_k, bool renormalize, Tensor(b!) out, Tensor(c!) weights, Tensor(d!) ids, "
                 "Tensor(e!)? order, Tensor(f!)? expert_offsets")
+
+RoutingTensors new_add_norm_route(const Tensor& x, const Tensor& residual, const Tensor& norm_weight, double eps,
+                                  const Tensor& weight, OptionalTensor bias, int64_t top_k, bool renormalize,
+                                  const Tensor& out, bool sort) {
+  return new_routing({"x", x}, length(weight, 0), top_k, sort, [&](const auto&... routing) {
+    add_norm_route_op::run_on_cuda(x, residual, norm_weight, eps, weight, bias, top_k, renormalize, out, routing...);
+  });
+}
+
+PYOPS_DEFINE_SHORTCUT(new_add_norm_route,
+                      "(Tensor x, Tensor(a!) residual, Tensor norm_weight, float eps, Tensor weight, Tensor? bias, "
+                      "int top_k, bool renormalize, Tensor(b!) out, bool sort) -> (Tensor, Tensor, Tensor, Tensor)")
 
 }  // namespace
 }  // namespace pyops

@@ -47,11 +47,6 @@ inline bool use_hopper_kernels(int device) {
   return !portable && device_attribute<cudaDevAttrComputeCapabilityMajor>(device) == 9;
 }
 
-inline int tune(const char* name, int otherwise) {  // TUNING
-  const char* setting = std::getenv(name);
-  return setting ? std::atoi(setting) : otherwise;
-}
-
 // A launch as CUDA takes it.
 struct LaunchConfig : cudaLaunchConfig_t {
   cudaLaunchAttribute attributes[2] = {};

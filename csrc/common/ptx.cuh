@@ -9,13 +9,6 @@
 
 #define PYOPS_DEVICE __device__ __forceinline__
 
-#define STAMP(i)                                                   \
-  if (p.stamps && threadIdx.x == 0) {                              \
-    unsigned long long t;                                          \
-    asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)::"memory"); \
-    p.stamps[(blockIdx.y * gridDim.x + blockIdx.x) * 8 + i] = t;   \
-  }  // TUNING
-
 namespace pyops {
 
 constexpr unsigned kAllLanes = 0xffffffff;

@@ -104,7 +104,6 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   sync_cluster();
   wait_for_earlier_kernels();
-  STAMP(0);
 
   typename Norm::Part next_values = {}, next_addends = {};
   const auto load = [&](int64_t first) {
@@ -172,13 +171,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       }
       wait_for_copies<0>();
       __syncthreads();
-      if (turn == 0) {
-        STAMP(1);
-      } else {
-        STAMP(2);
-      }
       if (32 * warp < multiplying_threads) multiply_and_send<T>(shared, warp, multiplying_threads, cluster_size, share);
-      STAMP(3);
     }
 
     const int64_t token = first_token - stride + rank * share + selected;
@@ -186,7 +179,6 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (is_past_end) break;
   }
   sync_cluster();  // no block may leave while its last copy is under way
-  STAMP(4);
 }
 
 }  // namespace

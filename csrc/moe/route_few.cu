@@ -63,7 +63,6 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (has_logit && p.bias) prefetch_l2(static_cast<const char*>(p.bias) + bias_index * size_in_bytes(p.bias_dtype));
   shared.sets.clear();
   wait_for_earlier_kernels();
-  STAMP(0);
 
   uint4 weights[kDepth][2];
   const auto load_weights = [&](int first_step) {
@@ -98,7 +97,6 @@ __global__ void __launch_bounds__(kThreads, 1)
       store_warp_sum(shared.warp_sums[norm_row], norm_warp, plan.norm.num_warps.value, squares);
     }
     __syncthreads();
-    STAMP(1);
     if (normalizes) {
 #pragma unroll
       for (int i = 0; i < kVectorsPerThread; ++i) values[i] = residual[i];
@@ -106,7 +104,6 @@ __global__ void __launch_bounds__(kThreads, 1)
       norm.store_shared(normed, norm_row, values);
     }
     __syncthreads();
-    STAMP(2);
   }
 
   float sums[2][4] = {};
@@ -134,7 +131,6 @@ __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll
   for (int i = 0; i < 4; ++i) shared.parts[warp][lane % 4 * 2 + i % 2][lane / 4 + i / 2 * 8] = sums[0][i] + sums[1][i];
   __syncthreads();
-  STAMP(3);
 
   float* logits = plan.logits ? plan.logits + first_token * r.num_experts : shared.logits;
   if (has_logit) {
@@ -144,9 +140,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     logits[own_token * r.num_experts + first_expert + own_expert] =
         (fours[0] + fours[1]) + (fours[2] + fours[3]) + bits_to_float(bias, p.bias_dtype);
   }
-  STAMP(4);
   if (!block_arrives_last(plan.counters + 1 + blockIdx.y, gridDim.x)) return;
-  STAMP(5);
 
   if (normalizes) {
     norm.load_shared(values, normed, norm_row);
@@ -164,9 +158,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       select_token<kMaxExperts / 32>(r, row, first_token + token, observer);
     }
   }
-  STAMP(6);
   plan.sorting.finish_block(r, shared.sets);
-  STAMP(7);
 }
 
 int most_tokens(const RouteParams& p) {
@@ -178,7 +170,7 @@ int most_tokens(const RouteParams& p) {
 bool fits_route_few(const RouteParams& p, int num_sms) {
   const int64_t num_tiles = ceil_div<int64_t>(p.routing.num_tokens, most_tokens(p));
   return p.routing.num_tokens <= kFewTokens ||
-         num_tiles * ceil_div(p.routing.num_experts, kExperts) <= tune("FEWR", num_sms);
+         num_tiles * ceil_div(p.routing.num_experts, kExperts) <= (p.norm.num_rows > 0 ? num_sms / 2 : num_sms);
 }
 
 Status launch_route_few(const RouteParams& p, ScratchAllocator& scratch, Queue queue) {

@@ -46,7 +46,6 @@ __global__ void __maxnreg__(112)
   for (int row = warp; row < tile.count && blockIdx.y == 0; row += kThreads / 32)
     prefetch_l2_range(vectors_of(p.x, tile.first_token + row), min(kBytesAhead, 16 * num_vectors));
   wait_for_earlier_kernels();
-  STAMP(0);
 
   if (warp >= (kThreads - kCopiers) / 32) {
     const int own_row = threadIdx.x % kCopiers / stage_vectors, own_vector = threadIdx.x % stage_vectors;

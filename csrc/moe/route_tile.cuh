@@ -122,8 +122,6 @@ class TileOfLogits {
   PYOPS_DEVICE void select(float* own, int own_pitch) const {
     const Routing& r = p_.routing;
     if (!block_arrives_last(tiling_.counters + blockIdx.x, gridDim.y)) return;
-    const RouteParams& p = p_;
-    STAMP(4);
     const float* logits = this->logits(own) - first_expert;
     const int pitch = logits_pitch(own_pitch);
     if (r.num_experts <= 32) {
@@ -137,7 +135,6 @@ class TileOfLogits {
     } else {
       select_tile<32, kMaxExperts / 32>(r, logits, pitch, first_token, count);
     }
-    STAMP(5);
   }
 
  protected:

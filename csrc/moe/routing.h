@@ -45,8 +45,7 @@ struct RouteParams {
   int64_t hidden;
   Dtype dtype;
   Dtype bias_dtype;
-  NormParams norm;             // of x, with a residual; or of no rows, to route x itself
-  unsigned long long* stamps;  // TUNING
+  NormParams norm;  // of x, with a residual; or of no rows, to route x itself
 };
 
 // Sorts the ids, if the routing has a place for that.

@@ -64,7 +64,7 @@ Status launch_topk_route(const TopkParams& params, ScratchAllocator& scratch, Qu
     static_assert(kMaxExperts == 32 * 16);
     if (r.num_experts <= 32) return launch<T, 8, 4>(params, scratch, queue);
     // Fewer lanes are less work and a longer wait. The sum of up to eight chosen terms has the same bits either way.
-    if (sizeof(T) == 2 && r.num_experts <= 128 && r.num_tokens > tune("EIGHT", 32) && r.renormalize && r.top_k <= 8)
+    if (sizeof(T) == 2 && r.num_experts <= 128 && r.num_tokens > 32 && r.renormalize && r.top_k <= 8)
       return launch<T, sizeof(T) == 2 ? 8 : 16, sizeof(T) == 2 ? 16 : 8>(params, scratch, queue);
     if (r.num_experts <= 128) return launch<T, 16, 8>(params, scratch, queue);
     return launch<T, 32, 16>(params, scratch, queue);

@@ -160,7 +160,7 @@ class GptOss(nn.Module):
         return cast(GptOss, super()._apply(fn, recurse))
 
     def _is_graphed(self) -> bool:
-        """Collectives are not captured."""
+        """Collectives are not captured, and experts that make the host wait cannot be."""
         waits = any(layer.experts._waits_for_gpu() for layer in self.layers)
         return self.norm.is_cuda and self._share.num_ranks == 1 and not waits
 

@@ -1,7 +1,8 @@
 """Top-k routing for mixture-of-experts layers."""
 
+from collections.abc import Callable
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,13 +33,36 @@ def _new_sorting(ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor]:
     return ids.new_empty(ids.numel(), dtype=torch.int32), ids.new_empty(num_offsets, dtype=torch.int32)
 
 
-def _allocate_and_route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-    weights, ids = _new_choices(logits, top_k)
-    _topk_route(logits, top_k, renormalize, weights, ids, None, None)
-    return weights, ids
+def _length(tensor: Tensor, dim: int) -> int:
+    return tensor.shape[dim] if tensor.dim() > dim else 0
 
 
-_plain_topk_route = register_shortcut("plain_topk_route", _allocate_and_route)
+def _fill_new(op: Callable[..., None], arguments: tuple[Any, ...], num_experts: int, top_k: int, sort: bool) -> Any:
+    """What the shortcuts do: the four tensors of a routing, of which the last two are empty without `sort`."""
+    weights, ids = _new_choices(arguments[0], top_k)
+    sorting = _new_sorting(ids, num_experts) if sort else (ids.new_empty(0), ids.new_empty(0))
+    op(*arguments, weights, ids, *(sorting if sort else (None, None)))
+    return weights, ids, *sorting
+
+
+def _long_topk_route(logits: Tensor, top_k: int, renormalize: bool, *, sort: bool = True) -> Any:
+    return _fill_new(_topk_route, (logits, top_k, renormalize), _length(logits, 1), top_k, sort)
+
+
+def _long_route(*arguments: Any) -> Any:
+    _, weight, _, top_k, _, sort = arguments
+    return _fill_new(_route, arguments[:-1], _length(weight, 0), top_k, sort)
+
+
+def _long_add_norm_route(*arguments: Any) -> Any:
+    *_, weight, _, top_k, _, _, sort = arguments
+    return _fill_new(_add_norm_route, arguments[:-1], _length(weight, 0), top_k, sort)
+
+
+_plain_topk_route = register_shortcut("plain_topk_route", lambda *given: _long_topk_route(*given, sort=False)[:2])
+_sorted_topk_route = register_shortcut("sorted_topk_route", _long_topk_route)
+_new_route = register_shortcut("new_route", _long_route)
+_new_add_norm_route = register_shortcut("new_add_norm_route", _long_add_norm_route)
 
 
 class Routing(NamedTuple):
@@ -66,11 +90,7 @@ def topk_route(logits: Tensor, top_k: int, *, renormalize: bool = True, sort: bo
         renormalize: take the softmax over the chosen logits; otherwise, over all of them.
         sort: also give `order` and `expert_offsets`, as `sort_routing` does.
     """
-    if sort:
-        routing = _new_routing(logits, top_k, _length(expect_tensor("logits", logits), 1), sort)
-        _topk_route(logits, top_k, renormalize, *routing)
-    else:
-        routing = Routing(*_plain_topk_route(logits, top_k, renormalize))
+    routing = Routing(*(_sorted_topk_route if sort else _plain_topk_route)(logits, top_k, renormalize))
     if torch.is_grad_enabled():
         forbid_backward((routing.weights,), (logits,))
     return routing
@@ -99,11 +119,10 @@ def route(
         weight: `[experts, hidden]`, in the dtype of `x`.
         bias: `[experts]`, in the dtype of `x` or fp32; or None.
     """
-    routing = _new_routing(expect_tensor("x", x), top_k, _length(expect_tensor("weight", weight), 0), sort)
+    tensors = _new_route(x, weight, bias, top_k, renormalize, bool(sort))
     if torch.is_grad_enabled():
-        forbid_backward((routing.weights,), (x, weight, bias))
-    _route(x, weight, bias, top_k, renormalize, *routing)
-    return routing
+        forbid_backward(tensors[:1], (x, weight, bias))
+    return Routing(*(tensors if sort else tensors[:2]))
 
 
 def add_norm_route(
@@ -123,21 +142,12 @@ def add_norm_route(
 
     `residual` receives `residual + x`. `out` may be `x`, but not `residual`.
     """
-    routing = _new_routing(expect_tensor("x", x), top_k, _length(expect_tensor("weight", weight), 0), sort)
     if out is None:
-        out = torch.empty_like(x)
+        out = torch.empty_like(expect_tensor("x", x))
     if torch.is_grad_enabled():
         forbid_backward((residual,), (x,))
         forbid_backward((out,), (residual, norm_weight))
-        forbid_backward((routing.weights,), (out, weight, bias))
-    _add_norm_route(x, residual, norm_weight, eps, weight, bias, top_k, renormalize, out, *routing)
-    return out, routing
-
-
-def _length(tensor: Tensor, dim: int) -> int:
-    return tensor.shape[dim] if tensor.dim() > dim else 0
-
-
-def _new_routing(tokens: Tensor, top_k: int, num_experts: int, sort: bool) -> Routing:
-    weights, ids = _new_choices(tokens, top_k)
-    return Routing(weights, ids, *_new_sorting(ids, num_experts)) if sort else Routing(weights, ids)
+    tensors = _new_add_norm_route(x, residual, norm_weight, eps, weight, bias, top_k, renormalize, out, bool(sort))
+    if torch.is_grad_enabled():
+        forbid_backward(tensors[:1], (out, weight, bias))
+    return out, Routing(*(tensors if sort else tensors[:2]))
