@@ -57,6 +57,7 @@ ExpertsCall mxfp4_experts(const Tensor& x_tensor, const Tensor& weights_tensor, 
   x.expect_shape({num_tokens, hidden}, "tokens, and the experts' hidden size");
   out.expect_like(x);
   out.expect_contiguous();
+  if (out.is_cuda()) out.expect_vector_rows();
 
   const Argument weights("routing.weights", weights_tensor), ids("routing.ids", ids_tensor);
   const Argument order("routing.order", order_tensor), offsets("routing.expert_offsets", offsets_tensor);

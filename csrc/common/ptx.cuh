@@ -9,6 +9,12 @@
 
 #define PYOPS_DEVICE __device__ __forceinline__
 
+#ifdef __maxnreg__  // from CUDA 12.4
+#define PYOPS_MAX_REGISTERS(threads, registers) __maxnreg__(registers)
+#else
+#define PYOPS_MAX_REGISTERS(threads, registers) __launch_bounds__(threads, 1)
+#endif
+
 namespace pyops {
 
 constexpr unsigned kAllLanes = 0xffffffff;
@@ -16,8 +22,9 @@ constexpr unsigned kAllLanes = 0xffffffff;
 // ---- Programmatic dependent launch (sm_90; nothing before it) ----
 
 // Waits until the stream's earlier kernels have finished and their writes are visible, then lets the next kernel's
-// blocks take their places. Every block calls this before it touches a tensor. The signal comes after the wait, so
-// that a neighbour which reads early can rely on everything but our own output.
+// blocks take their places. The signal comes after the wait, so that a neighbour which reads early can rely on
+// everything but our own output. An op's first kernel calls this before it touches a tensor; its later ones may read
+// the op's inputs before they do.
 PYOPS_DEVICE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

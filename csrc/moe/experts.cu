@@ -76,7 +76,7 @@ Status launch_best_many_tokens(const ExpertsParams& p, const Pass& pass, Queue q
 Status launch_mxfp4_experts(const ExpertsParams& p, ScratchAllocator& scratch, Queue queue) {
   if (p.num_tokens == 0) return cudaSuccess;
 
-  // The terms take the place of the gathered tokens, which are half their size.
+  // The terms take the place of the gathered tokens, which are no larger.
   const size_t activation_bytes = size_t{kPanelRowBytes} * p.num_slots * ceil_div(p.down.num_blocks, kPanelBlocks);
   const size_t term_bytes = sizeof(float) * p.num_slots * p.down.num_rows;
   char* activations = static_cast<char*>(scratch.allocate(activation_bytes + term_bytes));

@@ -14,7 +14,7 @@ template <typename T>
 struct Mxfp4 {
   static constexpr bool kHalf = std::is_same_v<T, __half>;
 
-  // Decoded weights count in this unit, which centres the scales that fit on those of real models.
+  // Decoded weights count in this unit, so that the scales that fit lie around 2^-6, as suits weights below 1.
   static constexpr float kUnit = kHalf ? 1 << 5 : 1 << 15;
   static constexpr uint32_t kLeastScale = kHalf ? 109 : 32;
   static constexpr uint32_t kMostScale = kHalf ? 133 : 143;

@@ -24,8 +24,9 @@ struct Shape {
   static constexpr int kSharedBytes = kStages * kStageBytes + kExperts * sizeof(float);  // and the biases
 };
 
+// The limit leaves registers for the sort's blocks to start beside this one.
 template <typename T, int kExperts>
-__global__ void __maxnreg__(112)
+__global__ void PYOPS_MAX_REGISTERS(kThreads, 112)
     route_streaming_hopper_kernel(const __grid_constant__ RouteParams p, const __grid_constant__ Tiling tiling) {
   using S = Shape<kExperts>;
   extern __shared__ __align__(1024) char memory[];

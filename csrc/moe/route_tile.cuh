@@ -150,7 +150,7 @@ class TileOfLogits {
 template <typename T, int kOctets>
 class RouteTile : public TileOfLogits {
   static constexpr int kMmas = kStripExperts / 16;
-  static constexpr int kDepth = 4;  // steps of weights that a warp loads at once
+  static constexpr int kDepth = kOctets > 4 ? 3 : 4;  // steps of weights that a warp loads at once
 
  public:
   static constexpr int kSharedBytes = sizeof(float) * kRouteWarps * 8 * kOctets * (kStripExperts + 4);

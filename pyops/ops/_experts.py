@@ -2,6 +2,7 @@
 
 import math
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -42,13 +43,15 @@ class _Experts(nn.Module):
                 self.register_parameter(name, tensor)
             else:
                 self.register_buffer(name, tensor)
+        self._copy_awkward_tensors()
 
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
         """The sum of each token's experts' outputs, weighted by its routing.
 
         Args:
             x: `[tokens, hidden]` in bf16 or fp16, or fp32 on the CPU. The result has its shape and dtype.
-            routing: sorted or not. An id outside `0..experts - 1` adds nothing, whatever its weight.
+            routing: sorted or not. An id outside `0..experts - 1` adds nothing, whatever its weight. Nothing checks
+                that `order` and `expert_offsets` are the sort of `ids`, so drop them if you change the ids.
         """
         tensors = [getattr(self, name) for name in self._names]
         try:
@@ -68,6 +71,22 @@ class _Experts(nn.Module):
 
     def _run(self, x: Tensor, routing: Routing, tensors: list[Tensor], out: Tensor) -> None:
         raise NotImplementedError
+
+    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
+        super()._load_from_state_dict(*arguments, **options)
+        self._copy_awkward_tensors()
+
+    def _copy_awkward_tensors(self) -> None:
+        """Here once, or the op would copy them at every call."""
+        for name in self._names:
+            tensor = getattr(self, name)
+            if self._is_dense(tensor) and not (tensor.is_cuda and tensor.storage_offset() * tensor.itemsize % 16):
+                continue
+            copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+            setattr(self, name, nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copy)
+
+    def _is_dense(self, tensor: Tensor) -> bool:
+        return tensor.is_contiguous()
 
     def _waits_for_gpu(self) -> bool:
         """Whether a call synchronises with the host, which no CUDA graph can hold."""
@@ -96,8 +115,12 @@ class Mxfp4Experts(_Experts):
     An expert computes `(g * sigmoid(alpha * g) * (u + 1)) @ down.T + down_bias`. `g` and `u` are the even and odd
     columns of `x @ gate_up.T + gate_up_bias`, with `g` capped at `limit` and `u` clamped to `[-limit, limit]`.
 
-    The tensors are laid out as in GPT-OSS's checkpoints, and the kernels read them so. Only one that is not contiguous
-    is copied. Read and replace them through `state_dict`, whose keys are the names below, and `load_state_dict`.
+    The tensors are laid out as in GPT-OSS's checkpoints, and the kernels read them so. Only one that is not contiguous,
+    or on a GPU does not start on 16 bytes, is copied. Read and replace them through `state_dict`, whose keys are the
+    names below, and `load_state_dict`.
+
+    Every scale gives the right result. On a GPU, one outside 32 to 143 (109 to 133 with fp16 inputs) sends its rows
+    down a far slower path, unless its block is all zeros.
 
     Args:
         gate_up_blocks: uint8 `[experts, 2 * width, hidden / 32, 16]`. A byte's low nibble is the even element.
@@ -137,7 +160,7 @@ class Mxfp4Experts(_Experts):
             "down_scales": down_scales,
             "down_bias": down_bias,
         }
-        super().__init__({name: _contiguous(tensor) for name, tensor in tensors.items()}, sizes, alpha, limit)
+        super().__init__(tensors, sizes, alpha, limit)
 
     def _run(self, x: Tensor, routing: Routing, tensors: list[Tensor], out: Tensor) -> None:
         _mxfp4_experts(x, *routing, *tensors, self.alpha, self.limit, out)
@@ -145,6 +168,8 @@ class Mxfp4Experts(_Experts):
 
 class DenseExperts(_Experts):
     """`Mxfp4Experts` for weights that are not quantised, built on torch's grouped matrix product.
+
+    That rounds each projection to the dtype of `x`, so in fp16 an expert's output can overflow before it is weighted.
 
     Args:
         gate_up: `[experts, hidden, 2 * width]` in the dtype of `x`: bf16, fp16 or fp32.
@@ -170,10 +195,13 @@ class DenseExperts(_Experts):
         expect("down", down, (gate_up.dtype,), (num_experts, width, hidden))
         expect("down_bias", down_bias, FLOAT_DTYPES, (num_experts, hidden))
         for name, matrices in ("gate_up", gate_up), ("down", down):
-            if not (matrices.is_contiguous() or matrices.mT.is_contiguous()):
+            if not self._is_dense(matrices):
                 raise ValueError(f"pyops: {name} or its transpose must be contiguous, got strides {matrices.stride()}")
         tensors = {"gate_up": gate_up, "gate_up_bias": gate_up_bias, "down": down, "down_bias": down_bias}
         super().__init__(tensors, sizes, alpha, limit)
+
+    def _is_dense(self, tensor: Tensor) -> bool:
+        return tensor.is_contiguous() or tensor.mT.is_contiguous()
 
     def _waits_for_gpu(self) -> bool:
         matrix = getattr(self, self._names[0])
@@ -190,13 +218,6 @@ class DenseExperts(_Experts):
                 f"{torch.cuda.get_device_name(x.device)}: elsewhere torch's grouped product waits for the GPU"
             )
         _dense_experts(x, routing.weights, routing.order, routing.expert_offsets, *tensors, self.alpha, self.limit, out)
-
-
-def _contiguous(tensor: Tensor) -> Tensor:
-    """Here once, or the op would copy it at every call."""
-    if isinstance(tensor, nn.Parameter) and not tensor.is_contiguous():
-        return nn.Parameter(tensor.detach().contiguous(), tensor.requires_grad)
-    return tensor.contiguous()
 
 
 def _check_sizes(name: str, num_experts: int, hidden: int, columns: int) -> tuple[int, int, int]:

@@ -56,11 +56,11 @@ def nans(shape, dtype, device):
 
 
 def laid_out(tensor, layout):
-    """A copy of `tensor` with other strides or alignment, and NaN in the gaps."""
+    """A copy of `tensor` with other strides or alignment, and NaN in the gaps: for bytes, an MXFP4 scale's."""
     *lead, width = tensor.shape
 
     def room(*shape):
-        return nans(shape, tensor.dtype, tensor.device)
+        return tensor.new_full(shape, math.nan if tensor.is_floating_point() else 255)
 
     match layout:
         case "contiguous":

@@ -122,6 +122,20 @@ def test_mxfp4_tensors_may_be_slices(device):
     Experts(width=64).check(device, part)
 
 
+@grid("layout", [layout for layout in LAYOUTS if layout != "contiguous"])
+def test_awkward_tensors_are_copied_once(device, layout):
+    case = Experts()
+    tensors = case.tensors(device)
+    awkward = {name: laid_out(tensor, layout) for name, tensor in tensors.items()}
+    assigned = case.module(tensors)
+    assigned.load_state_dict(awkward, assign=True)
+    for experts in case.module(awkward), assigned:
+        for tensor in experts.buffers():
+            assert tensor.is_contiguous()
+            assert device == "cpu" or tensor.data_ptr() % 16 == 0
+        case.check(device, tensors, experts)
+
+
 @grid("dtype", FLOAT_DTYPES)
 @grid("names", ["gate_up", "down", "gate_up down"])
 def test_dense_matrices_may_be_transposed_or_misaligned(device, names, dtype):
