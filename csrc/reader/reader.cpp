@@ -105,7 +105,7 @@ std::optional<Reader::Piece> Reader::claim(bool wait) {
   if (wait) work_arrived_.wait(lock, [&] { return closed_ || !unclaimed_.empty(); });
   if (closed_ || unclaimed_.empty()) return std::nullopt;
 
-  // Pieces end at aligned addresses, so that no two threads fault on one huge page.
+  // Pieces end at aligned addresses, so that in host memory no two threads fault on one huge page.
   Job& job = *unclaimed_.front();
   const int64_t to_boundary = piece_bytes_ - (job.request.destination + job.claimed_bytes) % piece_bytes_;
   const int64_t left = job.size_bytes - job.claimed_bytes;

@@ -9,6 +9,7 @@ namespace pyops::reader {
 namespace {
 
 constexpr unsigned kStreamNonBlocking = 1;  // CU_STREAM_NON_BLOCKING: no implicit order with the default stream
+constexpr int kCaptureModeRelaxed = 2;      // CU_STREAM_CAPTURE_MODE_RELAXED
 
 void* find_symbol(const char* name) {
   void* library = ::dlopen("libcuda.so.1", RTLD_NOW);  // never closed
@@ -39,6 +40,7 @@ struct Driver {
   Function<void**, int> retain_context{"cuDevicePrimaryCtxRetain"};
   Function<int> release_context{"cuDevicePrimaryCtxRelease_v2"};
   Function<void*> set_context{"cuCtxSetCurrent"};
+  Function<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
   Function<void**, size_t, unsigned> allocate_pinned{"cuMemHostAlloc"};
   Function<void*> free_pinned{"cuMemFreeHost"};
   Function<void**, unsigned> create_stream{"cuStreamCreate"};
@@ -64,6 +66,8 @@ Uploader::Uploader(int device, int64_t buffer_bytes) : buffer_bytes_(buffer_byte
     driver().retain_context(&handle, device_);
     context_ = handle;
     driver().set_context(context_);
+    int mode = kCaptureModeRelaxed;  // Or this thread's calls would spoil a graph that another is capturing.
+    driver().exchange_capture_mode(&mode);
     driver().create_stream(&handle, kStreamNonBlocking);
     stream_ = handle;
     driver().allocate_pinned(&handle, 2 * buffer_bytes, 0);

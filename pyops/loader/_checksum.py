@@ -46,5 +46,5 @@ def _chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
     values = tensor.reshape(-1)
     step = _CHUNK_BYTES // tensor.element_size()
     for first in range(0, values.numel(), step):
-        chunk = values[first : first + step].resolve_neg()  # A copy between devices may miss a lazy negation.
+        chunk = values[first : first + step].resolve_conj().resolve_neg()  # A copy between devices may miss these.
         yield torch.empty(chunk.shape, dtype=chunk.dtype, device="cpu").copy_(chunk).view(torch.uint8).numpy().data

@@ -4,7 +4,7 @@ import os
 import sys
 from collections import deque
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 import torch
@@ -80,8 +80,9 @@ class _ReadAhead:
         self._file = None
 
     def _fill(self) -> None:
-        while self._waiting and self._has_room_for(self._waiting[0]):
-            self._submit()
+        with suppress(torch.OutOfMemoryError):  # By the time that it is asked for, the caller may have made room.
+            while self._waiting and self._has_room_for(self._waiting[0]):
+                self._submit()
 
     def _has_room_for(self, part: Part) -> bool:
         if len(self._requests) >= _AHEAD_TENSORS or self._ahead_files >= _AHEAD_FILES:
@@ -91,6 +92,7 @@ class _ReadAhead:
         return self._ahead_bytes + part.size_bytes <= _AHEAD_BYTES  # A larger one waits until it is asked for.
 
     def _submit(self) -> None:
+        tensor = self._waiting[0].allocate(self._device)
         part = self._waiting.popleft()
         shard = part.entry.shard
         opens_file = shard is not self._shard
@@ -100,7 +102,6 @@ class _ReadAhead:
             except OSError as error:
                 raise _with_path(error, shard) from None
 
-        tensor = part.allocate(self._device)
         stream = event = None
         if tensor.is_cuda:
             # torch hands out memory that work already queued on this stream may still be using.

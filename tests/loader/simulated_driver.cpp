@@ -21,6 +21,7 @@ struct Operation {
 using Stream = std::vector<Operation>;
 
 constexpr int kInvalidValue = 1, kInvalidContext = 201, kInvalidDevice = 101, kInjected = 999;
+constexpr int kRelaxed = 2, kForbiddenDuringCapture = 900;
 
 std::mutex mutex;
 std::map<const char*, size_t> pinned;
@@ -28,6 +29,7 @@ std::string failing_function;
 int calls_before_failure;
 int context;
 thread_local void* current_context;
+thread_local int capture_mode;
 
 }  // namespace
 
@@ -77,8 +79,14 @@ int cuCtxSetCurrent(void* chosen) {
   return status(__func__);
 }
 
+int cuThreadExchangeStreamCaptureMode(int* mode) {
+  std::swap(*mode, capture_mode);
+  return status(__func__);
+}
+
+// As if another thread were always capturing a graph.
 int cuMemHostAlloc(void** out, size_t size, unsigned) {
-  if (const int error = status(__func__)) return error;
+  if (const int error = capture_mode == kRelaxed ? status(__func__) : kForbiddenDuringCapture) return error;
   const std::lock_guard lock(mutex);
   *out = std::malloc(size);
   pinned[static_cast<const char*>(*out)] = size;

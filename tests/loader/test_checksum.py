@@ -33,11 +33,12 @@ def test_digest_is_of_the_bytes_in_row_major_order(dtype, device):
     ("view", "values"),
     [
         (lambda z: z.conj(), (1, -2, 3, -4)),
+        (lambda z: z.repeat_interleave(2).conj()[::2], (1, -2, 3, -4)),
         (lambda z: z.conj().imag, (-2, -4)),
         (lambda z: z.real[:1].expand(3), (1, 1, 1)),
         (lambda z: torch.nn.Parameter(z.real) * 2, (2, 6)),
     ],
-    ids=["conjugate", "negated", "expanded", "in a graph"],
+    ids=["conjugate", "strided conjugate", "negated", "expanded", "in a graph"],
 )
 def test_a_view_counts_as_the_values_it_shows(view, values, device):
     tensor = view(torch.tensor([1 + 2j, 3 + 4j], device=device))

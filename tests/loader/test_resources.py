@@ -17,6 +17,7 @@ import torch
 
 from pyops import stream_weights
 from pyops.loader import CheckpointError, _native, _runai
+from pyops.loader._slices import Part
 from tests.loader.support import BACKENDS, assert_same, random_tensor, run_python, save, save_raw
 
 MIB = 1 << 20
@@ -117,6 +118,26 @@ def test_host_memory_stays_under_a_gib_plus_the_largest_tensor(tmp_path, backend
 def test_the_stream_keeps_no_tensor_that_it_has_given(tmp_path, backend, suffix):
     stream = stream_weights(many_tensors(tmp_path / f"model.{suffix}"), backend=backend)
     assert [weakref.ref(next(stream)[1])() for _ in range(16)] == [None] * 16
+
+
+def test_running_out_of_memory_ahead_of_the_caller_is_no_error(tmp_path, monkeypatch, device):
+    path, live, allocate = many_tensors(tmp_path / "model.safetensors"), weakref.WeakValueDictionary(), Part.allocate
+    expected = {name: tensor.clone() for name, tensor in stream_weights(path)}
+
+    def allocate_one_at_a_time(part, where):
+        if live:
+            raise torch.OutOfMemoryError("no room")
+        live[0] = tensor = allocate(part, where)
+        return tensor
+
+    monkeypatch.setattr(Part, "allocate", allocate_one_at_a_time)
+    stream = stream_weights(path, backend="native", device=device)
+    for name, tensor in expected.items():
+        got = next(stream)
+        assert_same({got[0]: got[1].cpu()}, {name: tensor})
+        del got
+    with pytest.raises(torch.OutOfMemoryError, match="no room"):
+        list(stream_weights(path, backend="native", device=device))
 
 
 @every_reader

@@ -97,7 +97,7 @@ def test_a_short_file_fails_its_request_alone(reader, file):
     [
         *[(name, 0) for name in ["cuInit", "cuDevicePrimaryCtxRetain", "cuCtxSetCurrent", "cuStreamCreate"]],
         ("cuMemHostAlloc", 0),
-        ("cuStreamWaitEvent", 5),
+        ("cuStreamWaitEvent", 0),
         ("cuMemcpyHtoDAsync_v2", 0),
         ("cuMemcpyHtoDAsync_v2", 100),
         ("cuStreamSynchronize", 100),
