@@ -74,7 +74,7 @@ _COLUMNS = {
 
 
 def timed(call: Callable[[], object], repeats: int) -> list[float]:
-    """After one call that is not timed. A call must wait for its results."""
+    """After one call that is not timed, which captures any graphs. A call must wait for its results."""
     times_s = []
     for _ in range(repeats + 1):
         start = time.perf_counter()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pyops.gpt_oss._batch import PagedBatch
 from pyops.gpt_oss._cache import CachePlan, CacheShape, Integers
-from pyops.gpt_oss._device import Download, staged, upload
+from pyops.gpt_oss._device import Download, staged, upload, without_autocast
 from pyops.gpt_oss._graphs import Graphs
 from pyops.gpt_oss._sampling import Sampler
 
@@ -55,6 +55,7 @@ class Decoder:
         """Surrounds every use, whatever modes and stream the caller has between one token and the next."""
         with (
             torch.inference_mode(),
+            without_autocast(self._device),
             nullcontext() if self.setup.stream is None else torch.cuda.stream(self.setup.stream),
         ):
             yield

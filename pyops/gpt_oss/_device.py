@@ -1,5 +1,6 @@
 """What the model needs of a device, and copies to and from it that do not make the host wait."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -23,6 +24,12 @@ def expect_kernels(device: torch.device) -> None:
             f"device is {device}, an sm_{capability[0]}{capability[1]}, and pyops was built for {built}. "
             "`pyops info` says whether and how a rebuild would help"
         )
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """The model has one dtype, which its cache shares."""
+    is_on = device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
 def available_bytes(device: torch.device) -> int | None:

@@ -86,8 +86,9 @@ class Graphs:
 
 @functools.cache
 def _streams(device: torch.device) -> list[torch.cuda.Stream]:
-    """Of high priority, only because a caller's graphs are rarely captured on those."""
-    return [torch.cuda.Stream(device, priority=-1) for _ in range(_NUM_STREAMS)]
+    """In the order that a caller is least likely to use them: of high priority, and far from its last and its next."""
+    streams = [torch.cuda.Stream(device, priority=-1) for _ in range(_NUM_STREAMS)]
+    return streams[_NUM_STREAMS // 2 :] + streams[: _NUM_STREAMS // 2]
 
 
 @contextmanager

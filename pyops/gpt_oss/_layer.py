@@ -11,6 +11,7 @@ from pyops.gpt_oss import _names
 from pyops.gpt_oss._batch import PagedBatch
 from pyops.gpt_oss._checkpoint import Checkpoint
 from pyops.gpt_oss._config import as_config
+from pyops.gpt_oss._device import without_autocast
 from pyops.gpt_oss._ranks import Group, Share
 from pyops.gpt_oss._rope import cos_sin_table
 from pyops.gpt_oss._values import is_integer
@@ -120,7 +121,8 @@ class GptOssLayer(nn.Module):
             normed, residual = ops.rms_norm(x, self.attention_norm, eps), x.clone()
         else:
             normed = ops.add_rms_norm(x, residual, self.attention_norm, eps)
-        attended = share.sum(self._attend(normed, batch, k_cache, v_cache))
+        with without_autocast(x.device):
+            attended = share.sum(self._attend(normed, batch, k_cache, v_cache))
 
         router = self.router_weight, self.router_bias, self.config.num_experts_per_tok
         normed, routing = ops.add_norm_route(

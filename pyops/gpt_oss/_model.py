@@ -99,7 +99,8 @@ class GptOss(nn.Module):
         caches, logits = plan.shape.allocate(), self.norm.new_empty(shape)
         for chunk in chunks:
             [(_, start, stop)] = chunk
-            logits[start:stop] = self._unembed(*self._prefill([prompt], chunk, plan, caches))
+            with _device.without_autocast(logits.device):
+                logits[start:stop] = self._unembed(*self._prefill([prompt], chunk, plan, caches))
         return logits
 
     def generate(
@@ -246,7 +247,7 @@ class GptOss(nn.Module):
             raise torch.OutOfMemoryError(
                 f"the request has {plan.shape.size_bytes / 1e9:.2f} GB of keys and values, and needs about "
                 f"{-spare / 1e9:.2f} GB more than is available on {device}. "
-                "Use fewer or shorter prompts, fewer new tokens or a smaller chunk_size"
+                "Use fewer or shorter prompts, or fewer new tokens"
             )
 
     def _last_logits(self, request: Request, plan: CachePlan, caches: Caches) -> Tensor:

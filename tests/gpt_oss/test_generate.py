@@ -124,6 +124,14 @@ def test_a_paused_stream_leaves_grad_mode_alone(model):
     assert torch.is_grad_enabled()
 
 
+def test_autocast_changes_nothing(folders, device):
+    model = load(folders["mxfp4"], torch.bfloat16, device=device)
+    with torch.autocast(device, torch.float16):
+        logits, replies = model.logits(PROMPTS[2]), model.generate(PROMPTS[2:3], 3)
+    assert torch.equal(logits, model.logits(PROMPTS[2]))
+    assert replies == model.generate(PROMPTS[2:3], 3)
+
+
 def test_a_stream_may_outlive_inference_mode(model, greedy):
     with torch.inference_mode():
         stream = model.stream(PROMPTS[2], 3)
