@@ -86,6 +86,7 @@ class Barrier {
                  : "memory");
   }
 
+  // To another block only.
   PYOPS_DEVICE void send_bulk(int rank, void* destination, const void* source, int bytes) {
     asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                      cluster_address(rank, destination)),

@@ -46,7 +46,7 @@ PYOPS_DEVICE uint32_t panel_offset(int num_rows, int row, int i) {
 // The warpgroups that have experts call this. It leaves the block's part of the logits with the blocks that select.
 template <typename T>
 PYOPS_DEVICE void multiply_and_send(Shared& shared, int warp, int num_threads, int cluster_size, int share) {
-  const int lane = threadIdx.x % 32;
+  const int lane = threadIdx.x % 32, rank = cluster_rank();
   const SharedMatrix weights = SharedMatrix::at(shared_address(shared.weights[0][warp / 4 * 64]));
   const SharedMatrix tokens = SharedMatrix::at(shared_address(shared.tokens));
   float sums[kRows / 8][4] = {};
@@ -64,13 +64,19 @@ PYOPS_DEVICE void multiply_and_send(Shared& shared, int warp, int num_threads, i
 
   sync_named(1, num_threads);
 #pragma unroll
-  for (int i = 0; i < kRows / 2; ++i)
-    shared.outgoing[i / 4 * 8 + lane % 4 * 2 + i % 2][16 * warp + i % 4 / 2 * 8 + lane / 4] = sums[i / 4][i % 4];
+  for (int i = 0; i < kRows / 2; ++i) {  // a bulk copy may not go to its own block
+    const uint32_t token = i / 4 * 8 + lane % 4 * 2 + i % 2;
+    float* row = token - rank * share < share ? shared.incoming[token] : shared.outgoing[token];
+    row[16 * warp + i % 4 / 2 * 8 + lane / 4] = sums[i / 4][i % 4];
+  }
   fence_shared_for_async();
   sync_named(1, num_threads);
-  if (threadIdx.x < cluster_size) {
-    shared.logits_landed.send_bulk(threadIdx.x, shared.incoming[cluster_rank() * share],
-                                   shared.outgoing[threadIdx.x * share], share * sizeof(shared.outgoing[0]));
+  const int bytes = share * sizeof(shared.outgoing[0]);
+  if (threadIdx.x == rank) {
+    shared.logits_landed.arrive_expecting((cluster_size - 1) * bytes);
+  } else if (threadIdx.x < cluster_size) {
+    shared.logits_landed.send_bulk(threadIdx.x, shared.incoming[rank * share], shared.outgoing[threadIdx.x * share],
+                                   bytes);
   }
 }
 
@@ -93,7 +99,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   if (threadIdx.x < sizeof(shared.squares) / sizeof(float4)) (&shared.squares[0][0][0])[threadIdx.x] = {};
   if (threadIdx.x == 0) {
-    for (Barrier* barrier : {shared.squares_landed, shared.squares_landed + 1, &shared.logits_landed}) barrier->init(1);
+    for (Barrier& barrier : shared.squares_landed) barrier.init(kRows);
+    shared.logits_landed.init(1);
     fence_shared_for_async();
   }
   if (rank == 0 && has_row(first_token)) prefetch_token(p, first_token + warp);
@@ -151,16 +158,15 @@ __global__ void __launch_bounds__(kThreads, 1)
       }
 #pragma unroll
       for (int i = 0; i < kExperts / 32; ++i) logits[i] += bits_to_float(biases[i], p.bias_dtype);
-      __syncwarp();
     }
 
     if (!is_past_end) {
+      __syncwarp();
       Barrier& landed = shared.squares_landed[turn % 2];
       float4* sums = shared.squares[turn % 2][warp];
       if (lane < cluster_size) landed.send(lane, reinterpret_cast<float*>(sums) + rank, squares);
-      if (threadIdx.x == 0) landed.arrive_expecting(kRows * cluster_size * sizeof(float));
+      if (lane == 0) landed.arrive_expecting(cluster_size * sizeof(float));
       landed.wait(turn / 2 % 2);
-      if (threadIdx.x == 0) shared.logits_landed.arrive_expecting(tile_tokens * sizeof(shared.incoming[0]));
 
       norm.scale(values, gains, sums);
       if (has_row(first_token)) norm.store(vectors_of(p.norm.out, first_token + warp), values);
