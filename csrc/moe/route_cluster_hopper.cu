@@ -197,14 +197,15 @@ Status launch_route_cluster_hopper(const RouteParams& p, ScratchAllocator& scrat
   const NormShape shape(p);
   const unsigned cluster_size = shape.num_warps.value;
   const int share = kRows / cluster_size;
-  PYOPS_TRY(visit_16_bit_type(p.dtype, [&]<typename T>(T) -> Status {
+  return visit_16_bit_type(p.dtype, [&]<typename T>(T) -> Status {
     LaunchShape launch{cluster_size, kThreads, sizeof(Shared), cluster_size};
     int resident;
     PYOPS_TRY((count_resident_clusters<route_cluster_kernel<T>, sizeof(Shared)>(launch, queue, &resident)));
+    if (resident == 0) return launch_route_resident(p, scratch, queue);  // on a small share of a GPU
     launch.grid.y = std::min<int64_t>(resident, ceil_div<int64_t>(p.routing.num_tokens, share * cluster_size));
-    return launch_kernel<route_cluster_kernel<T>, sizeof(Shared)>(launch, queue, p, shape, share);
-  }));
-  return launch_sort_routing(p.routing, scratch, queue);
+    PYOPS_TRY((launch_kernel<route_cluster_kernel<T>, sizeof(Shared)>(launch, queue, p, shape, share)));
+    return launch_sort_routing(p.routing, scratch, queue);
+  });
 }
 
 }  // namespace pyops

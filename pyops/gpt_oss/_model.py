@@ -162,8 +162,8 @@ class GptOss(nn.Module):
 
     def _is_graphed(self) -> bool:
         """Collectives are not captured, and experts that make the host wait cannot be."""
-        waits = any(layer.experts._waits_for_gpu() for layer in self.layers)
-        return self.norm.is_cuda and self._share.num_ranks == 1 and not waits
+        waits = (each._waits_for_gpu() for each in self.modules() if isinstance(each, ops.DenseExperts))
+        return self.norm.is_cuda and self._share.num_ranks == 1 and not any(waits)
 
     def _start(self, request: Request) -> Iterator[dict[int, int]]:
         """Takes the request's memory, and gives an iterator of each step's new ids, by sequence."""

@@ -4,7 +4,7 @@ import os
 import sys
 from collections import deque
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import NamedTuple
 
 import torch
@@ -45,6 +45,7 @@ class _ReadAhead:
         self._direct_io = direct_io
         self._waiting = deque(parts)
         self._requests: deque[_Request] = deque()
+        self._most_requests = _AHEAD_TENSORS
         self._ahead_bytes = 0
         self._ahead_files = 0
         self._shard: Shard | None = None
@@ -80,12 +81,14 @@ class _ReadAhead:
         self._file = None
 
     def _fill(self) -> None:
-        with suppress(torch.OutOfMemoryError):  # By the time that it is asked for, the caller may have made room.
+        try:
             while self._waiting and self._has_room_for(self._waiting[0]):
                 self._submit()
+        except torch.OutOfMemoryError:  # By the time that the tensor is asked for, the caller may have made room.
+            self._most_requests = len(self._requests)
 
     def _has_room_for(self, part: Part) -> bool:
-        if len(self._requests) >= _AHEAD_TENSORS or self._ahead_files >= _AHEAD_FILES:
+        if len(self._requests) >= self._most_requests or self._ahead_files >= _AHEAD_FILES:
             return False
         if self._device.type == "cuda":  # However large, it is allocated while the one before it is read.
             return not self._requests or self._ahead_bytes - self._requests[0].part.size_bytes < _AHEAD_BYTES

@@ -80,17 +80,17 @@ class _Experts(nn.Module):
         """Here once, or the op would copy them at every call."""
         for name in self._names:
             tensor = getattr(self, name)
-            if self._is_dense(tensor) and not (tensor.is_cuda and tensor.storage_offset() * tensor.itemsize % 16):
+            has_address = tensor.is_cuda and type(tensor.data) is Tensor  # A fake tensor has none.
+            if self._is_dense(tensor) and not (has_address and tensor.data_ptr() % 16):
                 continue
             copy = tensor.detach().clone(memory_format=torch.contiguous_format)
-            setattr(self, name, nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copy)
+            if isinstance(tensor, nn.Parameter):
+                tensor.data = copy
+            else:
+                setattr(self, name, copy)
 
     def _is_dense(self, tensor: Tensor) -> bool:
         return tensor.is_contiguous()
-
-    def _waits_for_gpu(self) -> bool:
-        """Whether a call synchronises with the host, which no CUDA graph can hold."""
-        return False
 
     def _check_call(self, x: Tensor, routing: Routing, own: Tensor) -> None:
         expect("x", x, GPU_DTYPES if own.is_cuda else FLOAT_DTYPES, ("tokens", self.hidden_size))
@@ -120,7 +120,7 @@ class Mxfp4Experts(_Experts):
     names below, and `load_state_dict`.
 
     Every scale gives the right result. On a GPU, one outside 32 to 143 (109 to 133 with fp16 inputs) sends its rows
-    down a far slower path, unless its block is all zeros.
+    down a far slower path. A block of zeros may have any smaller one.
 
     Args:
         gate_up_blocks: uint8 `[experts, 2 * width, hidden / 32, 16]`. A byte's low nibble is the even element.
@@ -204,6 +204,7 @@ class DenseExperts(_Experts):
         return tensor.is_contiguous() or tensor.mT.is_contiguous()
 
     def _waits_for_gpu(self) -> bool:
+        """Whether a call synchronises with the host, which no CUDA graph can hold."""
         matrix = getattr(self, self._names[0])
         return bool(matrix.is_cuda) and not (
             matrix.dtype == torch.bfloat16 and torch.cuda.get_device_capability(matrix.device)[0] in (9, 10)

@@ -64,7 +64,7 @@ def _complete(name: str, run_on_cpu: Callable[..., Any], fake: Callable[..., Any
             if message.startswith("pyops: "):
                 raise ValueError(message) from None
             if "Expected a value of type" in message:
-                raise TypeError(message) from None
+                raise TypeError(f"pyops: {message.partition('() ')[2] or message}") from None  # The op may be private.
             raise
 
     return call

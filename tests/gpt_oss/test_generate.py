@@ -132,6 +132,21 @@ def test_autocast_changes_nothing(folders, device):
     assert replies == model.generate(PROMPTS[2:3], 3)
 
 
+def test_a_layers_experts_may_be_wrapped(folders, device):
+    class Wrapper(torch.nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, *arguments):
+            return self.inner(*arguments)
+
+    model = load(folders["dense"], torch.bfloat16, device=device)
+    expected = model.generate(PROMPTS[2:3], 4)
+    model.layers[0].experts = Wrapper(model.layers[0].experts)
+    assert model.generate(PROMPTS[2:3], 4) == expected
+
+
 def test_a_stream_may_outlive_inference_mode(model, greedy):
     with torch.inference_mode():
         stream = model.stream(PROMPTS[2], 3)

@@ -44,6 +44,13 @@ def test_long_sequences_with_the_released_heads_and_window(tmp_path, dtype):
         assert (gaps < 0.15).float().mean() > 0.9, gaps
 
 
+def test_dense_experts_that_no_graph_can_hold_decode_eagerly(folders):
+    model = load(folders["dense"], torch.float16, device="cuda")
+    [reply] = model.generate([PROMPT], 20, stop_ids=())
+    logits = model.logits(PROMPT + reply[:-1])[len(PROMPT) - 1 :].float()
+    assert (logits.amax(1) - logits[range(20), reply]).median() < 0.05
+
+
 def test_a_model_moved_to_a_gpu_in_fp32_is_refused(folders):
     model = load(folders["mxfp4"]).cuda()
     for call in lambda: model.stream(PROMPT, 2), lambda: model.logits(PROMPT):

@@ -123,9 +123,11 @@ def test_the_stream_keeps_no_tensor_that_it_has_given(tmp_path, backend, suffix)
 def test_running_out_of_memory_ahead_of_the_caller_is_no_error(tmp_path, monkeypatch, device):
     path, live, allocate = many_tensors(tmp_path / "model.safetensors"), weakref.WeakValueDictionary(), Part.allocate
     expected = {name: tensor.clone() for name, tensor in stream_weights(path)}
+    failures = []
 
     def allocate_one_at_a_time(part, where):
         if live:
+            failures.append(part)
             raise torch.OutOfMemoryError("no room")
         live[0] = tensor = allocate(part, where)
         return tensor
@@ -136,6 +138,7 @@ def test_running_out_of_memory_ahead_of_the_caller_is_no_error(tmp_path, monkeyp
         got = next(stream)
         assert_same({got[0]: got[1].cpu()}, {name: tensor})
         del got
+    assert len(failures) <= 2  # Each makes torch empty its cache.
     with pytest.raises(torch.OutOfMemoryError, match="no room"):
         list(stream_weights(path, backend="native", device=device))
 

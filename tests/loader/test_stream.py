@@ -297,6 +297,23 @@ def test_memory_that_queued_work_still_reads_is_not_overwritten(tmp_path, monkey
 
 
 @pytest.mark.cuda
+def test_reading_ahead_does_not_spoil_a_capture(tmp_path):
+    tensors = {str(i): random_tensor((size,), torch.uint8, i) for i, size in enumerate([1, 200 << 20])}
+    path, graph, count = save(tmp_path / "model.safetensors", tensors), torch.cuda.CUDAGraph(), torch.zeros(1).cuda()
+    count.add_(1)
+    weights = stream_weights(path, device="cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        first = next(weights)
+        graph.capture_begin()  # `torch.cuda.graph` would first wait for the GPU.
+        for _ in range(2000):
+            count.add_(1)
+        graph.capture_end()
+    assert_same(dict([first, *weights]), tensors)
+    graph.replay()
+    assert count.item() == 2001
+
+
+@pytest.mark.cuda
 @every_backend
 def test_tensors_of_many_pieces_reach_the_gpu(tmp_path, backend):
     tensors = {str(i): random_tensor((size,), torch.uint8, i) for i, size in enumerate([100 << 20, 5, (33 << 20) + 1])}

@@ -108,8 +108,8 @@ def test_token_counts(device, tokens, sort):
 
 
 @pytest.mark.cuda
-@grid("experts", [6, 32, 128, 160, 512])
-@grid("hidden", [32, 1056, 2880, 3360, 6144, 7168, 12_320])
+@grid("experts", [6, 32, 48, 100, 128, 160, 512])
+@grid("hidden", [32, 1056, 2880, 3360, 4096, 5120, 6144, 7168, 12_320])
 def test_every_shape_of_tile(hidden, experts):
     for index, tokens in enumerate([1, 7, 33, 64, 65, 300, 1500, 9000 if hidden <= 2880 else 700]):
         options = {"dtype": HALF_DTYPES[index % 2], "out": ["x", "x", "new"][index % 3], "fp32_norm_weight": index > 5}

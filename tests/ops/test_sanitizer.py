@@ -54,7 +54,7 @@ def test_sorts(tokens, experts):
 
 @grid(
     "tokens, experts, hidden",
-    [(1, 32, 2880), (19, 130, 96), (5, 9, 1001), (70, 300, 32), (1100, 24, 96), (1200, 100, 800)],
+    [(1, 32, 2880), (19, 130, 96), (5, 9, 1001), (70, 300, 32), (1100, 24, 96), (2200, 100, 800)],
 )
 def test_route(tokens, experts, hidden):
     Router(tokens, experts, hidden=hidden, out="x").check("cuda")

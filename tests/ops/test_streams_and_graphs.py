@@ -167,9 +167,9 @@ def test_first_call_of_a_process_may_be_captured():
     script = """
 import torch
 from tests.ops.support import assert_same_bits
-from tests.ops.workloads import ONE_PER_OP, workload
+from tests.ops.workloads import ONE_PER_OP, OTHER_KERNELS, workload
 
-calls = [workload(name, "cuda") for name in ONE_PER_OP]
+calls = [workload(name, "cuda") for name in ONE_PER_OP + OTHER_KERNELS]
 graph = torch.cuda.CUDAGraph()
 with torch.cuda.graph(graph):
     got = [call() for call in calls]
@@ -189,7 +189,7 @@ def test_dense_experts_in_fp16_refuse_a_capture():
     assert_same_bits(call(), want)
 
 
-@grid("tokens", [1, 64, 700])
+@grid("tokens", [1, 64, 1700])
 def test_ten_thousand_replays_of_router_then_experts(tokens):
     """Each replay runs two layers on different tokens, so whatever a kernel reads too early is the other layer's."""
     random, case = Random("cuda"), Experts(experts=32, hidden=2880, width=256)
