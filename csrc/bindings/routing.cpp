@@ -71,20 +71,24 @@ Routing describe_routing(const Argument& input, int64_t num_experts, int64_t top
   return routing;
 }
 
+using Choices = std::tuple<Tensor, Tensor>;
 using RoutingTensors = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
-// For a shortcut: allocates a routing for the rows of `input`, and has `run` fill it. Without `sort`, the last two
-// tensors are empty. `run` is left to refuse bad sizes.
+// For a shortcut: weights and ids for the rows of `input`. The op that fills them is left to refuse bad sizes.
+Choices new_choices(const Argument& input, int64_t top_k) {
+  const int64_t shape[] = {input.rank() > 0 ? input.sizes[0] : 0, std::clamp<int64_t>(top_k, 0, kMaxTopK)};
+  return {new_tensor(shape, aoti_torch_dtype_float32(), input), new_tensor(shape, aoti_torch_dtype_int32(), input)};
+}
+
+// A whole routing, which `run` fills. Without `sort`, the last two tensors are empty.
 template <typename Run>
 RoutingTensors new_routing(const Argument& input, int64_t num_experts, int64_t top_k, bool sort, Run run) {
-  const int64_t shape[] = {input.rank() > 0 ? input.sizes[0] : 0, std::clamp<int64_t>(top_k, 0, kMaxTopK)};
-  const int64_t num_slots = sort ? shape[0] * shape[1] : 0, num_offsets = sort ? num_experts + 1 : 0;
-  const int32_t int32 = aoti_torch_dtype_int32();
-  RoutingTensors tensors{new_tensor(shape, aoti_torch_dtype_float32(), input), new_tensor(shape, int32, input),
-                         new_tensor({&num_slots, 1}, int32, input), new_tensor({&num_offsets, 1}, int32, input)};
-  const auto& [weights, ids, order, offsets] = tensors;
+  const auto [weights, ids] = new_choices(input, top_k);
+  const int64_t num_slots = sort ? ids.numel() : 0, num_offsets = sort ? num_experts + 1 : 0;
+  const Tensor order = new_tensor({&num_slots, 1}, aoti_torch_dtype_int32(), input);
+  const Tensor offsets = new_tensor({&num_offsets, 1}, aoti_torch_dtype_int32(), input);
   sort ? run(weights, ids, order, offsets) : run(weights, ids, std::nullopt, std::nullopt);
-  return tensors;
+  return {weights, ids, order, offsets};
 }
 
 int64_t length(const Tensor& tensor, int dim) { return tensor.dim() > dim ? tensor.sizes()[dim] : 0; }
@@ -103,13 +107,9 @@ PYOPS_DEFINE_OP(topk_route,
                 "Tensor logits, int top_k, bool renormalize, Tensor(a!) weights, Tensor(b!) ids, Tensor(c!)? order, "
                 "Tensor(d!)? expert_offsets")
 
-std::tuple<Tensor, Tensor> plain_topk_route(const Tensor& logits_tensor, int64_t top_k, bool renormalize) {
-  const Argument logits("logits", logits_tensor);
-  check_choice(logits, top_k);
-  const int64_t shape[] = {logits.sizes[0], top_k};
-  const Tensor weights = new_tensor(shape, aoti_torch_dtype_float32(), logits);
-  const Tensor ids = new_tensor(shape, aoti_torch_dtype_int32(), logits);
-  topk_route_op::run_on_cuda(logits_tensor, top_k, renormalize, weights, ids, std::nullopt, std::nullopt);
+Choices plain_topk_route(const Tensor& logits, int64_t top_k, bool renormalize) {
+  const auto [weights, ids] = new_choices({"logits", logits}, top_k);
+  topk_route_op::run_on_cuda(logits, top_k, renormalize, weights, ids, std::nullopt, std::nullopt);
   return {weights, ids};
 }
 
@@ -177,15 +177,24 @@ PYOPS_DEFINE_OP(route,
                 "Tensor x, Tensor weight, Tensor? bias, int top_k, bool renormalize, Tensor(a!) weights, "
                 "Tensor(b!) ids, Tensor(c!)? order, Tensor(d!)? expert_offsets")
 
-RoutingTensors new_route(const Tensor& x, const Tensor& weight, OptionalTensor bias, int64_t top_k, bool renormalize,
-                         bool sort) {
-  return new_routing({"x", x}, length(weight, 0), top_k, sort, [&](const auto&... routing) {
+Choices plain_route(const Tensor& x, const Tensor& weight, OptionalTensor bias, int64_t top_k, bool renormalize) {
+  const auto [weights, ids] = new_choices({"x", x}, top_k);
+  route_op::run_on_cuda(x, weight, bias, top_k, renormalize, weights, ids, std::nullopt, std::nullopt);
+  return {weights, ids};
+}
+
+PYOPS_DEFINE_SHORTCUT(plain_route,
+                      "(Tensor x, Tensor weight, Tensor? bias, int top_k, bool renormalize) -> (Tensor, Tensor)")
+
+RoutingTensors sorted_route(const Tensor& x, const Tensor& weight, OptionalTensor bias, int64_t top_k,
+                            bool renormalize) {
+  return new_routing({"x", x}, length(weight, 0), top_k, true, [&](const auto&... routing) {
     route_op::run_on_cuda(x, weight, bias, top_k, renormalize, routing...);
   });
 }
 
-PYOPS_DEFINE_SHORTCUT(new_route,
-                      "(Tensor x, Tensor weight, Tensor? bias, int top_k, bool renormalize, bool sort) "
+PYOPS_DEFINE_SHORTCUT(sorted_route,
+                      "(Tensor x, Tensor weight, Tensor? bias, int top_k, bool renormalize) "
                       "-> (Tensor, Tensor, Tensor, Tensor)")
 
 RouteParams add_norm_route(const Tensor& x, const Tensor& residual_tensor, const Tensor& norm_weight, double eps,

@@ -49,9 +49,9 @@ def _long_topk_route(logits: Tensor, top_k: int, renormalize: bool, *, sort: boo
     return _fill_new(_topk_route, (logits, top_k, renormalize), _length(logits, 1), top_k, sort)
 
 
-def _long_route(*arguments: Any) -> Any:
-    _, weight, _, top_k, _, sort = arguments
-    return _fill_new(_route, arguments[:-1], _length(weight, 0), top_k, sort)
+def _long_route(*arguments: Any, sort: bool = True) -> Any:
+    _, weight, _, top_k, _ = arguments
+    return _fill_new(_route, arguments, _length(weight, 0), top_k, sort)
 
 
 def _long_add_norm_route(*arguments: Any) -> Any:
@@ -61,7 +61,8 @@ def _long_add_norm_route(*arguments: Any) -> Any:
 
 _plain_topk_route = register_shortcut("plain_topk_route", lambda *given: _long_topk_route(*given, sort=False)[:2])
 _sorted_topk_route = register_shortcut("sorted_topk_route", _long_topk_route)
-_new_route = register_shortcut("new_route", _long_route)
+_plain_route = register_shortcut("plain_route", lambda *given: _long_route(*given, sort=False)[:2])
+_sorted_route = register_shortcut("sorted_route", _long_route)
 _new_add_norm_route = register_shortcut("new_add_norm_route", _long_add_norm_route)
 
 
@@ -119,10 +120,10 @@ def route(
         weight: `[experts, hidden]`, in the dtype of `x`.
         bias: `[experts]`, in the dtype of `x` or fp32; or None.
     """
-    tensors = _new_route(x, weight, bias, top_k, renormalize, bool(sort))
+    routing = Routing(*(_sorted_route if sort else _plain_route)(x, weight, bias, top_k, renormalize))
     if torch.is_grad_enabled():
-        forbid_backward(tensors[:1], (x, weight, bias))
-    return Routing(*(tensors if sort else tensors[:2]))
+        forbid_backward((routing.weights,), (x, weight, bias))
+    return routing
 
 
 def add_norm_route(

@@ -67,6 +67,7 @@ BAD_TENSORS = {
         "weights": "float64 bfloat16 extra_dim missing_dim short_first short_second",
         "ids": "int64 float32 extra_dim missing_dim",
     },
+    "plain_route": BAD_ROUTER,
     "route": BAD_ROUTER,
     "add_norm_route": {
         **BAD_ROUTER,
@@ -122,6 +123,7 @@ BAD_SCALARS = {
     "topk_route": {"top_k": [0, -1, 17, 2**32 + 4]},
     "sorted_topk_route": {"top_k": BAD_TOP_K},
     "sort_routing": {"num_experts": [0, -1, 513, 2**32 + 4, 32.5, "32", None]},
+    "plain_route": {"top_k": BAD_TOP_K},
     "route": {"top_k": BAD_TOP_K, "bias": [[1.0], 1.0]},
     "add_norm_route": {"top_k": BAD_TOP_K, "eps": [-1e-5, math.nan, None], "bias": [[1.0]], "out": [[1.0]]},
     "dense_decode": {"window": [0, -1], "scale": [math.nan, math.inf]},

@@ -95,6 +95,8 @@ def workload(name, device, seed=0):
         case "sort_routing":
             _, weights, ids = Experts(tokens=33, experts=32).inputs(device, seed)
             return Call(pyops.sort_routing, {"weights": weights, "ids": ids, "num_experts": 32})
+        case "plain_route":
+            return workload("route", device, seed).replace(sort=False)
         case "route" | "add_norm_route" | "long_route" | "long_add_norm_route" | "generic_add_norm_route":
             tokens, hidden = 700 if name.startswith("long") else 33, 1001 if name.startswith("generic") else 2880
             x = random.normal((tokens, hidden), torch.bfloat16)
@@ -138,7 +140,8 @@ def with_parameters(call):
 
 
 ONE_PER_OP = ["rms_norm", "add_rms_norm", "topk_route", "dense_decode", "paged_mixed", "rope_append_kv"]
-ONE_PER_OP += ["sorted_topk_route", "sort_routing", "route", "add_norm_route", "mxfp4_experts", "dense_experts"]
+ONE_PER_OP += ["sorted_topk_route", "sort_routing", "plain_route", "route", "add_norm_route"]
+ONE_PER_OP += ["mxfp4_experts", "dense_experts"]
 WITH_FP8 = ["fp8_mixed", "fp8_rope_append_kv"]
 OTHER_KERNELS = ["generic_rms_norm", "dense_prefill", "window_prefill", "paged_decode", "batch_invariant"]
 OTHER_KERNELS += ["long_route", "long_add_norm_route", "generic_add_norm_route", "few_token_experts"]
