@@ -148,7 +148,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       if (has_row(first_token)) norm.store(vectors_of(p.norm.residual, first_token + warp), values);
     }
 
-    __syncthreads();  // the last products have been written
+    __syncthreads();  // The mbarriers order the last products too, but racecheck cannot follow them.
     float logits[kExperts / 32] = {};
     if (selects) {
       shared.logits_landed.wait(~turn & 1);
