@@ -15,6 +15,8 @@ from .support import Random, assert_same_bits, grid
 from .workloads import ONE_PER_OP, WITH_FP8, every_float_op, every_op, with_parameters, workload
 
 WITH_OUT = ["rms_norm", "add_rms_norm", "dense_decode", "paged_mixed", "add_norm_route"]
+# Inductor's cache would serve code made for another CPU's vector width, which gives wrong results.
+INDUCTOR_OPTIONS = {"compile_threads": 1, "fx_graph_cache": False}
 
 
 @pytest.fixture(autouse=True)
@@ -123,7 +125,7 @@ def test_dynamic_shapes_compile_once(device):
 
 
 def test_inductor(device):
-    layer = compiled(_layer, backend="inductor", options={"compile_threads": 1})
+    layer = compiled(_layer, backend="inductor", options=INDUCTOR_OPTIONS)
     assert_same_bits(layer(*_layer_inputs(device, 11)), _layer(*_layer_inputs(device, 11)))
 
 
@@ -139,7 +141,7 @@ def _moe_layer(x, residual, norm_weight, weight, bias, experts):
 @grid("kind, backend", [("mxfp4_experts", "inductor"), ("dense_experts", "aot_eager")])
 @shape_config.patch(use_duck_shape=False)
 def test_moe_layer_compiles_once(device, kind, backend):
-    case, options = Experts(kind), {"compile_threads": 1} if backend == "inductor" else None
+    case, options = Experts(kind), INDUCTOR_OPTIONS if backend == "inductor" else None
     experts = case.module(case.tensors(device))
 
     def inputs(n):
