@@ -1,7 +1,6 @@
 """Where a checkpoint's files are: a folder here, or a repository on the Hugging Face Hub."""
 
 import errno
-import glob
 import os
 import posixpath
 import tempfile
@@ -139,20 +138,18 @@ class Repository(Folder):
             Path(folder, self._subfolder, name).replace(path)
 
     def _download(self, names: Collection[str], **options: Any) -> None:
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import hf_hub_download
 
-        patterns = [glob.escape(posixpath.normpath(posixpath.join(self._subfolder, name))) for name in names]
-        with self._downloading(names):
-            snapshot_download(
-                self._name,
-                revision=self._commit or self._revision,
-                cache_dir=self._cache_dir,
-                token=self._token,
-                allow_patterns=patterns,
-                **options,
-            )
-            if self._lacks(names):
-                raise ConnectionError("the hub went away")
+        for name in names:
+            with self._downloading([name]):
+                hf_hub_download(
+                    self._name,
+                    posixpath.normpath(posixpath.join(self._subfolder, name)),
+                    revision=self._commit or self._revision,
+                    cache_dir=self._cache_dir,
+                    token=self._token,
+                    **options,
+                )
 
     @contextmanager
     def _downloading(self, names: Collection[str]) -> Iterator[None]:

@@ -60,6 +60,8 @@ class _Handler(BaseHTTPRequestHandler):
                 content = hub.on_download(name, content)
             return self._answer(403) if content is None else self._answer(200, headers, content)
         if kind == "tree":
+            if revision in hub.commits:  # Some mirrors list trees only by branch.
+                return self._answer(404)
             listing = [{"type": "file", "path": name, "size": len(files[name]), "oid": "0" * 40} for name in files]
         else:
             listing = {"id": REPOSITORY, "sha": commit, "siblings": [{"rfilename": name} for name in files]}

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from huggingface_hub import constants, hf_hub_download, scan_cache_dir, snapshot_download
+from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 from safetensors.torch import load_file
 
 from pyops import stream_weights
@@ -23,7 +23,7 @@ OTHER = {"c": torch.tensor([3.0])}
 # Four ranks load each revision together, and print a line each: the values or the refusal.
 RANKS = """if True:
     import multiprocessing, sys
-    from huggingface_hub import HfApi, snapshot_download
+    from huggingface_hub import HfApi, hf_hub_download
     from pyops.loader import CheckpointError, stream_weights
 
     def load(revision, barrier):
@@ -189,7 +189,8 @@ def test_the_cache_serves_when_the_hub_does_not(hub, snapshot, status):
 
 
 def test_files_cached_under_the_commit_load_offline_once_the_branch_was_asked_for(hub, go_offline):
-    snapshot_download(REPOSITORY, revision=hub.branches["main"])
+    for name in (INDEX, A, B):
+        hf_hub_download(REPOSITORY, name, revision=hub.branches["main"])
     hub.take_downloads()
     stream_weights(REPOSITORY)
     go_offline()
