@@ -46,8 +46,8 @@ PYOPS_DEVICE void produce(const AttentionParams& p, const TileOrder<kRows>& orde
   Cursor<S::kKvSlots> kv_at;
   const auto announce = [&](const TilePlan& plan) {
     if (thread == 0) shared.plans[q_at.slot] = plan;
-    shared.q_ring.filled(q_at).arrive();
-    shared.q_ring.filled(q_at).arrive_after_copies();
+    shared.q_ring.arrive(q_at);
+    shared.q_ring.arrive_after_copies(q_at);
     q_at.advance();
   };
 
@@ -77,7 +77,7 @@ PYOPS_DEVICE void produce(const AttentionParams& p, const TileOrder<kRows>& orde
     for (int key = tile.key_begin; key < key_end; kv_at.advance()) {
       shared.kv_ring.wait_until_empty(kv_at);
       loader.load(p, tile, shared_address(shared.kv[kv_at.slot]));
-      shared.kv_ring.filled(kv_at).arrive_after_copies();
+      shared.kv_ring.arrive_after_copies(kv_at);
       if ((key += S::kKeys) < key_end) look_up(key);
     }
 

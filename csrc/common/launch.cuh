@@ -38,13 +38,21 @@ int device_attribute(int device) {
   return value;
 }
 
+inline bool is_switched_on(const char* variable) {
+  const char* setting = std::getenv(variable);
+  return setting && std::string_view(setting) == "1";
+}
+
 // Whether to go beyond what every GPU has.
 inline bool use_hopper_kernels(int device) {
-  static const bool portable = [] {
-    const char* setting = std::getenv("PYOPS_PORTABLE_KERNELS");
-    return setting && std::string_view(setting) == "1";
-  }();
+  static const bool portable = is_switched_on("PYOPS_PORTABLE_KERNELS");
   return !portable && device_attribute<cudaDevAttrComputeCapabilityMajor>(device) == 9;
+}
+
+// What the code was compiled for decides, not the GPU: sm_80's PTX runs on an H100, but lacks the wait.
+inline bool use_dependent_launch(int compiled_for) {
+  static const bool disabled = is_switched_on("PYOPS_DISABLE_PDL");
+  return !disabled && compiled_for >= 90;
 }
 
 // A launch as CUDA takes it.
@@ -83,10 +91,9 @@ Status prepare_kernel(int device, int* compiled_for) {
 // The kernel must call wait_for_earlier_kernels(). kMaxSharedBytes bounds shape.shared_bytes over all its launches.
 template <auto kKernel, int kMaxSharedBytes = 0, typename... Arguments>
 Status launch_kernel(const LaunchShape& shape, Queue queue, const Arguments&... arguments) {
-  // What the code was compiled for decides, not the GPU: sm_80's PTX runs on an H100, but lacks the wait.
   int compiled_for;
   PYOPS_TRY((prepare_kernel<kKernel, kMaxSharedBytes>(queue.device, &compiled_for)));
-  const LaunchConfig config(shape, queue, compiled_for >= 90);
+  const LaunchConfig config(shape, queue, use_dependent_launch(compiled_for));
   return cudaLaunchKernelEx(&config, kKernel, arguments...);
 }
 

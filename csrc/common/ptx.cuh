@@ -22,14 +22,27 @@ constexpr unsigned kAllLanes = 0xffffffff;
 // ---- Programmatic dependent launch (sm_90; nothing before it) ----
 
 // Waits until the stream's earlier kernels have finished and their writes are visible, then lets the next kernel's
-// blocks take their places. The signal comes after the wait, so that a neighbour which reads early can rely on
-// everything but our own output. An op's first kernel calls this before it touches a tensor; its later ones may read
-// the op's inputs before they do.
+// blocks take their places. Before this call, a kernel may touch tensors only as load_early() and the prefetches do.
 PYOPS_DEVICE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+// How an op's later kernels may read the op's inputs, which none of its kernels writes, before their own wait:
+//
+// 1. This kernel starts only once every block of the one before it has signalled or ended, and each does so after its
+//    wait. So that wait has returned, which PTX defines to mean that the inputs' writers have finished and that their
+//    writes are performed. They are then in L2, which all SMs share.
+// 2. Nothing promises that this SM's L1 is fresh before our own wait, so the load goes past it, as ld.relaxed.gpu must.
+//    Bulk copies and cp.async.cg do too.
+//
+// An op's first kernel may not: what comes before it may be anyone's, and signal before it waits.
+PYOPS_DEVICE int load_early(const int* address) {
+  int value;
+  asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
 }
 
 // Safe before the wait: L2 is where the earlier kernels' writes land too.

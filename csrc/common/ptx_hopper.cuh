@@ -108,7 +108,7 @@ class Barrier {
   uint64_t state_;
 };
 
-// wgmma and bulk copies use the asynchronous proxy. This orders ordinary writes, cp.async's too, before them.
+// wgmma and bulk copies use the asynchronous proxy. This orders ordinary loads and stores, and cp.async, before them.
 PYOPS_DEVICE void fence_shared_for_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Before a wgmma whose registers other instructions have touched.

@@ -16,27 +16,48 @@ struct Cursor {
   }
 };
 
-template <int kSlots>
+// A barrier orders a slot's loads before the stores and cp.async that refill it, but not before a bulk copy, which is
+// in the asynchronous proxy and can overtake them. So only a ring with kBulk offers that copy, and it fences on
+// release.
+template <int kSlots, bool kBulk = false>
 class Ring {
  public:
+  using At = Cursor<kSlots>;
+
   // One thread calls this, before a block barrier. All slots start empty.
   PYOPS_DEVICE void init(int arrivals_to_fill, int emptying_threads) {
     for (int slot = 0; slot < kSlots; ++slot)
       filled_[slot].init(arrivals_to_fill), emptied_[slot].init(emptying_threads);
+    if constexpr (kBulk) fence_shared_for_async();
   }
 
-  PYOPS_DEVICE void wait_until_empty(Cursor<kSlots> at) { emptied_[at.slot].wait(at.lap ^ 1); }
-  PYOPS_DEVICE Barrier& filled(Cursor<kSlots> at) { return filled_[at.slot]; }
+  PYOPS_DEVICE void wait_until_empty(At at) { emptied_[at.slot].wait(at.lap ^ 1); }
 
-  PYOPS_DEVICE void wait_until_full(Cursor<kSlots> at) { filled_[at.slot].wait(at.lap); }
+  // Copies a run of bytes, whose ends lie on 16. The slot is not full until they land. The caller must still arrive.
+  PYOPS_DEVICE void copy_bulk(At at, uint32_t destination, const void* source, int bytes)
+    requires kBulk
+  {
+    filled_[at.slot].copy_bulk(destination, source, bytes);
+  }
+
+  PYOPS_DEVICE void arrive(At at) { filled_[at.slot].arrive(); }
+  PYOPS_DEVICE void arrive_after_copies(At at) { filled_[at.slot].arrive_after_copies(); }
+
+  PYOPS_DEVICE void wait_until_full(At at) { filled_[at.slot].wait(at.lap); }
 
   // Every thread arrives for its own reads. One lane after a __syncwarp() is no faster, and racecheck can miss that
   // order.
-  PYOPS_DEVICE void release(Cursor<kSlots> at) { emptied_[at.slot].arrive(); }
+  PYOPS_DEVICE void release(At at) {
+    if constexpr (kBulk) fence_shared_for_async();
+    emptied_[at.slot].arrive();
+  }
 
  private:
   Barrier filled_[kSlots];
   Barrier emptied_[kSlots];
 };
+
+template <int kSlots>
+using BulkRing = Ring<kSlots, true>;
 
 }  // namespace pyops

@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(32 * kGatherWarps)
   const int slot = slot_at(p, position);
   const uint32_t expert = p.ids[slot];
   if (expert >= p.num_experts) return;
-  const int place = position - expert_offset(p, expert);
+  const int place = position - bounded_offset(p, p.expert_offsets[expert]);
   const auto* row = static_cast<const uint4*>(p.x) + int64_t{p.top_k.quotient(slot)} * 4 * p.gate_up.num_blocks;
 #pragma unroll 3
   for (int chunk = lane; chunk < 4 * p.gate_up.num_blocks; chunk += 32) {
@@ -37,8 +37,9 @@ __global__ void __launch_bounds__(kSumThreads)
   const int token = blocks_per_token.quotient(blockIdx.x), row_vectors = p.down.num_rows / 4;
   const int vector = blocks_per_token.remainder(blockIdx.x) * kSumThreads + threadIdx.x;
   const int first_slot = token * p.top_k.value, lane = threadIdx.x % 32;
-  // The kernel before this one has waited for the routing.
-  const bool is_here = lane < p.top_k.value && static_cast<uint32_t>(p.ids[first_slot + lane]) < p.num_experts;
+  // Early: the second pass has waited for the routing.
+  const bool is_here =
+      lane < p.top_k.value && static_cast<uint32_t>(load_early(p.ids + first_slot + lane)) < p.num_experts;
   uint32_t choices = __ballot_sync(kAllLanes, is_here);
   wait_for_earlier_kernels();
   if (vector >= row_vectors) return;

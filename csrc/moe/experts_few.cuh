@@ -266,10 +266,10 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
   const typename Weights<T>::Places places(matrix, own_block);
   Stream::prepare();
 
-  // The first pass has waited for the routing and the weights, so the second need wait only for the activations.
+  // The first pass has waited for the routing and the weights, so the second reads them early: see load_early().
   warm_up(p, p.x), warm_up(pass, p.x), warm_up(next_pass, p.x);
   if (pass.is_gate_up) wait_for_earlier_kernels();
-  const int slot = threadIdx.x < p.num_slots ? p.order[threadIdx.x] : 0;
+  const int slot = threadIdx.x < p.num_slots ? load_early(p.order + threadIdx.x) : 0;
   groups.plan(p);
   Tiles tiles(p, pass, groups);
   Stream stream(p, pass, next_pass, groups, tiles, shared_address(ring));

@@ -15,7 +15,7 @@ class BulkStream {
   static constexpr int kStages = 4;
 
   static PYOPS_DEVICE void prepare() {
-    if (threadIdx.x == 0) barriers().init(1, blockDim.x), fence_shared_for_async();
+    if (threadIdx.x == 0) barriers().init(1, blockDim.x);
   }
 
   PYOPS_DEVICE BulkStream(const ExpertsParams& p, const FewPass& pass, const FewPass& next_pass,
@@ -42,8 +42,8 @@ class BulkStream {
   }
 
  private:
-  static PYOPS_DEVICE Ring<kStages>& barriers() {
-    __shared__ Ring<kStages> ring;
+  static PYOPS_DEVICE BulkRing<kStages>& barriers() {
+    __shared__ BulkRing<kStages> ring;
     return ring;
   }
 
@@ -53,10 +53,9 @@ class BulkStream {
     const uint32_t tile = ring_ + load_at_.slot * tile_bytes(matrix);
     barriers().wait_until_empty(load_at_);
     if (threadIdx.x % 32 == 0) {
-      Barrier& filled = barriers().filled(load_at_);
-      filled.copy_bulk(tile + block_bytes(matrix), source.scales, scale_bytes(matrix));
-      filled.copy_bulk(tile, source.blocks, block_bytes(matrix));
-      filled.arrive();
+      barriers().copy_bulk(load_at_, tile + block_bytes(matrix), source.scales, scale_bytes(matrix));
+      barriers().copy_bulk(load_at_, tile, source.blocks, block_bytes(matrix));
+      barriers().arrive(load_at_);
     }
     __syncwarp();
     load_at_.advance();

@@ -32,8 +32,8 @@ struct Tile {
 struct alignas(16) Shared {
   Tile tiles[2];
   Groups<kGroupSize> groups;
-  Ring<2> tile_ring;
-  Ring<kStages> step_ring;
+  BulkRing<2> tile_ring;
+  BulkRing<kStages> step_ring;
 };
 
 struct HopperPass : Pass {
@@ -66,14 +66,14 @@ PYOPS_DEVICE void produce(const ExpertsParams& p, const HopperPass& pass, uint32
       tile.group = group, tile.first_strip = first_strip;
       const int64_t row = int64_t{group.expert} * matrix.num_rows + 16 * first_strip;
       const int num_rows = min(kTileRows, matrix.num_rows - 16 * first_strip);
-      shared.tile_ring.filled(tile_at).copy_bulk(shared_address(scales_of(pass, shared, tile_at.slot)),
-                                                 matrix.scales + row * matrix.num_blocks, num_rows * matrix.num_blocks);
+      shared.tile_ring.copy_bulk(tile_at, shared_address(scales_of(pass, shared, tile_at.slot)),
+                                 matrix.scales + row * matrix.num_blocks, num_rows * matrix.num_blocks);
     }
     if (!pass.is_gate_up) {
       for (int place = thread; place < group.count; place += kWarpgroupThreads)
         tile.targets[place] = Target::of(p, group.first + place);
     }
-    shared.tile_ring.filled(tile_at).arrive();
+    shared.tile_ring.arrive(tile_at);
     tile_at.advance();
 
     StripCopy copies[kBands];
@@ -82,11 +82,10 @@ PYOPS_DEVICE void produce(const ExpertsParams& p, const HopperPass& pass, uint32
 #pragma unroll 1
     for (int block = 0; block < matrix.num_blocks; block += kPanelBlocks) {
       const uint32_t stage = stages + step_at.slot * kStageBytes;
-      Barrier& filled = shared.step_ring.filled(step_at);
       shared.step_ring.wait_until_empty(step_at);
-      if (thread == 0) filled.copy_bulk(stage + kWeightBytes, panel, group.count * kPanelRowBytes);
+      if (thread == 0) shared.step_ring.copy_bulk(step_at, stage + kWeightBytes, panel, group.count * kPanelRowBytes);
       for (int band = 0; band < kBands; ++band) copies[band].copy(pass, block, stage + (4 * band + warp) * kStripBytes);
-      filled.arrive_after_copies();
+      shared.step_ring.arrive_after_copies(step_at);
       step_at.advance(pass.num_stages);
       panel += int64_t{p.num_slots} * kPanelRowBytes;
     }
@@ -99,7 +98,7 @@ PYOPS_DEVICE void produce(const ExpertsParams& p, const HopperPass& pass, uint32
 // other warpgroups keep the tensor cores busy.
 template <typename T, int kN, int kBlocks>
 PYOPS_DEVICE void multiply_step(float (&sums)[kN / 8][4], const HopperPass& pass, const uint8_t* scales,
-                                uint32_t stages, Ring<kStages>& ring, Cursor<kStages>& at) {
+                                uint32_t stages, BulkRing<kStages>& ring, Cursor<kStages>& at) {
   uint32_t factors[2 * kBlocks], words[4], a[kBlocks][2][4];
 #pragma unroll
   for (int i = 0; i < 2 * kBlocks; ++i) factors[i] = Mxfp4<T>::factor(scales[i % 2 * pass.matrix.num_blocks + i / 2]);
@@ -169,9 +168,8 @@ __global__ void __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
   if (threadIdx.x == 0) {
     shared.tile_ring.init(kWarpgroupThreads, kConsumerThreads);
     shared.step_ring.init(kWarpgroupThreads, kConsumerThreads);
-    fence_shared_for_async();
   }
-  shared.groups.plan(p);  // the kernel before this one has waited for the routing
+  shared.groups.plan(p);  // Early: the gather, or the first pass, comes before this and has waited for the routing.
   wait_for_earlier_kernels();
 
   if (threadIdx.x >= kConsumerThreads) {

@@ -13,10 +13,8 @@ struct Group {
   int count;
 };
 
-// Where an expert's positions begin. Like slot_at(), it keeps a made-up routing from reaching outside the tensors.
-PYOPS_DEVICE int expert_offset(const ExpertsParams& p, int expert) {
-  return min(static_cast<uint32_t>(p.expert_offsets[expert]), p.num_slots);
-}
+// Takes an entry of expert_offsets. Like slot_at(), it keeps a made-up routing from reaching outside the tensors.
+PYOPS_DEVICE int bounded_offset(const ExpertsParams& p, uint32_t offset) { return min(offset, p.num_slots); }
 
 PYOPS_DEVICE int slot_at(const ExpertsParams& p, int position) {
   return min(static_cast<uint32_t>(p.order[position]), p.num_slots - 1);
@@ -26,11 +24,11 @@ PYOPS_DEVICE int slot_at(const ExpertsParams& p, int position) {
 template <int kMost>
 class Groups {
  public:
-  // The whole block calls this.
+  // The whole block calls this, and may do so early: see load_early().
   PYOPS_DEVICE void plan(const ExpertsParams& p) {
 #pragma unroll 1
     for (int expert = threadIdx.x; expert <= p.num_experts; expert += blockDim.x)
-      offsets_[expert] = expert_offset(p, expert);
+      offsets_[expert] = bounded_offset(p, load_early(p.expert_offsets + expert));
     __syncthreads();
     if (threadIdx.x < 32) {
       const int share = ceil_div(p.num_experts, 32);

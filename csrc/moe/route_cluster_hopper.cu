@@ -159,6 +159,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       }
 #pragma unroll
       for (int i = 0; i < kExperts / 32; ++i) logits[i] += bits_to_float(biases[i], p.bias_dtype);
+      fence_shared_for_async();  // Our squares will let the other blocks' bulk copies overwrite what we just read.
     }
 
     if (!is_past_end) {

@@ -24,7 +24,9 @@ struct SortParams {
   Divisor num_bins;
   int* chunk_counts;  // [chunks, bins]
 
-  PYOPS_DEVICE int bin_of(int slot) const { return min(static_cast<uint32_t>(routing.ids[slot]), routing.num_experts); }
+  PYOPS_DEVICE int bin_of(int slot) const {
+    return min(static_cast<uint32_t>(load_early(routing.ids + slot)), routing.num_experts);
+  }
   PYOPS_DEVICE int chunk_begin() const { return blockIdx.x * kSpans * span; }
   PYOPS_DEVICE int chunk_end() const { return min(chunk_begin() + kSpans * span, num_slots); }
 };
@@ -54,14 +56,16 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
   }
   __syncthreads();
 
-  // If there is a count_kernel, it has waited for the ids, and all this runs beside it.
+  // If there is a count_kernel, it has waited for the ids, and all this runs beside it: see load_early().
   if (is_alone) wait_for_earlier_kernels();
   const int begin = p.chunk_begin() + warp * p.span, end = warp < kSpans ? min(begin + p.span, p.num_slots) : 0;
-  const int first_bin = begin + lane < end ? p.bin_of(begin + lane) : -1;
-  if (first_bin >= 0) atomicAdd(&next[warp][first_bin], 1);
+  const auto bin_or_none = [&](int slot) { return slot < end ? p.bin_of(slot) : -1; };
+  int bin = bin_or_none(begin + lane), next_bin = bin_or_none(begin + 32 + lane);
+  if (bin >= 0) atomicAdd(&next[warp][bin], 1);
+  if (next_bin >= 0) atomicAdd(&next[warp][next_bin], 1);
 #pragma unroll 1
-  for (int slot = begin + 32 + lane; slot < end; slot += 32) atomicAdd(&next[warp][p.bin_of(slot)], 1);
-  uint32_t alike = __match_any_sync(kAllLanes, first_bin);
+  for (int slot = begin + 64 + lane; slot < end; slot += 32) atomicAdd(&next[warp][p.bin_of(slot)], 1);
+  uint32_t alike = __match_any_sync(kAllLanes, bin);
   __syncthreads();
   int total = 0;
   if (thread < num_bins) {
@@ -104,14 +108,14 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
   __syncthreads();
 
 #pragma unroll 1
-  for (int slot = begin + lane, bin = first_bin; slot - lane < end; slot += 32) {
-    const int next_bin = slot + 32 < end ? p.bin_of(slot + 32) : -1;
+  for (int slot = begin + lane; slot - lane < end; slot += 32) {
     const int place = bin < 0 ? 0 : next[warp][bin] + __popc(alike & ((1u << lane) - 1));
     __syncwarp();
     if (bin >= 0) p.routing.order[starts[bin] + place] = slot;
     if (bin >= 0 && alike >> lane == 1) next[warp][bin] = place + 1;
     __syncwarp();
     alike = __match_any_sync(kAllLanes, bin = next_bin);
+    next_bin = bin_or_none(slot + 64);
   }
 }
 
