@@ -3,6 +3,7 @@
 //   (a, b) = a head's two halves   ->   (a cos - b sin, b cos + a sin), in fp32 and rounded once
 //
 // A token's heads are numbered through Q, then K, then V. A thread owns eight columns of each half of one head.
+// append_kv is the same kernel with no Q and no rotation.
 
 #include "attention/kernels.cuh"
 #include "attention/rope_append_kv.h"
@@ -22,7 +23,7 @@ PYOPS_DEVICE uint2 quantize(const float (&values)[8], float scale) {
   return {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
 }
 
-template <typename T, int kHeadDim>
+template <typename T, int kHeadDim, bool kRotates>
 __global__ void __launch_bounds__(kThreads)
     rope_append_kv_kernel(const __grid_constant__ RopeParams p, Divisor num_heads) {
   constexpr int kOctets = kHeadDim / 16;  // in half a head
@@ -35,20 +36,24 @@ __global__ void __launch_bounds__(kThreads)
   if (token >= p.num_tokens) return;
 
   using Values = Vector<T, 8>;
-  const int64_t position = p.positions[token], slot = p.slots[token];
+  const int64_t position = kRotates ? p.positions[token] : 0, slot = p.slots[token];
   const Values a = load_vector(reinterpret_cast<const Values*>(source) + octet);
   const Values b = load_vector(reinterpret_cast<const Values*>(source) + octet + kOctets);
   const int page_size = p.cache.page_size.value;
-  if (position < 0 || position >= p.num_positions || slot < 0 || slot >= int64_t{p.cache.num_pages} * page_size) return;
+  if (slot < 0 || slot >= int64_t{p.cache.num_pages} * page_size) return;
 
-  const auto* angles = reinterpret_cast<const Vector<float, 8>*>(p.cos_sin + position * p.cos_sin_stride);
-  const Vector<float, 8> cos = load_vector(angles + octet), sin = load_vector(angles + octet + kOctets);
+  Vector<float, 8> cos = {}, sin = {};
+  if constexpr (kRotates) {
+    if (position < 0 || position >= p.num_positions) return;
+    const auto* angles = reinterpret_cast<const Vector<float, 8>*>(p.cos_sin + position * p.cos_sin_stride);
+    cos = load_vector(angles + octet), sin = load_vector(angles + octet + kOctets);
+  }
   float halves[2][8];
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     const float x = a.values[i], y = b.values[i];
-    halves[0][i] = is_v ? x : fmaf(x, cos.values[i], -y * sin.values[i]);
-    halves[1][i] = is_v ? y : fmaf(y, cos.values[i], x * sin.values[i]);
+    halves[0][i] = is_v || !kRotates ? x : fmaf(x, cos.values[i], -y * sin.values[i]);
+    halves[1][i] = is_v || !kRotates ? y : fmaf(y, cos.values[i], x * sin.values[i]);
   }
 
   char* target = is_q ? source : (is_v ? p.cache.v : p.cache.k).at(slot / page_size, slot % page_size, head);
@@ -67,10 +72,12 @@ __global__ void __launch_bounds__(kThreads)
 
 Status launch_rope_append_kv(const RopeParams& params, Queue queue) {
   if (params.num_tokens == 0) return cudaSuccess;
-  const int num_heads = params.num_q_heads + 2 * params.cache.num_heads;
+  const Divisor num_heads(params.num_q_heads + 2 * params.cache.num_heads);
   return visit_head_type(params.dtype, params.cache.head_dim, [&]<typename T>(T, auto head_dim) {
-    const unsigned num_blocks = ceil_div(params.num_tokens * num_heads, kThreads * 16 / head_dim);
-    return launch_kernel<rope_append_kv_kernel<T, head_dim>>({num_blocks, kThreads}, queue, params, Divisor(num_heads));
+    const unsigned num_blocks = ceil_div(params.num_tokens * num_heads.value, kThreads * 16 / head_dim);
+    const LaunchShape shape{num_blocks, kThreads};
+    return params.rotates ? launch_kernel<rope_append_kv_kernel<T, head_dim, true>>(shape, queue, params, num_heads)
+                          : launch_kernel<rope_append_kv_kernel<T, head_dim, false>>(shape, queue, params, num_heads);
   });
 }
 

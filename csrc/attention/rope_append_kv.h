@@ -31,6 +31,7 @@ struct RopeParams {
   int num_tokens;
   int num_q_heads;
   Dtype dtype;
+  bool rotates;  // if not, there is no q, positions or cos_sin
 };
 
 Status launch_rope_append_kv(const RopeParams& params, Queue queue);

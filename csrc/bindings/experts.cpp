@@ -1,5 +1,7 @@
 #include "moe/experts.h"
 
+#include <cmath>
+
 #include "bindings/op.h"
 #include "moe/routing.h"
 
@@ -17,19 +19,21 @@ inline Status launch(const ExpertsCall& experts, CudaCall& call) {
 namespace {
 
 void expect(const Argument& argument, ScalarType type, std::initializer_list<int64_t> shape, const char* meaning,
-            const Argument& x) {
+            const Argument& x, const Argument& out) {
   argument.expect_device_of(x);
   argument.expect_dtype({type});
   argument.expect_shape(shape, meaning);
+  out.expect_apart_from(argument);
 }
 
 Projection describe_projection(const Argument& blocks, const Argument& scales, const Argument& bias,
                                int64_t num_experts, int64_t num_rows, int64_t num_blocks, const Argument& x,
-                               Copies& copies) {
-  expect(blocks, ScalarType::Byte, {num_experts, num_rows, num_blocks, kBlockBytes}, "experts, out, in / 32, 16", x);
-  expect(scales, ScalarType::Byte, {num_experts, num_rows, num_blocks}, "experts, out, in / 32", x);
+                               const Argument& out, Copies& copies) {
+  expect(blocks, ScalarType::Byte, {num_experts, num_rows, num_blocks, kBlockBytes}, "experts, out, in / 32, 16", x,
+         out);
+  expect(scales, ScalarType::Byte, {num_experts, num_rows, num_blocks}, "experts, out, in / 32", x, out);
   bias.expect_float();
-  expect(bias, bias.scalar_type, {num_experts, num_rows}, "experts, out", x);
+  expect(bias, bias.scalar_type, {num_experts, num_rows}, "experts, out", x, out);
   return {.blocks = copies.contiguous<uint8_t>(blocks, 16),
           .scales = copies.contiguous<uint8_t>(scales, 16),
           .bias = copies.contiguous<void>(bias),
@@ -58,19 +62,22 @@ ExpertsCall mxfp4_experts(const Tensor& x_tensor, const Tensor& weights_tensor, 
   out.expect_like(x);
   out.expect_contiguous();
   if (out.is_cuda()) out.expect_vector_rows();
+  out.expect_same_as_or_apart_from(x);  // only the last kernel writes it
+  if (!std::isfinite(alpha)) refuse("alpha must be a finite number, got ", alpha);
+  if (!(limit > 0)) refuse("limit must be a positive number, got ", limit);
 
   const Argument weights("routing.weights", weights_tensor), ids("routing.ids", ids_tensor);
   const Argument order("routing.order", order_tensor), offsets("routing.expert_offsets", offsets_tensor);
   ids.expect_rank(2, "[tokens, top_k]");
   const int64_t top_k = ids.sizes[1];
-  expect(ids, ScalarType::Int, {num_tokens, top_k}, "the tokens of x, top_k", x);
+  expect(ids, ScalarType::Int, {num_tokens, top_k}, "the tokens of x, top_k", x, out);
   if (top_k < 1 || top_k > kMaxTopK || ids.numel >= kMaxSlots) {
     refuse("routing.ids must have 1 to ", kMaxTopK, " ids for each token and fewer than 2**30 in all, got shape ",
            describe(ids.sizes));
   }
-  expect(weights, ScalarType::Float, {num_tokens, top_k}, "that of routing.ids", x);
-  expect(order, ScalarType::Int, {ids.numel}, "tokens * top_k", x);
-  expect(offsets, ScalarType::Int, {num_experts + 1}, "experts + 1", x);
+  expect(weights, ScalarType::Float, {num_tokens, top_k}, "that of routing.ids", x, out);
+  expect(order, ScalarType::Int, {ids.numel}, "tokens * top_k", x, out);
+  expect(offsets, ScalarType::Int, {num_experts + 1}, "experts + 1", x, out);
 
   ExpertsCall call;
   Copies& copies = call.copies;
@@ -82,9 +89,9 @@ ExpertsCall mxfp4_experts(const Tensor& x_tensor, const Tensor& weights_tensor, 
                  .out = out.data,
                  .gate_up = describe_projection({"gate_up_blocks", gate_up_blocks}, {"gate_up_scales", gate_up_scales},
                                                 {"gate_up_bias", gate_up_bias}, num_experts,
-                                                2 * kBlockValues * width_blocks, hidden / kBlockValues, x, copies),
+                                                2 * kBlockValues * width_blocks, hidden / kBlockValues, x, out, copies),
                  .down = describe_projection(down_blocks, {"down_scales", down_scales}, {"down_bias", down_bias},
-                                             num_experts, hidden, width_blocks, x, copies),
+                                             num_experts, hidden, width_blocks, x, out, copies),
                  .num_tokens = static_cast<int>(num_tokens),
                  .num_slots = static_cast<int>(ids.numel),
                  .top_k = Divisor(static_cast<int>(top_k)),

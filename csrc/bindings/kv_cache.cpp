@@ -36,11 +36,12 @@ KvCache describe_keys(const Argument& q, const Argument& k, const Argument& v, b
   const int64_t head_dim = q.sizes.back(), num_heads = k.sizes.rbegin()[1];
   if (q.device_type == aoti_torch_device_type_cuda()) q.expect_dtype({ScalarType::BFloat16, ScalarType::Half});
   q.expect_float();
-  if (head_dim != 64 && head_dim != 128) refuse("q must have a head dim of 64 or 128, got shape ", describe(q.sizes));
+  if (head_dim != 64 && head_dim != 128)
+    refuse(q.name, " must have a head dim of 64 or 128, got shape ", describe(q.sizes));
   k.expect_device_of(q);
   k.expect_dtype({q.scalar_type, may_be_fp8 ? ScalarType::Float8_e4m3fn : q.scalar_type});
   if (k.sizes.back() != head_dim)
-    refuse(k.name, " must have the head dim of q, ", head_dim, ", got shape ", describe(k.sizes));
+    refuse(k.name, " must have the head dim of ", q.name, ", ", head_dim, ", got shape ", describe(k.sizes));
   if (num_heads == 0) refuse(k.name, " must have at least one head, got shape ", describe(k.sizes));
   v.expect_like(k);
   for (const Argument* tensor : {&q, &k, &v}) tensor->expect_vector_rows();

@@ -62,6 +62,29 @@ class CudaCall final : public ScratchAllocator {
   std::unique_ptr<void, Free> scratch_;
 };
 
+#ifdef PYOPS_WITH_CUDA
+inline void expect_success(Status status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // reported here, so not again by the next launch
+  if (status == cudaErrorNoKernelImageForDevice) {
+    throw std::runtime_error(
+        "pyops was not compiled for this GPU (see `pyops info`). It needs compute capability 8.0 or later; "
+        "reinstall it with TORCH_CUDA_ARCH_LIST set to this GPU's.");
+  }
+  std::string cause = cudaGetErrorString(static_cast<cudaError_t>(status));
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) == cudaSuccess && driver < CUDART_VERSION) {
+    const auto dotted = [](int version) {
+      return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
+    };
+    cause += ". pyops was built with CUDA " + dotted(CUDART_VERSION) + ", and the driver supports " + dotted(driver);
+    if (status == cudaErrorInsufficientDriver || status == cudaErrorUnsupportedPtxVersion)
+      cause += ": update the driver, or rebuild pyops with an older toolkit";
+  }
+  throw std::runtime_error("pyops could not launch a kernel: " + cause);
+}
+#endif
+
 // `describe` checks an op's arguments and returns its launcher's parameters; an overload of
 // `Status launch(const Params&, CudaCall&)` queues the kernels. Outputs are mutable arguments.
 template <auto describe>
@@ -74,18 +97,10 @@ struct Op<describe> {
   static void run_on_cuda(const Tensor& first, Rest... rest) {
     [[maybe_unused]] const Params params = describe(first, rest...);
 #ifdef PYOPS_WITH_CUDA
-    int current_device = -1;
-    cudaGetDevice(&current_device);
+    int current_device;
+    expect_success(cudaGetDevice(&current_device));
     CudaCall call(first.get_device_index(), current_device);
-    const auto status = static_cast<cudaError_t>(launch(params, call));
-    if (status == cudaSuccess) return;
-    cudaGetLastError();  // reported here, so not again by the next launch
-    if (status == cudaErrorNoKernelImageForDevice) {
-      throw std::runtime_error(
-          "pyops was not compiled for this GPU (see `pyops info`). It needs compute capability 8.0 or later; "
-          "reinstall it with TORCH_CUDA_ARCH_LIST set to this GPU's.");
-    }
-    throw std::runtime_error(std::string("pyops could not launch a kernel: ") + cudaGetErrorString(status));
+    expect_success(launch(params, call));
 #else
     throw std::runtime_error(
         "pyops was built without its CUDA kernels. Put nvcc on PATH or set CUDA_HOME, then rebuild it from its source "

@@ -1,8 +1,8 @@
 """The ops. CUDA tensors run the kernels and CPU tensors plain PyTorch, behind the same checks."""
 
 from pyops.ops._attention import paged_sink_attention, sink_attention
-from pyops.ops._experts import DenseExperts, Mxfp4Experts
-from pyops.ops._kv_cache import rope_append_kv
+from pyops.ops._experts import DenseExperts, Mxfp4Experts, mxfp4_experts
+from pyops.ops._kv_cache import append_kv, rope_append_kv
 from pyops.ops._norm import add_rms_norm, rms_norm
 from pyops.ops._routing import Routing, add_norm_route, route, sort_routing, topk_route
 
@@ -12,6 +12,8 @@ __all__ = [
     "Routing",
     "add_norm_route",
     "add_rms_norm",
+    "append_kv",
+    "mxfp4_experts",
     "paged_sink_attention",
     "rms_norm",
     "rope_append_kv",

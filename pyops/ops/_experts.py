@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pyops.ops._autograd import forbid_backward
 from pyops.ops._checks import expect, expect_device
 from pyops.ops._limits import FLOAT_DTYPES, GPU_DTYPES, MAX_EXPERTS, MAX_TOP_K
-from pyops.ops._registration import register, register_composite
+from pyops.ops._registration import expect_tensor, register, register_composite
 from pyops.ops._routing import Routing, sort_routing
 from pyops.reference import _experts as reference
 
@@ -23,6 +23,45 @@ _dense_experts = register_composite(
     "Tensor down, Tensor down_bias, float alpha, float limit, Tensor(a!) out",
     reference.dense_experts,
 )
+
+
+def mxfp4_experts(
+    x: Tensor,
+    routing: Routing,
+    gate_up_blocks: Tensor,
+    gate_up_scales: Tensor,
+    gate_up_bias: Tensor,
+    down_blocks: Tensor,
+    down_scales: Tensor,
+    down_bias: Tensor,
+    *,
+    alpha: float = 1.702,
+    limit: float = 7.0,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`Mxfp4Experts` as a function of its tensors, for an engine that owns the weights.
+
+    A tensor that is not contiguous, or on a GPU does not start on 16 bytes, is copied at every call.
+
+    Args:
+        out: where to write the result: contiguous, and on a GPU starting on 16 bytes. It may be `x`.
+    """
+    tensors = gate_up_blocks, gate_up_scales, gate_up_bias, down_blocks, down_scales, down_bias
+    if _is_unsorted(routing):
+        num_experts = expect("down_blocks", down_blocks, (torch.uint8,), ("experts", "hidden", "width / 32", 16))[0]
+        routing = sort_routing(routing.weights, routing.ids, num_experts)
+    if out is None:
+        out = expect_tensor("x", x).new_empty(x.shape)
+    if torch.is_grad_enabled():
+        forbid_backward((out,), (x, routing.weights, *tensors))
+    _mxfp4_experts(x, *routing, *tensors, alpha, limit, out)
+    return out
+
+
+def _is_unsorted(routing: Routing) -> bool:
+    if not isinstance(routing, Routing):
+        raise TypeError(f"pyops: routing must be a pyops.Routing, got {type(routing).__name__}")
+    return routing.order is None and routing.expert_offsets is None
 
 
 class _Experts(nn.Module):
@@ -55,21 +94,15 @@ class _Experts(nn.Module):
         """
         tensors = [getattr(self, name) for name in self._names]
         try:
-            if routing.order is None and routing.expert_offsets is None:
-                routing = sort_routing(routing.weights, routing.ids, self.num_experts)
-            out = x.new_empty(x.shape)
-            if torch.is_grad_enabled():
-                forbid_backward((out,), (x, routing.weights, *tensors))
-            self._run(x, routing, tensors, out)
-        except (AttributeError, RuntimeError, TypeError, ValueError):
+            return self._run(x, routing, tensors)
+        except (RuntimeError, TypeError, ValueError):
             self._check_call(x, routing, tensors[0])  # too slow for every call, but it knows the caller's names
             raise
-        return out
 
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, width={self.width}"
 
-    def _run(self, x: Tensor, routing: Routing, tensors: list[Tensor], out: Tensor) -> None:
+    def _run(self, x: Tensor, routing: Routing, tensors: list[Tensor]) -> Tensor:
         raise NotImplementedError
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
@@ -95,13 +128,12 @@ class _Experts(nn.Module):
     def _check_call(self, x: Tensor, routing: Routing, own: Tensor) -> None:
         expect("x", x, GPU_DTYPES if own.is_cuda else FLOAT_DTYPES, ("tokens", self.hidden_size))
         expect_device("x", x, "the experts", own)
-        if not isinstance(routing, Routing):
-            raise TypeError(f"pyops: routing must be a pyops.Routing, got {type(routing).__name__}")
+        is_unsorted = _is_unsorted(routing)
         _, top_k = expect("routing.ids", routing.ids, (torch.int32,), (x.shape[0], "top_k"))
         if not 1 <= top_k <= MAX_TOP_K:
             raise ValueError(f"pyops: routing.ids must have 1 to {MAX_TOP_K} ids for each token, got {top_k}")
         expect("routing.weights", routing.weights, (torch.float32,), routing.ids.shape)
-        if routing.order is not None or routing.expert_offsets is not None:
+        if not is_unsorted:
             expect("routing.order", routing.order, (torch.int32,), (routing.ids.numel(),))
             expect("routing.expert_offsets", routing.expert_offsets, (torch.int32,), (self.num_experts + 1,))
         for name, part in zip(Routing._fields, routing, strict=True):
@@ -162,8 +194,8 @@ class Mxfp4Experts(_Experts):
         }
         super().__init__(tensors, sizes, alpha, limit)
 
-    def _run(self, x: Tensor, routing: Routing, tensors: list[Tensor], out: Tensor) -> None:
-        _mxfp4_experts(x, *routing, *tensors, self.alpha, self.limit, out)
+    def _run(self, x: Tensor, routing: Routing, tensors: list[Tensor]) -> Tensor:
+        return mxfp4_experts(x, routing, *tensors, alpha=self.alpha, limit=self.limit)
 
 
 class DenseExperts(_Experts):
@@ -210,7 +242,7 @@ class DenseExperts(_Experts):
             matrix.dtype == torch.bfloat16 and torch.cuda.get_device_capability(matrix.device)[0] in (9, 10)
         )
 
-    def _run(self, x: Tensor, routing: Routing, tensors: list[Tensor], out: Tensor) -> None:
+    def _run(self, x: Tensor, routing: Routing, tensors: list[Tensor]) -> Tensor:
         self._check_call(x, routing, tensors[0])
         expect("x", x, (tensors[0].dtype,), x.shape)
         if not torch.compiler.is_compiling() and self._waits_for_gpu() and torch.cuda.is_current_stream_capturing():
@@ -218,7 +250,13 @@ class DenseExperts(_Experts):
                 f"pyops: a CUDA graph can hold DenseExperts only in bfloat16 on sm_90 or sm_100, got {x.dtype} on "
                 f"{torch.cuda.get_device_name(x.device)}: elsewhere torch's grouped product waits for the GPU"
             )
+        if _is_unsorted(routing):
+            routing = sort_routing(routing.weights, routing.ids, self.num_experts)
+        out = x.new_empty(x.shape)
+        if torch.is_grad_enabled():
+            forbid_backward((out,), (x, routing.weights, *tensors))
         _dense_experts(x, routing.weights, routing.order, routing.expert_offsets, *tensors, self.alpha, self.limit, out)
+        return out
 
 
 def _check_sizes(name: str, num_experts: int, hidden: int, columns: int) -> tuple[int, int, int]:

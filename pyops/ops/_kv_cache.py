@@ -7,6 +7,7 @@ from pyops.ops._autograd import forbid_backward
 from pyops.ops._registration import register
 from pyops.reference import _kv_cache as reference
 
+_append_kv = register("append_kv", reference.append_kv)
 _rope_append_kv = register("rope_append_kv", reference.rope_append_kv)
 
 
@@ -19,6 +20,22 @@ def split_scales(
     k = (k_scale, None) if isinstance(k_scale, Tensor) else (None, k_scale)
     v = (v_scale, None) if isinstance(v_scale, Tensor) else (None, v_scale)
     return *k, *v
+
+
+def append_kv(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    *,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
+) -> None:
+    """Writes `k` and `v` to the caches as they are: `rope_append_kv`, whose arguments these are, without RoPE."""
+    if torch.is_grad_enabled():
+        forbid_backward((k_cache, v_cache), (k, v))
+    _append_kv(k, v, k_cache, v_cache, slots, *split_scales(k_scale, v_scale))
 
 
 def rope_append_kv(

@@ -63,6 +63,8 @@ def _complete(name: str, run_on_cpu: Callable[..., Any], fake: Callable[..., Any
             message = str(error).partition("\n")[0]
             if message.startswith("pyops: "):
                 raise ValueError(message) from None
+            if message.startswith("pyops is out of memory"):
+                raise torch.OutOfMemoryError(message) from None
             if "Expected a value of type" in message:
                 raise TypeError(f"pyops: {message.partition('() ')[2] or message}") from None  # The op may be private.
             raise

@@ -12,6 +12,11 @@ from .caches import cache_scales, empty_caches
 from .support import FP8, Random, assert_same_bits, assert_within, laid_out, moved, whole_storage
 
 
+def without_rope(arguments):
+    """append_kv's, from those of rope_append_kv."""
+    return {name: value for name, value in arguments.items() if name not in ("q", "positions", "cos_sin")}
+
+
 @dataclass(frozen=True)
 class Rope:
     tokens: int

@@ -114,6 +114,13 @@ BAD_TENSORS = {
         "slots": "float32 int16 extra_dim missing_dim short_first",
     },
     "fp8_rope_append_kv": {"k_scale": "float64 extra_dim", "v_scale": "bfloat16 extra_dim"},
+    "append_kv": {
+        "k": f"float64 e4m3 extra_dim missing_dim short_second half_last {UNALIGNED}",
+        "v": f"float16 missing_dim short_first short_second half_last {UNALIGNED}",
+        "k_cache": f"float16 missing_dim half_last overlapping {UNALIGNED}",
+        "v_cache": f"float16 e4m3 short_first short_third half_last overlapping {UNALIGNED}",
+        "slots": "float32 extra_dim missing_dim short_first",
+    },
 }
 BAD_SCALES = [0.0, -1.0, math.nan, math.inf, 1e-60, 1e60, "1"]
 BAD_TOP_K = [0, -1, 17, 2**32 + 4, 4.5, "4", None]
@@ -130,6 +137,8 @@ BAD_SCALARS = {
     "paged_mixed": {"window": [0, -1], "scale": [math.nan], "max_q_len": [-1], "max_kv_len": [-1, 1.5, "a"]},
     "fp8_mixed": {"k_scale": BAD_SCALES, "v_scale": BAD_SCALES},
     "fp8_rope_append_kv": {"k_scale": BAD_SCALES, "v_scale": BAD_SCALES},
+    "fp8_append_kv": {"k_scale": BAD_SCALES, "v_scale": BAD_SCALES},
+    "experts_function": {"alpha": [math.nan, math.inf, "1"], "limit": [0.0, -1.0, math.nan, None]},
 }
 BAD_BIAS = "float64 int64 extra_dim missing_dim short_first short_second"
 BAD_SCALE_BYTES = "float32 e5m2 extra_dim missing_dim short_first short_second short_third"
@@ -191,6 +200,21 @@ def test_required_tensors_that_are_not_tensors(device, name, value, allocates):
         if parameters[argument].default is inspect.Parameter.empty and argument != "bias":  # which may be None
             with pytest.raises(TypeError, match=rf"\b{argument} must be a tensor, got {type(value).__name__}"):
                 call.op(**call.arguments | {argument: value})
+
+
+@grid("argument", [*BAD_WEIGHTS["mxfp4_experts"], "out"])
+def test_the_experts_function_checks_its_tensors(device, argument):
+    call = with_out(workload("experts_function", device))
+    for fault in "float64", "extra_dim", "missing_dim":
+        assert_refused(call.replace(**{argument: FAULTS[fault](call.tensors[argument])}), argument)
+    assert_refused(call.replace(**{argument: [1.0]}), argument)
+
+
+def test_the_experts_may_not_overwrite_their_weights(device):
+    case = Experts(tokens=6, experts=6)
+    (x, *routing), tensors = case.inputs(device), case.tensors(device)
+    call = partial(pyops.mxfp4_experts, x, pyops.Routing(*routing), **tensors, out=tensors["down_bias"])
+    assert_refused(call, "out", "share memory with down_bias")
 
 
 def test_outputs_that_partly_overlap_an_input(device):
@@ -340,7 +364,7 @@ def test_out_may_not_be_the_keys_or_values(device, other):
     assert_refused(call.replace(out=call.tensors[other]), "out")
 
 
-@grid("name", ["paged_mixed", "rope_append_kv"])
+@grid("name", ["paged_mixed", "rope_append_kv", "append_kv"])
 @grid("argument", ["k_scale", "v_scale"])
 def test_scales_need_an_fp8_cache(device, name, argument):
     for scale in 2.0, torch.ones(1, device=device):

@@ -14,7 +14,7 @@ from .rope_cases import Rope
 from .support import Random, assert_same_bits, grid
 from .workloads import ONE_PER_OP, WITH_FP8, every_float_op, every_op, with_parameters, workload
 
-WITH_OUT = ["rms_norm", "add_rms_norm", "dense_decode", "paged_mixed", "add_norm_route"]
+WITH_OUT = ["rms_norm", "add_rms_norm", "dense_decode", "paged_mixed", "add_norm_route", "experts_function"]
 # Inductor's cache would serve code made for another CPU's vector width, which gives wrong results.
 INDUCTOR_OPTIONS = {"compile_threads": 1, "fx_graph_cache": False}
 

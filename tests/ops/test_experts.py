@@ -412,3 +412,28 @@ def test_the_cpu_expands_one_expert_at_a_time():
     peak = max(itertools.accumulate(event.nbytes() for event in sorted(records, key=lambda event: event.start_ns())))
     one_expert_in_fp32 = 3 * case.hidden * case.width * 4
     assert 0 < peak <= 2 * one_expert_in_fp32
+
+
+@grid("tokens", [3, 200])
+def test_the_function_gives_the_modules_bits_even_in_place(device, tokens):
+    case = Experts(tokens=tokens, alpha=1.1, limit=5.0)
+    tensors, (x, *routing) = case.tensors(device), case.inputs(device)
+    want = case.check(device, tensors)
+    out = pyops.mxfp4_experts(x, pyops.Routing(*routing), **tensors, alpha=case.alpha, limit=case.limit, out=x)
+    assert out is x
+    assert_same_bits(out, want)
+
+
+@pytest.mark.cuda
+def test_no_memory_for_scratch():
+    case = Experts(tokens=100_000, hidden=1024, width=32, top_k=16)  # 6.6 GB of terms
+    module, (x, *routing) = case.module(case.tensors("cuda")), case.inputs("cuda")
+    torch.cuda.empty_cache()
+    room = torch.cuda.memory_reserved() + 2**30
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(torch.OutOfMemoryError, match="scratch"):
+            module(x, pyops.Routing(*routing))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    Experts().check("cuda")

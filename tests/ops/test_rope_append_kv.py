@@ -1,5 +1,6 @@
 """rope_append_kv against the float64 formula."""
 
+import itertools
 import math
 
 import pytest
@@ -9,8 +10,17 @@ import pyops
 
 from .attention_cases import VARIANTS
 from .caches import CACHE_LAYOUTS, SCALES, every_fp8_code
-from .rope_cases import Rope
-from .support import FP8, HALF_DTYPES, assert_gaps_untouched, assert_same_bits, assert_within, grid, laid_out
+from .rope_cases import Rope, without_rope
+from .support import (
+    FP8,
+    HALF_DTYPES,
+    assert_gaps_untouched,
+    assert_same_bits,
+    assert_within,
+    grid,
+    laid_out,
+    whole_storage,
+)
 
 both_caches = grid("fp8", [None, "per_head"])
 
@@ -28,6 +38,21 @@ def test_token_and_head_counts(device, dtype, dim, fp8):
 def test_cache_layouts(device, layout, fp8):
     for page_size in 1, 3, 16, 256:
         Rope(37, layout=layout, page_size=page_size, fp8=fp8).check(device)
+
+
+@grid("fp8", [None, *SCALES])
+@grid("dtype, dim", VARIANTS)
+def test_append_kv_is_a_rotation_by_nothing(device, dtype, dim, fp8):
+    for tokens, layout in zip([37, 1, 0, 70], itertools.cycle(CACHE_LAYOUTS)):
+        case = Rope(tokens, dtype, dim, kv_heads=3, page_size=3, layout=layout, fp8=fp8)
+        want, got = case.build(device), case.build(device)
+        want["cos_sin"][:, : dim // 2], want["cos_sin"][:, dim // 2 :] = 1, 0
+        for arguments in want, got:
+            arguments["slots"][5:6], arguments["slots"][9:10] = -1, case.pages * case.page_size
+        pyops.rope_append_kv(**want)
+        pyops.append_kv(**without_rope(got))
+        for name in "k_cache", "v_cache":
+            assert_same_bits(whole_storage(got[name]), whole_storage(want[name]), f"{name} of {case}")
 
 
 @grid("qkv_layout", ["contiguous", "padded", "ragged"])

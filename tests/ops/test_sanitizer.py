@@ -11,7 +11,7 @@ import pyops
 from . import formulas
 from .attention_cases import VARIANTS, Dense, Paged
 from .expert_cases import Experts, make_ids
-from .rope_cases import Rope
+from .rope_cases import Rope, without_rope
 from .support import FLOAT_DTYPES, Random, assert_same_bits, assert_within, grid, int32, laid_out, moved
 from .test_norm import Norm
 from .test_route import Router
@@ -161,6 +161,8 @@ def test_rope_append_kv(fp8, dtype, dim):
     arguments = case.build("cpu")
     arguments["positions"][:3] = int32([-1, case.num_positions, case.num_positions - 1], "cpu")
     arguments["slots"][3:5] = int32([-1, case.pages * case.page_size], "cpu")
+    on_gpu = {name: moved(value, "cuda") for name, value in without_rope(arguments).items()}
+    pyops.append_kv(**on_gpu)
     case.check("cuda", arguments)
 
 

@@ -11,7 +11,7 @@ import pyops
 
 from .attention_cases import Dense, Paged
 from .expert_cases import Experts
-from .rope_cases import Rope
+from .rope_cases import Rope, without_rope
 from .support import Random, grid
 
 
@@ -40,6 +40,8 @@ class Call:
         """The arguments that the op changes."""
         if self.op is pyops.rope_append_kv:
             return ["q", "k_cache", "v_cache"]
+        if self.op is pyops.append_kv:
+            return ["k_cache", "v_cache"]
         return ["residual"] if self.op in (pyops.add_rms_norm, pyops.add_norm_route) else []
 
     @property
@@ -71,6 +73,10 @@ def _flattened(result):
 
 def _call_experts(x, weights, ids, experts, order=None, expert_offsets=None):
     return experts(x, pyops.Routing(weights, ids, order, expert_offsets))
+
+
+def _call_mxfp4_experts(x, weights, ids, order, expert_offsets, out=None, **tensors):
+    return pyops.mxfp4_experts(x, pyops.Routing(weights, ids, order, expert_offsets), **tensors, out=out)
 
 
 def _attention(case, device):
@@ -111,6 +117,11 @@ def workload(name, device, seed=0):
             x, weights, ids = case.inputs(device, seed)
             experts = case.module(case.tensors(device))  # it owns its weights, so they are the same for every seed
             return Call(_call_experts, {"x": x, "weights": weights, "ids": ids, "experts": experts})
+        case "experts_function":
+            case = Experts(tokens=33, seed=seed)
+            x, weights, ids = case.inputs(device)
+            routing = pyops.sort_routing(weights, ids, case.experts)
+            return Call(_call_mxfp4_experts, {"x": x, **routing._asdict(), **case.tensors(device)})
         case "dense_decode":
             return _attention(Dense(1, 6000, starts=[0, 900], ends=[6000, 5000], seed=seed), device)
         case "dense_prefill":
@@ -129,20 +140,23 @@ def workload(name, device, seed=0):
             for cache in "k_cache", "v_cache":
                 arguments[cache].zero_()  # the caches are results, and arithmetic may change the bits of a NaN
             return Call(pyops.rope_append_kv, arguments)
+        case "append_kv" | "fp8_append_kv":
+            arguments = workload(name.replace("append", "rope_append"), device, seed).arguments
+            return Call(pyops.append_kv, without_rope(arguments))
     raise ValueError(f"unknown workload {name!r}")
 
 
 def with_parameters(call):
     learned = {"weight", "norm_weight", "bias", "sinks", "logits", "weights"} & call.tensors.keys()
-    if call.op is pyops.rope_append_kv:
-        learned = {"q", "k"}
+    if call.op in (pyops.rope_append_kv, pyops.append_kv):
+        learned = {"q", "k"} & call.tensors.keys()
     return call.replace(**{name: torch.nn.Parameter(call.tensors[name]) for name in learned})
 
 
 ONE_PER_OP = ["rms_norm", "add_rms_norm", "topk_route", "dense_decode", "paged_mixed", "rope_append_kv"]
 ONE_PER_OP += ["sorted_topk_route", "sort_routing", "plain_route", "route", "add_norm_route"]
-ONE_PER_OP += ["mxfp4_experts", "dense_experts"]
-WITH_FP8 = ["fp8_mixed", "fp8_rope_append_kv"]
+ONE_PER_OP += ["mxfp4_experts", "dense_experts", "experts_function", "append_kv"]
+WITH_FP8 = ["fp8_mixed", "fp8_rope_append_kv", "fp8_append_kv"]
 OTHER_KERNELS = ["generic_rms_norm", "dense_prefill", "window_prefill", "paged_decode", "batch_invariant"]
 OTHER_KERNELS += ["long_route", "long_add_norm_route", "generic_add_norm_route", "few_token_experts"]
 every_op = grid("name", ONE_PER_OP)
