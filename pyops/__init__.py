@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from pyops import _interrupt  # noqa: F401 (must precede torch)
 from pyops.ops import (
     DenseExperts,
     Mxfp4Experts,

@@ -5,11 +5,13 @@ import io
 import math
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeVar
 
 import pyops
-from pyops._commands import CommandError
+from pyops import _interrupt
+from pyops._commands import CommandError, note
 
 __all__ = ["main"]
 
@@ -18,7 +20,8 @@ _Number = TypeVar("_Number", int, float)
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"pyops: error: {message} (see `{self.prog} --help`)\n")
+        note(f"error: {message} (see `{self.prog} --help`)")
+        self.exit(2)
 
 
 def _number(kind: type[_Number], expected: str, is_valid: Callable[[_Number], bool]) -> Callable[[str], _Number]:
@@ -113,24 +116,28 @@ def _run(args: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command line `argv`, by default the process's own, and returns the exit status."""
+    if argv is None:
+        _interrupt.exit_on_ctrl_c()
     args = _build_parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A reply or a tensor's name may hold what the terminal cannot encode.
         sys.stdout.reconfigure(errors="replace" if args.command == "generate" else "backslashreplace")
     try:
-        _run(args)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+            _run(args)
         sys.stdout.flush()
     except CommandError as error:
-        print("pyops: error:", *str(error).split(), file=sys.stderr)
+        note(f"error: {error}")
         return 1
     except KeyboardInterrupt:
         print(file=sys.stderr)
-        return 130
+        return _interrupt.STATUS
     except OSError as error:
         # Standard output is full, or its reader has gone, as `head` does. Python would complain again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):
             return 141
-        print("pyops: error:", error, file=sys.stderr)
+        note(f"error: {error}")
         return 1
     return 0

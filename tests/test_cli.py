@@ -410,6 +410,16 @@ def test_unusable_checkpoints(cli, checkpoint, tmp_path, damage):
     assert_one_line_error(cli("generate", folder, "hi", "--device", "cpu"), match)
 
 
+def test_control_codes_do_not_reach_the_terminal(cli, tmp_path):
+    name, escaped = "a\x1b[31m", re.escape(r"a\x1b[31m")
+    folder = gpt_oss.write_checkpoint(tmp_path, vocab_size=256, edit=lambda all: all.update({name: torch.ones(1)}))
+    byte_tokenizer().save_pretrained(folder)
+    assert_one_line_error(cli("generate", folder, "hi", "--device", "cpu"), f"unexpected tensor: {escaped}")
+    (folder / name).mkdir()
+    assert_one_line_error(cli("generate", folder / name, "hi"), f"{escaped} has no config.json")
+    assert_one_line_error(cli("info", name), escaped, status=2)
+
+
 @pytest.mark.parametrize(("error", "status"), [(KeyboardInterrupt, 130), (torch.OutOfMemoryError, 1)])
 def test_interruptions(cli, checkpoint, error, status):
     with mock.patch.object(transformers.LlamaForCausalLM, "generate", side_effect=error):

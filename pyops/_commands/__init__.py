@@ -9,8 +9,14 @@ class CommandError(Exception):
     """A problem that the user can fix. It is printed on one line, without a traceback."""
 
 
+def printable(text: str) -> str:
+    """Names and messages come from a stranger's files, and could hold a terminal's control codes."""
+    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def note(message: str) -> None:
-    print(f"pyops: {message}", file=sys.stderr)
+    """One line on standard error."""
+    print("pyops:", printable(" ".join(message.split())), file=sys.stderr)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from pyops._commands import CommandError
+from pyops._commands import CommandError, printable
 from pyops.loader import CheckpointError
 from pyops.loader._checkpoint import Search
 from pyops.loader._checksum import checksum_in_order
@@ -26,20 +26,15 @@ def _summary(entries: Sequence[Entry]) -> str:
     return f"{count(len(entries), 'tensor')}, {_size(sum(entry.size_bytes for entry in entries))}"
 
 
-def _printable(name: str) -> str:
-    """A name comes from the file, and could hold a terminal's control codes."""
-    return name if name.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in name)
-
-
 def _list(entries: Sequence[Entry]) -> None:
     num_files = 0
     for shard, group in itertools.groupby(entries, lambda entry: entry.shard):
         its_entries = list(group)
         num_files += 1
-        print(f"{_printable(str(shard.path))}: {_summary(its_entries)}")
+        print(f"{printable(str(shard.path))}: {_summary(its_entries)}")
         rows = [
             (
-                _printable(each.name),
+                printable(each.name),
                 str(each.dtype).removeprefix("torch."),
                 str(list(each.shape)),
                 _size(each.size_bytes),
@@ -72,4 +67,4 @@ def run(args: argparse.Namespace) -> None:
         raise
     except (CheckpointError, OSError, ImportError) as error:
         message = re.sub("`(variant|subfolder)`", r"--\1", str(error)).replace("allow_pickle=True", "--allow-pickle")
-        raise CommandError(_printable(message)) from error
+        raise CommandError(printable(message)) from error
