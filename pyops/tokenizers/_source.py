@@ -39,62 +39,49 @@ class Source:
         self.name = os.path.expanduser(name)
         self.file = Path(self.name) if os.path.isfile(self.name) else None
         self.is_partial = False
-        self._subfolder = options.get("subfolder") or ""
-        self._revision = options.get("revision")
-        self._token = options.get("token")
-        self._force_download = bool(options.get("force_download"))
-        self._cache_dir = download_dir(options)
         self.folder: Path | None = None
+        self._snapshot: _hub.Snapshot | None = None
+        self._force_download = bool(options.get("force_download"))
+        self._options: dict[str, Any] = {
+            "revision": options.get("revision"),
+            "cache_dir": download_dir(options),
+            "subfolder": options.get("subfolder") or "",
+            "token": options.get("token"),
+        }
 
         if os.path.exists(self.name):
-            self.folder = self.file.parent if self.file else Path(self.name, self._subfolder)
+            self.folder = self.file.parent if self.file else Path(self.name, self._options["subfolder"])
+        elif not _hub.is_repository_id(self.name):
+            raise FileNotFoundError(f"{self.name!r} is not an existing file or folder, nor a valid hub id")
         else:
-            if not _hub.is_repository_id(self.name):
-                raise FileNotFoundError(f"{self.name!r} is not an existing file or folder, nor a valid hub id")
-            try:
-                self.files = self._list_hub(offline=is_offline(options))
+            snapshot = _hub.Snapshot(self.name, offline=is_offline(options), **self._options)
+            if not snapshot.why_unreachable:
+                self._snapshot = snapshot
+                self.files = frozenset(file for file in snapshot.files if "/" not in file)
                 return
-            except Exception as error:  # the kinds of network error differ between the hub client's versions
-                self.folder = self._cached_folder(error)
-                self.is_partial = True
+            self.folder, self.is_partial = snapshot.path, True
         self.files = frozenset(path.name for path in self.folder.iterdir() if path.is_file())
 
     @property
     def hub_options(self) -> dict[str, Any]:
-        """The keywords that make transformers and the hub client look in the same place."""
-        options = {
-            "revision": self._revision,
-            "cache_dir": self._cache_dir,
-            "subfolder": self._subfolder,
-            "token": self._token,
-            "force_download": self._force_download and not self.is_partial,
-            "local_files_only": self.is_partial,
-        }
+        """The keywords that make transformers look in the same place."""
+        options = self._options | {"local_files_only": self.is_partial}
+        if self._snapshot:
+            options |= {"revision": self._snapshot.hand_over(), "force_download": self._force_download}
         return {key: value for key, value in options.items() if value}
 
     def fetch(self, file_name: str) -> Path:
         """The local path of one of `files`."""
-        if self.folder is not None:
-            return self.folder / file_name
-        from huggingface_hub import hf_hub_download
-
-        return Path(hf_hub_download(self.name, file_name, **self.hub_options))
+        if self._snapshot:
+            path = self._snapshot.download(file_name, force_download=self._force_download)
+            self._snapshot.keep()
+            return path
+        assert self.folder
+        return self.folder / file_name
 
     def read_json(self, file_name: str) -> dict[str, Any]:
         """The object in a JSON file, which is empty if there is no such file."""
         return read_json(self.fetch(file_name)) if file_name in self.files else {}
-
-    def _list_hub(self, *, offline: bool) -> frozenset[str]:
-        if offline:
-            raise ConnectionError("offline mode is on")
-        _, paths = _hub.list_repository(self.name, self._revision, self._token)
-        return frozenset(path.name for path in map(Path, paths) if path.parent == Path(self._subfolder))
-
-    def _cached_folder(self, reason: Exception) -> Path:
-        folder = _hub.cached_snapshot(self.name, self._revision, self._cache_dir) / self._subfolder
-        if not folder.is_dir():
-            raise OSError(_hub.describe_absence(self.name, self._revision, self._cache_dir, reason)) from reason
-        return folder
 
 
 def read_bytes(path: Path) -> bytes:

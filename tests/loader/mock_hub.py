@@ -19,6 +19,7 @@ class MockHub(ThreadingHTTPServer):
         self.requests = []
         self.downloads = []
         self.status = None  # the answer to every request, if set
+        self.failures = []  # the answers to the next requests; None drops the connection
         self.token = None
         self.on_download = lambda name, content: content  # may give other bytes, or None to deny the file
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -33,6 +34,9 @@ class MockHub(ThreadingHTTPServer):
         names, self.downloads = sorted(self.downloads), []
         return names
 
+    def count_listings(self):
+        return sum(path.startswith("/api/") and "/tree/" not in path for path in self.requests)
+
     def stop(self):
         self.shutdown()
         self.server_close()
@@ -44,6 +48,8 @@ class _Handler(BaseHTTPRequestHandler):
         hub.requests.append(path)
         if hub.status:
             return self._answer(hub.status)
+        if hub.failures:
+            return (status := hub.failures.pop(0)) and self._answer(status)
         route = re.fullmatch(rf"(?:/api/models)?/{REPOSITORY}(?:/(revision|tree|resolve)/([^/]+)/?(.*))?", path)
         if not route or (hub.token and self.headers["Authorization"] != f"Bearer {hub.token}"):
             return self._answer(404, {"X-Error-Code": "RepoNotFound"})
@@ -53,7 +59,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(404, {"X-Error-Code": "RevisionNotFound"})
 
         if kind == "resolve":
-            content = files[name]
+            if (content := files.get(name)) is None:
+                return self._answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
             headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(content).hexdigest()}
             if self.command == "GET":
                 hub.downloads.append(name)
@@ -62,7 +69,8 @@ class _Handler(BaseHTTPRequestHandler):
         if kind == "tree":
             if revision in hub.commits:  # Some mirrors list trees only by branch.
                 return self._answer(404)
-            listing = [{"type": "file", "path": name, "size": len(files[name]), "oid": "0" * 40} for name in files]
+            paths = [path for path in files if path.startswith(name)]
+            listing = [{"type": "file", "path": path, "size": len(files[path]), "oid": "0" * 40} for path in paths]
         else:
             listing = {"id": REPOSITORY, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
         self._answer(200, {"Content-Type": "application/json"}, json.dumps(listing).encode())

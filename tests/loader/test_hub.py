@@ -1,16 +1,22 @@
 """A hub id as the source: against a mock hub, and a few real checkpoints."""
 
+import errno
 import os
 import shutil
+import signal
+import subprocess
+import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import huggingface_hub
 import pytest
 import torch
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 from safetensors.torch import load_file
 
-from pyops import stream_weights
+from pyops import _hub, stream_weights
 from pyops.cli import main
 from pyops.loader import CheckpointError, get_lock
 from tests.loader.mock_hub import REPOSITORY, MockHub
@@ -186,6 +192,89 @@ def test_offline_mode_makes_no_request(hub, snapshot, monkeypatch):
 def test_the_cache_serves_when_the_hub_does_not(hub, snapshot, status):
     hub.status = status or hub.stop()
     assert_same(stream_weights(REPOSITORY), TENSORS)
+
+
+@pytest.mark.parametrize("failure", [503, 429, None], ids=["503", "429", "dropped connection"])
+def test_a_listing_that_fails_is_retried(hub, failure):
+    hub.failures = [failure]
+    assert_same(stream_weights(REPOSITORY), TENSORS)
+    assert sum(path.startswith("/api/") for path in hub.requests) == 2
+
+
+def test_one_failure_does_not_leave_a_load_with_half_a_cache(hub):
+    hf_hub_download(REPOSITORY, INDEX)
+    hub.failures = [502]
+    assert_same(stream_weights(REPOSITORY), TENSORS)
+
+
+def test_the_steps_of_one_command_share_a_listing(hub, tmp_path):
+    with _hub.listing_once():
+        stream_weights(REPOSITORY, subfolder="vae")
+        hub.publish(save(tmp_path / "v2/model.safetensors", OTHER).parent)
+        with _hub.listing_once():
+            assert_same(stream_weights(REPOSITORY), TENSORS)
+    assert hub.count_listings() == 1
+    assert_same(stream_weights(REPOSITORY), OTHER)
+
+
+def test_ctrl_c_ends_a_download_and_leaves_the_cache_usable(hub, cache):
+    stalled, released = threading.Event(), threading.Event()
+
+    def stall(name, content):
+        if name == B and not released.is_set():
+            stalled.set()
+            released.wait()
+            return None
+        return content
+
+    hub.on_download = stall
+    script = f"""if True:
+        import signal, pyops
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
+        pyops.stream_weights({REPOSITORY!r})
+    """
+    environment = os.environ | {"HF_HUB_DOWNLOAD_TIMEOUT": "1000"}
+    with subprocess.Popen([sys.executable, "-c", script], env=environment, stderr=subprocess.DEVNULL) as process:
+        try:
+            assert stalled.wait(120)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(120) == -signal.SIGINT
+        finally:
+            released.set()
+    assert_same(stream_weights(REPOSITORY), TENSORS)
+    assert hub.downloads == [INDEX, A, B, B]
+    assert scan_cache_dir(cache).warnings == []
+
+
+def test_a_cache_that_cannot_be_written_gives_its_os_error(hub, public_path):
+    script = f"""if True:
+        import errno, os, pytest, resource, sys
+        from pyops import stream_weights
+        def number(cache_dir):
+            with pytest.raises(OSError) as caught:
+                stream_weights(sys.argv[1], cache_dir=os.path.join(sys.argv[2], cache_dir))
+            return caught.value.errno
+        stream_weights(sys.argv[1])
+        {BECOME_ANOTHER_USER}
+        assert number("read-only") == errno.EACCES
+        assert number("file/cache") == errno.ENOTDIR
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10))
+        assert number("limited") == errno.EFBIG
+    """
+    (public_path / "read-only").mkdir(0o555)
+    (public_path / "file").touch()
+    run_python(script, REPOSITORY, public_path)
+
+
+@pytest.mark.parametrize("kind", [OSError, RuntimeError])
+def test_a_quota_that_xet_reports_as_text_gives_its_os_error(hub, monkeypatch, kind):
+    def download(*args, **options):
+        raise kind(f"I/O error: Disk quota exceeded (os error {errno.EDQUOT})")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with pytest.raises(OSError, match="quota") as caught:
+        stream_weights(REPOSITORY)
+    assert caught.value.errno == errno.EDQUOT
 
 
 def test_files_cached_under_the_commit_load_offline_once_the_branch_was_asked_for(hub, go_offline):

@@ -12,11 +12,22 @@ import pytest
 from filelock import FileLock, Timeout
 
 from pyops.tokenizers import get_tokenizer, resolve_tokenizer_args
+from tests.loader import test_hub
+from tests.loader.mock_hub import REPOSITORY
+from tests.loader.support import run_python
 
 from . import checkpoints
 from .checkpoints import PROSE
 
 COMMIT = "0123456789" * 4
+
+cache, hub = test_hub.cache, test_hub.hub  # fixtures
+
+
+@pytest.fixture
+def upstream(tmp_path):
+    """What `hub` serves."""
+    return checkpoints.byte_level(tmp_path / "upstream")
 
 
 @pytest.fixture
@@ -76,15 +87,29 @@ def test_a_subfolder(folder):
 @pytest.mark.parametrize(
     ("weights", "mode"), [("consolidated.safetensors", "mistral"), ("a/consolidated.safetensors", "hf")]
 )
-def test_auto_lists_the_repository(monkeypatch, connections, weights, mode):
-    def model_info(self, repo_id, *, revision, token, timeout):
-        assert (repo_id, revision, token) == ("example/model", "v2", "secret")
-        return huggingface_hub.ModelInfo(id=repo_id, siblings=[{"rfilename": weights}, {"rfilename": "tekken.json"}])
+def test_auto_lists_the_repository(hub, upstream, weights, mode):
+    for name in (weights, "tekken.json"):
+        (upstream / name).parent.mkdir(exist_ok=True)
+        (upstream / name).touch()
+    hub.publish(upstream, "v2")
+    hub.token = "secret"
+    assert resolve_tokenizer_args(REPOSITORY, revision="v2", token="secret")[0] == mode
 
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", model_info)
-    assert resolve_tokenizer_args("example/model", revision="v2", token="secret")[0] == mode
+
+def test_a_first_download_outlasts_a_503_and_then_loads_offline(hub, upstream, cache):
+    (upstream / "additional_chat_templates").mkdir()
+    (upstream / "additional_chat_templates/brief.jinja").write_text("brief")
+    hub.publish(upstream)
+    hub.failures = [503]
+    # transformers keeps a client for the first hub that it sees, so this takes a process of its own.
+    script = f"""if True:
+        from pyops.tokenizers import get_tokenizer
+        for offline in (False, True):
+            tokenizer = get_tokenizer({REPOSITORY!r}, tokenizer_mode="hf", local_files_only=offline)
+            print(tokenizer.encode({PROSE!r}), tokenizer.chat_template["brief"])
+    """
+    assert run_python(script).stdout.splitlines() == [f"{get_tokenizer(upstream).encode(PROSE)} brief"] * 2
+    assert hub.count_listings() == 2
 
 
 @pytest.mark.hub
