@@ -11,11 +11,13 @@ from pyops.loader._engines import (
 from pyops.loader._errors import CheckpointError
 from pyops.loader._module import LoadReport, load_weights
 from pyops.loader._parameters import default_weight_loader
+from pyops.loader._progress import DisabledTqdm
 from pyops.loader._scales import maybe_remap_kv_scale_name
 from pyops.loader._stream import stream_weights
 
 __all__ = [
     "CheckpointError",
+    "DisabledTqdm",
     "LoadReport",
     "compute_weights_checksum",
     "default_weight_loader",

@@ -1,24 +1,28 @@
 """The iterators and file filters that inference engines call by name."""
 
 import os
+import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
 import torch
 
-from pyops.loader import _selection
+from pyops.loader import _selection, _vllm
 from pyops.loader._checkpoint import Search, Source
 from pyops.loader._errors import examples
-from pyops.loader._files import StrPath
+from pyops.loader._files import Entry, StrPath
 from pyops.loader._index import read_index
 from pyops.loader._places import Folder
-from pyops.loader._stream import Device, NamedTensors, Reading, stream_weights
+from pyops.loader._stream import Device, NamedTensors, Reading
 
 _File = TypeVar("_File", bound=StrPath)
 
 
+@_vllm.or_positionally(
+    "use_tqdm_on_load", "safetensors_load_strategy", "local_expert_ids", if_=_vllm.is_safetensors_call
+)
 def safetensors_weights_iterator(
     hf_weights_files: Source,
     to_cpu: bool = True,
@@ -26,27 +30,59 @@ def safetensors_weights_iterator(
     key_filter: Callable[[str], object] | None = None,
     clone_streamed_tensors: bool = True,
     weight_load_plan: object = None,
+    *,
+    use_tqdm_on_load: bool | None = None,
+    safetensors_load_strategy: str | None = None,
+    local_expert_ids: Collection[int] | None = None,
+    safetensors_prefetch_num_threads: int | None = None,
+    safetensors_prefetch_block_size: int | None = None,
+    shuffle_safetensors_files: bool = False,
 ) -> NamedTensors:
     """`stream_weights` of these files, to the CPU or with `to_cpu=False` to this rank's device.
+
+    The keyword-only arguments are vLLM's. A call in vLLM's form may also give the first three by position.
 
     Args:
         use_runai_model_streamer: By default, as PYOPS_USE_RUNAI_MODEL_STREAMER says.
         clone_streamed_tensors: If False, Run:ai may hand out its own buffers, each valid until the next is asked for.
         weight_load_plan: Its `checkpoint_load_device`, unless that is None, overrides `to_cpu`.
+        use_tqdm_on_load: `stream_weights`' `progress`.
+        local_expert_ids: The weights of other experts are not read. Their scales are.
+        safetensors_load_strategy, safetensors_prefetch_num_threads, safetensors_prefetch_block_size,
+            shuffle_safetensors_files: These tune vLLM's reading, and have no effect: this loader always reads ahead.
     """
+    if safetensors_load_strategy not in (None, "lazy", "eager", "prefetch"):
+        raise ValueError(
+            f"safetensors_load_strategy must be 'lazy', 'eager' or 'prefetch', got {safetensors_load_strategy!r}"
+        )
     reading = Reading(
         device=_choose_device(to_cpu, weight_load_plan),
+        progress=use_tqdm_on_load,
         prefer_runai=use_runai_model_streamer,
         borrow=not clone_streamed_tensors,
     )
-    return reading.stream(reading.plan(Search(key_filter=key_filter).find(hf_weights_files)))
+    entries = _find(hf_weights_files, Search(key_filter=key_filter))
+    return reading.stream(reading.plan([each for each in entries if _vllm.is_local(each.name, local_expert_ids)]))
 
 
+@_vllm.or_positionally("use_tqdm_on_load", "pt_load_map_location", if_=_vllm.is_pt_call)
 def pt_weights_iterator(
-    hf_weights_files: Source, to_cpu: bool = True, *, allow_pickle: bool = False, weight_load_plan: object = None
+    hf_weights_files: Source,
+    to_cpu: bool = True,
+    *,
+    allow_pickle: bool = False,
+    weight_load_plan: object = None,
+    use_tqdm_on_load: bool | None = None,
+    pt_load_map_location: Device | Mapping[str, str] | None = None,
 ) -> NamedTensors:
-    """The same for files that torch.save wrote."""
-    return stream_weights(hf_weights_files, device=_choose_device(to_cpu, weight_load_plan), allow_pickle=allow_pickle)
+    """The same for files that torch.save wrote. A call in vLLM's form may give its two arguments by position.
+
+    Args:
+        pt_load_map_location: A device, or a mapping to one device, which overrides `to_cpu`.
+    """
+    device = _choose_device(to_cpu, weight_load_plan, _vllm.destination(pt_load_map_location))
+    reading = Reading(device=device, progress=use_tqdm_on_load)
+    return reading.stream(reading.plan(_find(hf_weights_files, Search(allow_pickle=allow_pickle))))
 
 
 def filter_duplicate_safetensors_files(
@@ -78,7 +114,20 @@ def filter_duplicate_safetensors_files(
 
 def filter_files_not_needed_for_inference(hf_weights_files: Iterable[_File]) -> list[_File]:
     """Drops a trainer's arguments and its optimizer, scheduler, scaler and random-number states."""
-    return [file for file in _listed(hf_weights_files) if not _selection.is_trainer_state(Path(file).name)]
+    return [file for file in _listed(hf_weights_files) if not _is_trainer_state(Path(file).name)]
+
+
+def _is_trainer_state(name: str) -> bool:
+    """As in vLLM, a pickle's name may have any words in front, as discriminator_optimizer.pt has."""
+    words = [name] if name.endswith(".safetensors") else re.split(r"(?<=[-_.])", name)
+    return any(_selection.is_trainer_state("".join(words[first:])) for first in range(len(words)))
+
+
+def _find(files: Source, search: Search) -> list[Entry]:
+    """An engine's rank may have no files to read."""
+    if isinstance(files, Iterable) and not isinstance(files, str | bytes) and not (files := list(files)):
+        return []
+    return search.find(files)
 
 
 def _listed(files: Iterable[_File]) -> list[_File]:
@@ -93,10 +142,10 @@ def _identity(file: StrPath) -> str:
     return os.path.join(os.path.realpath(folder), name)
 
 
-def _choose_device(to_cpu: bool, plan: object) -> Device:
-    planned: Device | None = getattr(plan, "checkpoint_load_device", None)
-    if planned is not None:
-        return planned
+def _choose_device(to_cpu: bool, plan: object, asked: Device | None = None) -> Device:
+    for device in (getattr(plan, "checkpoint_load_device", None), asked):
+        if device is not None:
+            return device
     if to_cpu or not torch.cuda.is_available():
         return "cpu"
     local_rank = os.environ.get("LOCAL_RANK", "").strip()  # -1 where a launcher means "not distributed"

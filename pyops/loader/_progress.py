@@ -22,6 +22,14 @@ class _Bar(tqdm):  # type: ignore[type-arg]
 _Bar.set_lock(threading.RLock())  # Making tqdm's own would settle multiprocessing's start method for the whole program.
 
 
+class DisabledTqdm(_Bar):
+    """A `tqdm_class` that shows nothing, whatever it is told."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs.update(disable=True)
+        super().__init__(*args, **kwargs)
+
+
 class _Lines:
     """For a log file, where a bar's carriage returns would pile up on one line."""
 

@@ -17,7 +17,8 @@ _WEIGHTS = re.compile(rf"(?P<stem>[^.].*)\.{_FORMAT}")
 _INDEX = re.compile(rf"(?P<stem>[^.].*)\.{_FORMAT}(?:\.(?P<before>[^.]+))?\.index(?:\.(?P<after>[^.]+))?\.json")
 _SHARD_NUMBER = re.compile(r"[-_](\d{1,9})-of-(\d{1,9})(?=\.|$)")
 _TRAINER_STATE = re.compile(
-    r"(training_args|optimizer|scheduler|scaler|rng_state)([-_.](\d+|of|rank\d*|states?))*\.\w+(\.index\.json)?"
+    r"((ema|lr|grad|loss|amp)[-_]?)?(training_args|optim(izer)?|scheduler|scaler|(rng|random|trainer)_states?)"
+    r"([-_.](\d+|of|rank\d*|states?))*\.\w+(\.index\.json)?"
 )
 _MODEL_STEM = re.compile(rf"({'|'.join(_USUAL_STEMS)})([-_]\d+)?")
 _ADD_ON = re.compile(r"^adapter|(^|[-_])lora([-_]|$)")

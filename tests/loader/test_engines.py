@@ -8,10 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from tqdm.contrib.concurrent import thread_map
 
 import pyops
 from pyops.loader import (
     CheckpointError,
+    DisabledTqdm,
     _engines,
     _scales,
     default_weight_loader,
@@ -144,6 +146,95 @@ def test_key_filter_picks_tensors(wanted, runai, tmp_path):
     assert_same(tensors, {name: TENSORS[name] for name in wanted})
 
 
+@pytest.fixture
+def meta_rank(monkeypatch):
+    """Makes the meta device this rank's, so that `to_cpu=False` shows without a GPU."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: "meta")
+
+
+# What vLLM 0.36's default loader passes by name. 0.26 lacks the last.
+VLLM_KEYWORDS = {
+    "local_expert_ids": None,
+    "safetensors_prefetch_num_threads": 8,
+    "safetensors_prefetch_block_size": 1 << 24,
+    "shuffle_safetensors_files": True,
+}
+
+
+@pytest.mark.parametrize("shown", [False, True])
+@pytest.mark.parametrize(
+    ("iterator", "args", "options"),
+    [
+        *[(safetensors_weights_iterator, [strategy], {}) for strategy in ("lazy", "eager", "prefetch")],
+        (safetensors_weights_iterator, [None], VLLM_KEYWORDS),
+        (safetensors_weights_iterator, [None, {0}], {}),
+        (safetensors_weights_iterator, [], {"safetensors_load_strategy": None}),
+        (pt_weights_iterator, ["cpu"], {}),
+        (pt_weights_iterator, [], {"pt_load_map_location": {"cuda:1": "cpu"}}),
+    ],
+)
+def test_in_vllms_calls_the_second_argument_is_the_progress_bar(
+    iterator, args, options, shown, meta_rank, runai_buffers, tmp_path, capsys
+):
+    files = save_shards(tmp_path, ".bin" if iterator is pt_weights_iterator else ".safetensors")
+    assert_same(iterator(files, shown, *args, **options), TENSORS)
+    assert ("Loading weights" in capsys.readouterr().err) == shown
+    assert not runai_buffers
+
+
+def test_otherwise_the_second_argument_is_to_cpu(iterate, meta_rank, capsys):
+    assert devices_of(iterate(False)) == devices_of(iterate(False, use_tqdm_on_load=False)) == {torch.device("meta")}
+    assert_same(iterate(use_tqdm_on_load=False), TENSORS)
+    assert capsys.readouterr().err == ""
+
+
+def test_both_forms_mix_by_name(meta_rank, tmp_path):
+    files = save_shards(tmp_path)
+    by_position = dict(safetensors_weights_iterator(files, False, None, "a".__eq__))
+    by_name = dict(
+        safetensors_weights_iterator(hf_weights_files=files, to_cpu=False, key_filter="a".__eq__, **VLLM_KEYWORDS)
+    )
+    assert list(by_position) == list(by_name) == ["a"]
+    assert devices_of(by_position) == devices_of(by_name) == {torch.device("meta")}
+
+
+@pytest.mark.parametrize(("ids", "others"), [({1}, ["0", "10"]), (set(), ["0", "1", "10"]), (None, [])])
+def test_only_the_weights_of_other_ranks_experts_are_skipped(ids, others, tmp_path):
+    weights, scales = ("w1.weight", "w2.weight_packed"), ("w1.weight_scale", "w1.input_scale")
+    names = {f"mlp.experts.{expert}.{kind}" for expert in (0, 1, 10) for kind in weights + scales}
+    names |= {"mlp.experts.down_proj.weight", "mlp.shared_experts.0.w1.weight"}
+    files = [save(tmp_path / "model.safetensors", {name: torch.ones(1) for name in names})]
+    read = dict(safetensors_weights_iterator(files, False, "lazy", ids))
+    assert names - read.keys() == {f"mlp.experts.{expert}.{kind}" for expert in others for kind in weights}
+
+
+@pytest.mark.parametrize("location", ["meta", torch.device("meta"), {"": "meta"}])
+def test_a_map_location_chooses_the_device(location, tmp_path):
+    tensors = dict(pt_weights_iterator(save_shards(tmp_path, ".bin"), False, location))
+    assert devices_of(tensors) == {torch.device("meta")}
+
+
+def test_what_cannot_be_done_of_vllms_options_is_refused_by_name(tmp_path):
+    with pytest.raises(ValueError, match=r"safetensors_load_strategy .*'torchao'"):
+        safetensors_weights_iterator(save_shards(tmp_path), False, "torchao")
+    with pytest.raises(ValueError, match=r"pt_load_map_location .*one device"):
+        pt_weights_iterator(save_shards(tmp_path, ".bin"), False, {"cuda:0": "cpu", "cuda:1": "meta"})
+
+
+@pytest.mark.parametrize("iterator", [safetensors_weights_iterator, pt_weights_iterator])
+def test_no_files_give_no_tensors(iterator, tmp_path):
+    for files in ([], (), tmp_path.glob("*")):
+        assert list(iterator(files)) == []
+    assert_same(iterator(Path(file) for file in save_shards(tmp_path)), TENSORS)
+
+
+def test_disabled_tqdm_shows_nothing(capsys):
+    assert list(DisabledTqdm("ab", desc="letters", disable=False)) == ["a", "b"]
+    assert thread_map(str.upper, "ab", tqdm_class=DisabledTqdm) == ["A", "B"]  # as `snapshot_download` uses it
+    assert capsys.readouterr().err == ""
+
+
 def test_a_name_in_two_listed_files_is_refused(tmp_path):
     files = [*save_shards(tmp_path), save(tmp_path / "again.safetensors", {"c": TENSORS["c"]})]
     with pytest.raises(CheckpointError, match=r"'c' \(in .*c.safetensors, .*again.safetensors"):
@@ -203,8 +294,10 @@ def test_a_missing_shard_is_refused_unless_nothing_in_it_is_wanted(snapshot):
 @pytest.mark.parametrize("kind", [str, Path])
 @pytest.mark.parametrize("folder", ["", "run/optimizer.pt/", "/models/scheduler/"])
 def test_trainer_state_is_dropped(folder, kind):
-    kept = ["pytorch_model.bin", "model.pt", "upscaler.pt", "optimizer_head.bin"]
+    kept = ["pytorch_model.bin", "model.pt", "upscaler.pt", "optimizer_head.bin", "latent_scaler.safetensors"]
     dropped = ["training_args.bin", "optimizer.pt", "optimizer.bin", "scheduler.pt", "scaler.pt", "rng_state_0.pth"]
+    dropped += ["ema_optimizer.pt", "lr_scheduler.pt", "grad_scaler.pt", "gradscaler.pt", "discriminator-optimizer.bin"]
+    dropped += ["mp_rank_00_optim_states.pt", "random_states_0.pkl", "last.scheduler.pt"]
     files = [kind(folder + name) for name in [*dropped, *kept, "rng_state.pth"]]
     assert filter_files_not_needed_for_inference(iter(files)) == [kind(folder + name) for name in kept]
 

@@ -124,6 +124,7 @@ LAYOUTS = {
         indexed("optimizer.safetensors.index.json", shards("optimizer-#.safetensors")) + "+model.safetensors",
         {},
     ),
+    "qualified trainer state": ("+model_with_optimizer.pt ema_optimizer.pt lr_scheduler.pt grad_scaler.pt", {}),
     "names like trainer state": ("+upscaler.pt +optimizer_head.pt", {}),
     "macOS": ("+model.safetensors ._model.safetensors ._model.safetensors.index.json .DS_Store", {}),
     "unfinished downloads": ("+model.safetensors model.safetensors.part b.safetensors.incomplete", {}),
