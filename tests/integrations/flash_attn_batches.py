@@ -143,6 +143,12 @@ class Batch:
             "aux_tensors": None,
         }
 
+    def nano_vllm(self):
+        """The cache and table of both its calls. Pages hold 256 tokens, and a row's unused entries are -1."""
+        k_cache, v_cache = self._room(2, len(self.k) // 256 + len(self.kv_lens) + 1, 256, KV_HEADS, self.dim)
+        table = self._fill(k_cache, v_cache)
+        return k_cache, v_cache, table.masked_fill(table == 0, -1)
+
     def expanded(self, **scales):
         return {name: torch.tensor(scale).expand(len(self.q_lens), KV_HEADS) for name, scale in scales.items()}
 

@@ -1,4 +1,4 @@
-"""The calls that LightLLM, SGLang and vLLM make, with their layouts and keywords, against float64 formulas."""
+"""The calls that engines make, with their layouts and keywords, against float64 formulas."""
 
 import subprocess
 import sys
@@ -59,6 +59,37 @@ def test_a_window_of_zero_sees_one_key(device, engine):
 def test_non_causal_masks_that_are_causal(device, engine, lengths, right):
     batch = Batch(*lengths, window=128)
     batch.verify(run(engine, batch, device, causal=False, window_size=(127, right)))
+
+
+def test_nano_vllm_decode(device):
+    """With every keyword that FlashAttention-2 has for it. The last sequence pads the batch to a graph's size."""
+    batch = Batch([1, 1, 1, 0], [300, 1, 256, 0])
+    batch.sinks = None
+    k_cache, v_cache, table = (each.to(device) for each in batch.nano_vllm())
+    q = torch.cat([batch.q, batch.q[:1]]).to(device)
+    unused = dict.fromkeys(["k", "v", "rotary_cos", "rotary_sin", "cache_batch_idx", "cache_leftpad", "alibi_slopes"])
+    off = {"window_size": (-1, -1), "softcap": 0.0, "rotary_interleaved": True, "return_softmax_lse": False}
+    call = {"cache_seqlens": int32(batch.kv_lens, device), "block_table": table, "softmax_scale": batch.scale}
+    out = flash_attn_with_kvcache(q[:, None], k_cache, v_cache, **call, causal=True, num_splits=0, **unused, **off)
+    assert out.shape == (4, 1, Q_HEADS, 64)
+    batch.verify(out[:3, 0])
+    assert not out[3].any()
+
+
+@grid("num_splits", [0, 1])
+def test_nano_vllm_prefill_after_a_cached_prefix(device, num_splits):
+    """With every keyword that FlashAttention-2 has for it."""
+    batch = Batch([44, 33, 1], [300, 33, 257])
+    batch.sinks = None
+    k_cache, v_cache, table = batch.nano_vllm()
+    call = batch.sglang_packed() | {"k": k_cache, "v": v_cache, "block_table": table, "num_splits": num_splits}
+    off = {"dropout_p": 0.0, "alibi_slopes": None, "deterministic": False, "return_attn_probs": False}
+    batch.verify(flash_attn_varlen_func(**on(device, call), **off))
+
+
+def test_seqused_k_overrides_cu_seqlens_k_on_pages(device):
+    batch = Batch(*PREFILL)
+    batch.verify(run("vllm", batch, device, cu_seqlens_k=batch.cu_q))
 
 
 @grid("lengths", [DECODE, MIXED, ([5], [90])])

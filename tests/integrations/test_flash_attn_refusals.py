@@ -55,6 +55,8 @@ def test_unknown_and_doubled_keywords(call):
         call(rel_bias=TENSOR)
     with pytest.raises(TypeError, match="sinks and s_aux"):
         call(sinks=TENSOR, s_aux=TENSOR)
+    with pytest.raises(TypeError, match="_table are the same argument"):
+        call(page_table=TENSOR, block_table=TENSOR)
 
 
 @grid("descale", [torch.ones(2), torch.ones(2, 8), torch.ones(3, 2), torch.ones(2, 2).half()])
@@ -73,7 +75,7 @@ def test_fp8_queries_need_an_fp8_cache(call):
         call(q=Batch(*LENGTHS).q.to(FP8))
 
 
-@grid("changes", [{"seqused_k": None}, {"block_table": None}, {"cu_seqlens_k": TENSOR}])
+@grid("changes", [{"seqused_k": None}, {"block_table": None}])
 def test_keys_are_packed_or_paged(changes):
     with pytest.raises(ValueError, match=next(iter(changes))):
         flash_attn_varlen_func(**Batch(*LENGTHS).vllm() | changes)

@@ -35,6 +35,7 @@ def flash_attn_with_kvcache(
     causal: bool = False,
     window_size: Sequence[int] | None = (-1, -1),
     *,
+    block_table: Tensor | None = None,
     rotary_interleaved: bool = True,
     num_splits: int = 0,
     return_softmax_lse: bool = False,
@@ -43,14 +44,14 @@ def flash_attn_with_kvcache(
     out: Tensor | None = None,
     **options: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Attention over a cache that already holds the new tokens, as SGLang and LightLLM call it.
+    """Attention over a cache that already holds the new tokens, as SGLang, LightLLM and nano-vllm call it.
 
     Args:
         q: `[tokens, q_heads, dim]` with `cu_seqlens_q`, or `[batch, q_len, q_heads, dim]` without.
         k_cache: `[pages, page_size, kv_heads, dim]` with `page_table`, or `[batch, kv_len, kv_heads, dim]` without.
         v_cache: like `k_cache`.
         cache_seqlens: int32 `[batch]`, or one length for all. None means all that the cache or table holds.
-        page_table: int32 `[batch, max_pages]`.
+        page_table: int32 `[batch, max_pages]`. Also spelled `block_table`.
         cu_seqlens_k_new: ignored, like `rotary_seqlens` and `rotary_interleaved`: they describe the new keys
             `k`, which are refused.
 
@@ -62,6 +63,7 @@ def flash_attn_with_kvcache(
         check_options({"cache_batch_idx": cache_batch_idx, "cache_leftpad": cache_leftpad})
     check_options(options)
     sinks = either("sinks", sinks, "s_aux", s_aux)
+    page_table = either("page_table", page_table, "block_table", block_table)
 
     if page_table is None:  # each sequence has one long page
         page_table = torch.arange(len(k_cache), dtype=torch.int32, device=q.device)[:, None]
@@ -122,17 +124,17 @@ def flash_attn_varlen_func(
     out: Tensor | None = None,
     **options: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Attention for packed queries, over packed keys or, as vLLM calls it, a paged cache.
+    """Attention for packed queries, over packed keys or, as vLLM and nano-vllm call it, a paged cache.
 
     Args:
         q: `[tokens, q_heads, dim]`. It may be `float8_e4m3fn` if `k` and `v` are.
         k: `[keys, kv_heads, dim]` with `cu_seqlens_k`, or `[pages, page_size, kv_heads, dim]` with `block_table`.
         v: like `k`.
         cu_seqlens_q: int32 `[batch + 1]`: where each sequence's queries start.
-        cu_seqlens_k: likewise, for packed keys.
+        cu_seqlens_k: likewise, for keys. With `block_table`, only its differences matter.
         max_seqlen_q: a bound on any sequence's queries, across graph replays too. None means `tokens`.
         max_seqlen_k: likewise, for keys. Used only for packed keys with `num_splits=1`.
-        seqused_k: int32 `[batch]`: each sequence's keys. Required with `block_table`.
+        seqused_k: int32 `[batch]`: each sequence's keys, in place of the differences of `cu_seqlens_k`.
         block_table: int32 `[batch, max_pages]`. Also spelled `page_table`.
         softmax_scale: None means `dim ** -0.5`.
         causal: may be False only where that changes nothing: with `max_seqlen_q=1`, or a right window of 0.
@@ -154,9 +156,12 @@ def flash_attn_varlen_func(
     page_table = either("block_table", block_table, "page_table", page_table)
     kv_starts = None
     if page_table is not None:
-        if seqused_k is None or cu_seqlens_k is not None:
-            raise ValueError("with block_table, the lengths must be in seqused_k, and cu_seqlens_k must be None")
-        kv_ends = seqused_k
+        if seqused_k is not None:
+            kv_ends = seqused_k
+        elif cu_seqlens_k is not None:
+            kv_ends = cu_seqlens_k.diff()
+        else:
+            raise ValueError("with block_table, the lengths must be in seqused_k or cu_seqlens_k; got neither")
     elif cu_seqlens_k is None:
         raise ValueError("cu_seqlens_k is required for packed keys, and block_table for paged ones; got neither")
     else:
