@@ -7,9 +7,8 @@ from transformers.tokenization_utils_base import BatchEncoding, TruncationStrate
 from transformers.utils.generic import PaddingStrategy
 
 from . import _fastokens
-from ._chat import Markers
-from ._hf_loading import is_byte_level
-from ._text import check_max_length, check_unicode, fit, spell_bytes
+from ._hf_markers import HfMarkers, TextEncoder
+from ._text import check_max_length, check_unicode, fit
 from ._turns import Turns
 
 if TYPE_CHECKING:
@@ -128,7 +127,7 @@ class Encoding(_Transformers):  # type: ignore[misc]
             head, tail = self._frame() if add_special else ((), ())
             # A request that cannot be met is left to the Rust tokenizer, to be answered in its way.
             if limit is None or (limit > len(head) + len(tail) and strategy != TruncationStrategy.ONLY_SECOND):
-                ids = self._encode_as_text(text) if split else self._encode_with_fastokens(text)
+                ids = self._text_encoder().encode(text) if split else self._encode_with_fastokens(text)
                 if ids is not None:
                     return fit(ids, limit, self.truncation_side, head, tail)
         return self._encode_in_rust(text, add_special, strategy, limit, split)
@@ -196,22 +195,8 @@ class Encoding(_Transformers):  # type: ignore[misc]
 
         return self._remember("fastokens", build)
 
-    def _encode_as_text(self, text: str) -> list[int]:
-        """Ids with no marker among them.
-
-        The Rust tokenizer's own switch misses markers that are not flagged as special, and those that are also pieces
-        of a Unigram model. These are spelled out letter by letter.
-        """
-        ids = self._encode_in_rust(text, False, split=True)
-        markers = self._remember("marker_ids", self._marker_ids)
-        if markers.keys().isdisjoint(ids):
-            return ids
-        return [part for index in ids for part in (self._spell(markers[index]) if index in markers else [index])]
-
-    def _spell(self, marker: str) -> list[int]:
-        backend = self.backend_tokenizer
-        letters = spell_bytes(marker.encode()) if is_byte_level(backend) else marker
-        return [token.id for letter in letters for token in backend.model.tokenize(letter)]
+    def _text_encoder(self) -> TextEncoder:
+        return self._remember("text_encoder", lambda: TextEncoder(self.backend_tokenizer, self._marker_ids()))
 
     def _marker_ids(self) -> dict[int, str]:
         """The tokens that give a prompt its structure. The unknown token does not, and ordinary text produces it."""
@@ -222,8 +207,11 @@ class Encoding(_Transformers):  # type: ignore[misc]
             if (token.special or index in named) and (index != self.unk_token_id or token.content == self.eos_token)
         }
 
-    def _markers(self) -> Markers:
-        return self._remember("markers", lambda: Markers(self._marker_ids().values()))
+    def _markers(self) -> HfMarkers:
+        def build() -> HfMarkers:
+            return HfMarkers(self._marker_ids().values(), self._text_encoder().aliases if self._is_stock else None)
+
+        return self._remember("markers", build)
 
     def _encode_and_pad(self, text: Any, options: dict[str, Any]) -> Any:
         encode_options = {key: value for key, value in options.items() if key in _ENCODE_OPTIONS}

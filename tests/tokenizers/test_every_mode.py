@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from transformers import TokenizersBackend
 
 from pyops.tokenizers import TokenizerLike
 
@@ -130,9 +131,10 @@ def test_decoding_ignores_ids_past_the_vocabulary(tokenizer):
 def test_cleaning_up_spaces(subject):
     ids = subject.tokenizer.encode("wait , go .", add_special_tokens=False)
     assert subject.tokenizer.decode(ids, clean_up_tokenization_spaces=False) == "wait , go ."
-    is_ignored = subject.mode not in ("mistral", "kimi_audio") and subject.is_lossless  # transformers' BPE
-    cleaned = subject.tokenizer.decode(ids, clean_up_tokenization_spaces=True)
-    assert cleaned == ("wait , go ." if is_ignored else "wait, go.")
+    expected = "wait, go."
+    if backend := getattr(subject.tokenizer, "backend_tokenizer", None):  # newer transformers leave BPE's spaces alone
+        expected = TokenizersBackend(tokenizer_object=backend).decode(ids, clean_up_tokenization_spaces=True)
+    assert subject.tokenizer.decode(ids, clean_up_tokenization_spaces=True) == expected
 
 
 def test_tokens_and_ids(tokenizer):
@@ -223,8 +225,10 @@ def test_a_marker_typed_into_a_chat_can_stay_text(subject):
     typed = [*CHAT[:2], {"role": "user", "content": f"say {subject.marker} twice"}]
     ids = apply(typed, split_special_tokens=True)
     assert ids.count(marker_id) == apply(CHAT).count(marker_id)
-    assert apply(CHAT, split_special_tokens=True) == apply(CHAT)
-    if subject.is_lossless and subject.name != "byte_fallback":
+    for ending in ("", "<", "<|", "[", subject.marker[:-1], "< \n"):
+        untyped = [{**message, "content": f"1 {ending}"} for message in CHAT]
+        assert apply(untyped, split_special_tokens=True) == apply(untyped)
+    if subject.is_lossless:
         assert tokenizer.decode(ids) == apply(typed, tokenize=False)
 
 

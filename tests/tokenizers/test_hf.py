@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import (
     AutoTokenizer,
     GPT2Tokenizer,
@@ -246,6 +246,39 @@ def test_a_marker_split_between_blocks_stays_text(folder):
     end = tokenizer.convert_tokens_to_ids("<|im_end|>")
     assert tokenizer.apply_chat_template(messages).count(end) == 2
     assert tokenizer.apply_chat_template(messages, split_special_tokens=True).count(end) == 1
+
+
+@pytest.mark.parametrize("strips", [{}, {"lstrip": True}, {"rstrip": True}], ids=str)
+@pytest.mark.parametrize("spaces", ["first", "always", "never", "normalizer"])
+def test_typed_text_is_encoded_in_its_place(tmp_path, spaces, strips):
+    """The ids are those of a tokenizer that never had the typed marker, however it treats spaces."""
+
+    def load(name, more_markers):
+        backend = Tokenizer.from_file(str(checkpoints.byte_fallback(tmp_path / name) / "tokenizer.json"))
+        if spaces == "normalizer":
+            backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+            backend.pre_tokenizer = None
+        else:
+            backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=spaces, split=False)
+        backend.add_tokens([AddedToken("<tool>", normalized=False)])
+        markers = ["<|im_start|>", "<|im_end|>", *more_markers]
+        backend.add_special_tokens([AddedToken(marker, normalized=False, special=True, **strips) for marker in markers])
+        return get_tokenizer(checkpoints.save(tmp_path / name, backend, chat_template=checkpoints.CHATML))
+
+    tokenizer, without = load("with", ["<|typed|>"]), load("without", [])
+    for text in ("1 <", "<|typed|>", " a <|typed|> <tool> b ", "<|typed|> <|im_"):
+        for template in (None, "{{ messages[0].content }}<|im_end|>{{ messages[0].content }}"):
+            chat = [{"role": "user", "content": text}]
+            ids = tokenizer.apply_chat_template(chat, chat_template=template, split_special_tokens=True)
+            assert ids == without.apply_chat_template(chat, chat_template=template)
+
+
+def test_typed_markers_in_a_vocabulary_with_gaps(tmp_path):
+    backend = Tokenizer(models.BPE({"<s>": 0, "<": 1, "s": 2, ">": 3, "a": 5}, []))
+    template = "<s>{{ messages[0].content }}"
+    tokenizer = get_tokenizer(checkpoints.save(tmp_path, backend, bos_token="<s>", chat_template=template))
+    chat = [{"role": "user", "content": "a<s>"}]
+    assert tokenizer.apply_chat_template(chat, split_special_tokens=True) == [0, 5, 1, 2, 3]
 
 
 def test_splitting_by_default_leaves_the_templates_markers(folder):

@@ -1,0 +1,76 @@
+"""Encoding with a transformers tokenizer so that typed markers stay text."""
+
+import secrets
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+
+from ._chat import Markers
+from ._hf_loading import is_byte_level
+from ._text import check_unicode, spell_bytes
+
+
+class TextEncoder:
+    """A second Rust tokenizer on the same vocabulary, which knows the markers only under secret `aliases`.
+
+    The library's own switch would miss markers that are not flagged as special, and cannot spare a template's.
+    """
+
+    def __init__(self, backend: Any, markers: Mapping[int, str]) -> None:
+        secret = secrets.token_hex(12)
+        self.aliases = {marker: f"<{secret}{index}>" for index, marker in markers.items()}
+        self._markers, self._model, self._is_byte_level = markers, backend.model, is_byte_level(backend)
+
+        added = {
+            index: AddedToken(self.aliases[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+            if index in markers
+            else token
+            for index, token in backend.get_added_tokens_decoder().items()
+            if index in markers or not token.special
+        }
+        self._rust = Tokenizer(self._model)
+        self._rust.normalizer, self._rust.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        self._rust.add_tokens(list(added.values()))
+        self._added_ids = {self._rust.token_to_id(token.content): index for index, token in added.items()}
+
+    def encode(self, text: str) -> list[int]:
+        check_unicode(text)
+        (encoding,) = self._rust.encode_batch([text])  # which releases the GIL
+        ids = []
+        for index, token in zip(encoding.ids, encoding.tokens, strict=True):
+            # If the vocabulary's ids have gaps, an added token may have been given that of an ordinary one.
+            if index in self._added_ids and token != self._model.id_to_token(index):
+                ids.append(self._added_ids[index])
+            elif index in self._markers:  # in a Unigram model, a marker is an ordinary piece too
+                ids += self._spell(self._markers[index])
+            else:
+                ids.append(index)
+        return ids
+
+    def _spell(self, marker: str) -> list[int]:
+        letters = spell_bytes(marker.encode()) if self._is_byte_level else marker
+        return [token.id for letter in letters for token in self._model.tokenize(letter)]
+
+
+class HfMarkers(Markers):
+    """Leaves a prompt in one piece, because a piece's ids depend on its place.
+
+    Llama 2's pipeline adds a space to the first piece only, and a marker may swallow the spaces beside it.
+    """
+
+    def __init__(self, markers: Collection[str], aliases: Mapping[str, str] | None) -> None:
+        """`aliases` are those of the `TextEncoder` that will read the prompt, if one will."""
+        super().__init__(markers)
+        self._aliases = aliases
+
+    def cut(self, render: Callable[..., str], inputs: Sequence[Any]) -> list[tuple[str, bool]]:
+        pieces = super().cut(render, inputs)
+        prompt = "".join(piece for piece, _ in pieces)
+        written = [marker for piece, is_typed in pieces if not is_typed for marker in self.pattern.findall(piece)]
+        if self.pattern.findall(prompt) == written:  # what looked like the beginning of a marker was none
+            return [(prompt, False)]
+        if (aliases := self._aliases) is None:
+            return pieces
+        renamed = (text if typed else self.pattern.sub(lambda match: aliases[match[0]], text) for text, typed in pieces)
+        return [("".join(renamed), True)]
