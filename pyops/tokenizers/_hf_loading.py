@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from transformers import AutoTokenizer, TokenizersBackend
+from transformers import AutoTokenizer, PreTrainedConfig, TokenizersBackend
 
 from ._source import SOURCE_OPTIONS, Source, read_json
 
@@ -35,25 +35,26 @@ def load(source: Source, args: tuple[Any, ...], options: dict[str, Any], *, toke
     options = {key: value for key, value in options.items() if key not in SOURCE_OPTIONS}
     if source.file is not None:
         raise ValueError(f"{source.name} is a file; pass the folder that holds the tokenizer's files")
-    if source.folder and (marked := [name for name in _text_files(source) if _has_mark(source.fetch(name))]):
-        with tempfile.TemporaryDirectory() as folder:
-            _mirror_as_utf8(source.folder.absolute(), marked, Path(folder))
-            tokenizer = load(Source(folder, {}), args, options, tokenizer_cls=tokenizer_cls)
-    elif source.folder and source.is_partial and "config.json" not in source.files:
-        # Offline, transformers cannot tell a config that does not exist from one that was not downloaded.
-        tokenizer = load(Source(source.folder, {}), args, options, tokenizer_cls=tokenizer_cls)
-    else:
-        try:
-            return _load(source, args, options | source.hub_options, tokenizer_cls)
-        except Exception:
-            _name_damaged_file(source)
-            raise
-    tokenizer.name_or_path = source.name
-    return tokenizer
+    # transformers takes `code_revision` only with a hub id, so a cached repository is then left where it is.
+    folder = None if source.is_partial and options.get("code_revision") else source.folder
+    if folder and (marked := [name for name in _text_files(source) if _has_mark(source.fetch(name))]):
+        with tempfile.TemporaryDirectory() as mirror:
+            _mirror_as_utf8(folder.absolute(), marked, Path(mirror))
+            tokenizer = load(Source(mirror, {}), args, options, tokenizer_cls=tokenizer_cls)
+        tokenizer.name_or_path = source.name
+        return tokenizer
+    try:
+        return _load(source, args, options | source.hub_options, tokenizer_cls)
+    except Exception:
+        _name_damaged_file(source)
+        raise
 
 
 def _load(source: Source, args: tuple[Any, ...], options: dict[str, Any], tokenizer_cls: Any) -> Any:
     def load_with(cls: Any, **more: Any) -> Any:
+        if cls is AutoTokenizer and source.is_partial and "config.json" not in source.files:
+            # Offline, transformers cannot tell a config that does not exist from one that was not downloaded.
+            more["config"] = PreTrainedConfig()
         return cls.from_pretrained(source.name, *args, **(more | options))
 
     if tokenizer_cls is not None:

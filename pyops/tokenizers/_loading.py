@@ -40,6 +40,8 @@ def resolve_tokenizer_args(
 
     modelscope_id = None
     if enabled("PYOPS_USE_MODELSCOPE") and not os.path.exists(os.path.expanduser(tokenizer_name)):
+        if kwargs.get("code_revision") not in (None, kwargs.get("revision")):
+            warnings.warn("code_revision is ignored: ModelScope's code comes from `revision`", stacklevel=2)
         modelscope_id = os.fspath(tokenizer_name)
         tokenizer_name = _modelscope.download(modelscope_id, kwargs)
 
@@ -86,14 +88,16 @@ def get_tokenizer(
         tokenizer_name: A folder or a hub id.
         tokenizer_mode: `auto`, `slow` or a registered mode.
         runner_type: `generate` and `draft` truncate on the left, `pooling` on the right.
-        tokenizer_cls: A class with `from_pretrained`, to use whatever the mode.
+        tokenizer_cls: A class with `from_pretrained`, to use whatever the mode. `TokenizerLike` means None.
         trust_remote_code: Whether Python code that comes with the checkpoint may run.
         revision: A branch, tag or commit on the hub.
         download_dir: Where downloads go, instead of the hub's cache.
-        *args, **kwargs: Passed on to `from_pretrained`.
+        *args, **kwargs: Passed on to `from_pretrained`. One is `code_revision`, for the checkpoint's own code.
     """
     if not isinstance(trust_remote_code, bool | None):  # the string "false" must not run anybody's code
         raise TypeError(f"trust_remote_code must be True or False, got {trust_remote_code!r}")
+    if tokenizer_cls is TokenizerLike:
+        tokenizer_cls = None
     if tokenizer_cls is not None and not hasattr(tokenizer_cls, "from_pretrained"):
         raise TypeError(f"tokenizer_cls must be a class with from_pretrained, got {tokenizer_cls!r}")
     mode, name, args, kwargs = resolve_tokenizer_args(
@@ -129,7 +133,8 @@ cached_get_tokenizer = Memoized(get_tokenizer)
 def tokenizer_args_from_config(config: Any, **kwargs: Any) -> _Resolved:
     """`cached_resolve_tokenizer_args` for an engine's model config.
 
-    `config` has `tokenizer`, `runner_type`, `tokenizer_mode`, `tokenizer_revision` and `trust_remote_code`.
+    `config` has `tokenizer`, `runner_type`, `tokenizer_mode`, `tokenizer_revision` and `trust_remote_code`. Its
+    `code_revision`, if any, applies unless its `model` is another repository.
     """
     return cached_resolve_tokenizer_args(config.tokenizer, **(_options_of(config) | kwargs))
 
@@ -147,12 +152,16 @@ def cached_tokenizer_from_config(model_config: Any, **kwargs: Any) -> TokenizerL
 
 
 def _options_of(config: Any) -> dict[str, Any]:
-    return {
+    options = {
         "runner_type": config.runner_type,
         "tokenizer_mode": config.tokenizer_mode,
         "revision": config.tokenizer_revision,
         "trust_remote_code": config.trust_remote_code,
     }
+    # It is a revision of the model's code, which another repository's tokenizer does not have.
+    if getattr(config, "code_revision", None) and config.tokenizer == getattr(config, "model", config.tokenizer):
+        options["code_revision"] = config.code_revision
+    return options
 
 
 def _register_config(hf_config: object) -> None:

@@ -5,10 +5,17 @@ import inspect
 import os
 import threading
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+
+
+class CacheInfo(NamedTuple):
+    hits: int
+    misses: int
+    maxsize: int | None
+    currsize: int
 
 
 class Memoized(Generic[_P, _R]):
@@ -24,6 +31,7 @@ class Memoized(Generic[_P, _R]):
         self._signature = inspect.signature(function)
         self._locks: dict[Hashable, threading.Lock] = {}
         self._results: dict[Hashable, _R] = {}
+        self._hits = self._misses = 0
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         call = self._signature.bind(*args, **kwargs)
@@ -31,16 +39,24 @@ class Memoized(Generic[_P, _R]):
         key = _freeze(call.arguments)
         with self._locks.setdefault(key, threading.Lock()):
             try:
-                return self._results[key]
+                result = self._results[key]
             except KeyError:
-                pass
+                self._misses += 1
+            else:
+                self._hits += 1
+                return result
             return self._results.setdefault(key, self._function(*args, **kwargs))
 
     def __reduce__(self) -> str:
         return self.__name__
 
+    def cache_info(self) -> CacheInfo:
+        """As `functools.cache` reports it."""
+        return CacheInfo(self._hits, self._misses, None, len(self._results))
+
     def cache_clear(self) -> None:
-        """Forgets every result."""
+        """Forgets every result, and the counts."""
+        self._hits = self._misses = 0
         self._results.clear()
         self._locks.clear()
 

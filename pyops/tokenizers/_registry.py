@@ -30,6 +30,12 @@ class _Registry:
         self._modes = dict(_BUILT_IN)
         self._has_plugins = False
 
+    @property
+    def tokenizers(self) -> dict[str, tuple[str, str]]:
+        """The table itself, `{mode: (module, class_name)}`, with the installed packages' modes."""
+        self._add_plugins()
+        return self._modes
+
     def register(self, tokenizer_mode: str, module: str, class_name: str) -> None:
         """Adds a mode, or replaces one with a warning."""
         for name, value in (("tokenizer_mode", tokenizer_mode), ("module", module), ("class_name", class_name)):
@@ -37,8 +43,7 @@ class _Registry:
                 raise TypeError(f"{name} must be a string, got {value!r}")
         if tokenizer_mode in _ALIASES:
             raise ValueError(f"the tokenizer mode {tokenizer_mode!r} is reserved; choose another name")
-        self._add_plugins()
-        if tokenizer_mode in self._modes:
+        if tokenizer_mode in self.tokenizers:
             old = ".".join(self._modes[tokenizer_mode])
             warnings.warn(
                 f"the tokenizer mode {tokenizer_mode!r} is already registered; {module}.{class_name} replaces {old}",
@@ -48,8 +53,7 @@ class _Registry:
 
     def load_tokenizer_cls(self, tokenizer_mode: str) -> type[TokenizerLike]:
         """Imports and returns a mode's class."""
-        self._add_plugins()
-        if tokenizer_mode not in self._modes:
+        if tokenizer_mode not in self.tokenizers:
             raise ValueError(
                 f"unknown tokenizer mode {tokenizer_mode!r}; the registered modes are {', '.join(sorted(self._modes))}"
                 f" (get_tokenizer also takes {' and '.join(_ALIASES)})"

@@ -1,5 +1,7 @@
 """Modes, the resolution of arguments, and the caches."""
 
+import contextlib
+import functools
 import pickle
 import subprocess
 import sys
@@ -12,6 +14,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, LlamaConfig, PreTrainedConf
 
 import pyops
 from pyops.tokenizers import (
+    TokenizerLike,
     TokenizerRegistry,
     cached_get_tokenizer,
     cached_resolve_tokenizer_args,
@@ -44,6 +47,13 @@ def test_a_registered_mode_gets_the_arguments(monkeypatch):
     common = {"trust_remote_code": False, "download_dir": None, "truncation_side": "left"}
     assert loaded == Recorder(name="a/b", args=(1,), kwargs=common | {"revision": "v2", "colour": "red"})
     assert TokenizerRegistry.load_tokenizer("recorder", "c", d=1) == Recorder(name="c", args=(), kwargs={"d": 1})
+
+
+def test_the_table_of_modes(registry):
+    registry.register("registered", __name__, "Recorder")
+    assert registry.tokenizers["registered"] == (__name__, "Recorder")
+    registry.tokenizers["assigned"] = registry.tokenizers["hf"]
+    assert registry.load_tokenizer_cls("assigned") is registry.load_tokenizer_cls("hf")
 
 
 def test_a_mode_is_imported_on_first_use(registry):
@@ -87,7 +97,8 @@ def test_other_packages_add_modes(registry, tmp_path, monkeypatch):
     (metadata / "entry_points.txt").write_text(points)
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.warns(UserWarning, match="'hf' is taken"):
-        assert registry.load_tokenizer_cls("mine") is Recorder
+        assert "mine" in registry.tokenizers
+    assert registry.load_tokenizer_cls("mine") is Recorder
     assert registry.load_tokenizer_cls("hf") is not Recorder
 
 
@@ -130,6 +141,13 @@ def test_auto(tmp_path, files, mode):
     assert resolve_tokenizer_args(tmp_path)[0] == mode
 
 
+@pytest.mark.parametrize(("name", "mode"), [("byte_level", "auto"), ("spm_v3", "auto"), ("deepseek_v4", "deepseek_v4")])
+def test_vllms_defaults_leave_the_choice_to_the_mode(subjects, name, mode):
+    subject = subjects(name)
+    loaded = get_tokenizer(subject.source, tokenizer_mode=mode, tokenizer_cls=TokenizerLike, code_revision=None)
+    assert type(loaded) is type(subject.tokenizer)
+
+
 def test_tokenizer_cls_overrides_the_mode():
     assert get_tokenizer("a/b", tokenizer_cls=Recorder).name == "a/b"
     assert get_tokenizer("a/b", tokenizer_cls=Recorder, tokenizer_mode="mistral").name == "a/b"
@@ -161,6 +179,20 @@ def test_the_same_arguments_give_the_same_object(folder):
     assert cached_resolve_tokenizer_args(folder, a=[1]) is cached_resolve_tokenizer_args(folder, a=[1])
     cached_get_tokenizer.cache_clear()
     assert cached_get_tokenizer(folder) is not first
+
+
+@pytest.mark.parametrize("cached", [cached_get_tokenizer, cached_resolve_tokenizer_args])
+def test_cache_info_counts_as_functools_does(folder, cached):
+    reference = functools.cache(cached.__wrapped__)
+    cached.cache_clear()
+    for runner_type in ("generate", "generate", "pooling", "unknown", "generate"):
+        assert cached.cache_info()._asdict() == reference.cache_info()._asdict()
+        for function in (cached, reference):
+            with contextlib.suppress(ValueError):
+                function(folder, runner_type=runner_type)
+    assert cached.cache_info() == (2, 3, None, 2)
+    cached.cache_clear()
+    assert cached.cache_info() == (0, 0, None, 0)
 
 
 def test_dicts_and_lists_among_the_keywords(folder):
@@ -208,6 +240,15 @@ def test_from_an_engines_config(folder):
     assert cached_tokenizer_from_config(config) is cached_tokenizer_from_config(engine_config(folder))
     assert cached_tokenizer_from_config(config, runner_type="draft").truncation_side == "left"
     assert cached_tokenizer_from_config(engine_config(folder, skip_tokenizer_init=True)) is None
+
+
+def test_a_configs_code_revision_is_for_the_models_own_tokenizer():
+    own, other = (engine_config("a/b", model=model, code_revision="v2") for model in ("a/b", "c/d"))
+    own.tokenizer_mode = other.tokenizer_mode = "hf"
+    assert tokenizer_args_from_config(own)[3]["code_revision"] == "v2"
+    assert cached_tokenizer_from_config(own, tokenizer_cls=Recorder).kwargs["code_revision"] == "v2"
+    assert cached_tokenizer_from_config(own, tokenizer_cls=Recorder, code_revision="v3").kwargs["code_revision"] == "v3"
+    assert "code_revision" not in tokenizer_args_from_config(other)[3]
 
 
 def test_a_custom_hf_config_is_registered(folder, monkeypatch):

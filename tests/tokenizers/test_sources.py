@@ -45,11 +45,11 @@ def connections(monkeypatch):
     return attempts
 
 
-def put_in_cache(cache, folder, revision="main"):
+def put_in_cache(cache, folder, revision="main", commit=COMMIT):
     repository = cache / "models--example--model"
-    shutil.copytree(folder, repository / "snapshots" / COMMIT, ignore=shutil.ignore_patterns("*.safetensors"))
-    (repository / "refs").mkdir()
-    (repository / "refs" / revision).write_text(COMMIT)
+    shutil.copytree(folder, repository / "snapshots" / commit, ignore=shutil.ignore_patterns("*.safetensors"))
+    (repository / "refs").mkdir(exist_ok=True)
+    (repository / "refs" / revision).write_text(commit)
     return cache
 
 
@@ -78,6 +78,29 @@ def test_a_revision_that_is_not_cached(folder, tmp_path, connections):
     assert get_tokenizer("example/model", download_dir=cache, revision=COMMIT, local_files_only=True).encode(PROSE)
     with pytest.raises(OSError, match=r"'v2' of it is not in .*cache.*offline"):
         get_tokenizer("example/model", download_dir=cache, revision="v2", local_files_only=True)
+
+
+@pytest.mark.parametrize("has_config", [False, True])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_code_revision_chooses_the_code(tmp_path, connections, monkeypatch, has_config, encoding):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    auto_map = {"AutoTokenizer": [None, "own.OwnTokenizer"]}
+    folder = checkpoints.byte_level(tmp_path / "model", tokenizer_class="OwnTokenizer", auto_map=auto_map)
+    if has_config:
+        checkpoints.write_json(folder / "config.json", {"model_type": "own"})
+    (folder / "chat_template.jinja").write_text("hello", encoding=encoding)
+    code = "from transformers import TokenizersBackend\nclass OwnTokenizer(TokenizersBackend): edition = {}\n"
+    (folder / "own.py").write_text(code.format(1))
+    cache = put_in_cache(tmp_path / "cache", folder)
+    (folder / "own.py").write_text(code.format(2))
+    put_in_cache(cache, folder, "v2", commit="2" * 40)
+
+    options = {"download_dir": cache, "local_files_only": True, "trust_remote_code": True}
+    assert get_tokenizer("example/model", **options).edition == 1
+    assert get_tokenizer("example/model", code_revision="v2", **options).edition == 2
+    with pytest.raises(OSError):
+        get_tokenizer("example/model", code_revision="absent", **options)
 
 
 def test_a_subfolder(folder):
@@ -184,6 +207,11 @@ def test_modelscope_out_of_reach(modelscope, folder):
     assert [call["local_files_only"] for call in modelscope.calls] == [False, True]
     with pytest.raises(ConnectionError):
         resolve_tokenizer_args("example/model")
+
+
+def test_modelscope_has_no_code_revision(modelscope):
+    with pytest.warns(UserWarning, match="code_revision is ignored"):
+        resolve_tokenizer_args("example/model", code_revision="v2")
 
 
 def test_modelscope_leaves_local_paths_alone(modelscope, folder):
