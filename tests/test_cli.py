@@ -26,7 +26,7 @@ from pyops.cli import main
 from pyops.gpt_oss import GptOss
 from tests.gpt_oss import checkpoints as gpt_oss
 from tests.integrations.recording import GRANITE
-from tests.integrations.tiny_models import FAMILIES, tiny_model
+from tests.integrations.tiny_models import FAMILIES, needs_granite, tiny_model
 from tests.tokenizers.checkpoints import HARMONY_TEMPLATE
 
 CONTEXT = 64
@@ -502,5 +502,6 @@ def test_uncached_model_while_offline(tmp_path):
 
 
 @pytest.mark.hub
+@needs_granite
 def test_granite_answers_a_question(generate):
     assert "Paris" in generate(GRANITE, "What is the capital of France?").reply

@@ -6,10 +6,11 @@ from transformers import AutoModelForCausalLM
 
 import pyops
 from tests.integrations.recording import GRANITE, PROMPT, SMOLLM, prompt_ids
+from tests.integrations.tiny_models import needs_granite
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", [SMOLLM, GRANITE])
+@pytest.mark.parametrize("name", [SMOLLM, pytest.param(GRANITE, marks=needs_granite)])
 @torch.no_grad()
 def test_logits_match_unpatched(name):
     """Granite passes only if the CPU path rounds as torch does: one ulp in an early layer grows past 1e-4."""

@@ -14,7 +14,16 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import pyops
 from pyops.integrations.transformers import _attention, _modules
-from tests.integrations.tiny_models import FAMILIES, NUM_EXPERTS, padding_mask, random_ids, tiny_config, tiny_model
+from tests.integrations.tiny_models import (
+    FAMILIES,
+    GRANITE_MOE,
+    NUM_EXPERTS,
+    needs_granite,
+    padding_mask,
+    random_ids,
+    tiny_config,
+    tiny_model,
+)
 
 IDS = random_ids(2, 12)
 NO_CALLS = {"rms_norm": 0, "route": 0, "sink_attention": 0}
@@ -75,7 +84,10 @@ def test_all_layers_still_share_the_models_config(model):
     assert all(module.config is model.config for module in model.modules() if hasattr(module, "config"))
 
 
-@pytest.mark.parametrize(("family", "last"), [("gpt_oss", 3.390625), ("granitemoe", 3.40625), ("llama", 3.40625)])
+@pytest.mark.parametrize(
+    ("family", "last"),
+    [("gpt_oss", 3.390625), pytest.param("granitemoe", 3.40625, marks=needs_granite), ("llama", 3.40625)],
+)
 @torch.no_grad()
 def test_norms_round_as_their_family_does(family, last, device):
     model = tiny_model(family).to(device, torch.bfloat16)
@@ -87,7 +99,7 @@ def test_norms_round_as_their_family_does(family, last, device):
     assert torch.equal(patched, unpatched)
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "granitemoe"])
+@pytest.mark.parametrize("family", ["gpt_oss", GRANITE_MOE])
 @torch.no_grad()
 def test_routers_return_what_they_did(family, device):
     model = tiny_model(family).to(device)
@@ -102,7 +114,7 @@ def first_router(model):
     return next(module for name, module in model.named_modules() if name.endswith(".router"))
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "granitemoe"])
+@pytest.mark.parametrize("family", ["gpt_oss", GRANITE_MOE])
 @torch.no_grad()
 def test_routers_choose_on_fp32_logits(family, device):
     router = first_router(pyops.patch_transformers(tiny_model(family).to(device, torch.bfloat16)))
@@ -116,7 +128,7 @@ def test_routers_choose_on_fp32_logits(family, device):
     assert ids.tolist() == [[NUM_EXPERTS - 1, NUM_EXPERTS - 2]]
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "granitemoe"])
+@pytest.mark.parametrize("family", ["gpt_oss", GRANITE_MOE])
 @pytest.mark.parametrize("dtypes", [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)], ids=str)
 @torch.no_grad()
 def test_routers_take_the_mixed_dtypes_of_autocast(family, dtypes, device):
@@ -127,7 +139,7 @@ def test_routers_take_the_mixed_dtypes_of_autocast(family, dtypes, device):
     torch.testing.assert_close(weights, router.float()(x.float())[1].to(x.dtype))
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "granitemoe"])
+@pytest.mark.parametrize("family", ["gpt_oss", GRANITE_MOE])
 @pytest.mark.parametrize("watcher", ["nobody", "hook", "global_hook"])
 @torch.no_grad()
 def test_router_logits_are_computed_only_for_a_hook(family, watcher):
@@ -149,7 +161,7 @@ def test_router_logits_are_computed_only_for_a_hook(family, watcher):
     assert [torch.is_tensor(each) for each in seen] == [True] * 3 * num_projections
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "granitemoe"])
+@pytest.mark.parametrize("family", ["gpt_oss", GRANITE_MOE])
 @torch.no_grad()
 def test_a_router_inside_a_wrapper(family):
     model = tiny_model(family)
@@ -172,6 +184,7 @@ def test_router_logits_and_hidden_states_are_recorded(recorded_before):
         torch.testing.assert_close(actual[name], expected[name], atol=1e-4, rtol=0)
 
 
+@needs_granite
 @torch.no_grad()
 def test_granite_records_router_logits_as_it_did():
     model = tiny_model("granitemoe")

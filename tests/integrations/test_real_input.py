@@ -12,11 +12,12 @@ from transformers import AutoModel, GraniteMoeConfig, LlamaConfig
 
 import pyops
 from tests.integrations.recording import NUM_SMOLLM_LAYERS, Recording, record
+from tests.integrations.tiny_models import needs_granite
 
 RECORDING_PATH = os.environ.get("PYOPS_TEST_RECORDING")
 MAX_ERROR_RATIO = 1.5
 
-pytestmark = [] if RECORDING_PATH else [pytest.mark.hub]
+pytestmark = [] if RECORDING_PATH else [pytest.mark.hub, needs_granite]  # recording runs Granite's routers
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +72,7 @@ def test_smollm_layers(recording, check_errors, device, decoded_tokens):
 
 
 @torch.no_grad()
+@needs_granite
 def test_granite_routers(recording, check_errors, device):
     weights, inputs = recording.tensors["granite.router_weights"], recording.tensors["granite.router_inputs"]
     overrides = {"num_hidden_layers": 1, "intermediate_size": 8, "vocab_size": 8}

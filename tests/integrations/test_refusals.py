@@ -8,7 +8,15 @@ from transformers import MistralConfig, MistralForCausalLM, StaticCache
 from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
 
 import pyops
-from tests.integrations.tiny_models import FAMILIES, padding_mask, random_ids, tiny_model
+from tests.integrations.tiny_models import (
+    FAMILIES,
+    GRANITE_MOE,
+    HAS_GRANITE,
+    needs_granite,
+    padding_mask,
+    random_ids,
+    tiny_model,
+)
 
 IDS = random_ids(2, 6)
 HOLES = torch.tensor([[1, 1, 1, 1, 1, 1], [0, 1, 0, 1, 1, 1]])
@@ -47,14 +55,21 @@ def test_not_a_transformers_model(thing):
     ("family", "overrides", "match"),
     [
         ("llama", {"head_dim": 32}, "head_dim of 64 or 128, got 32"),
-        ("granitemoe", {"hidden_size": 384}, "head_dim of 64 or 128, got 96"),
+        pytest.param("granitemoe", {"hidden_size": 384}, "head_dim of 64 or 128, got 96", marks=needs_granite),
         ("gpt_oss", {"num_local_experts": 513, "intermediate_size": 8}, "num_local_experts .* 512, got 513"),
-        ("granitemoe", {"num_local_experts": 20, "top_k": 17}, "num_experts_per_tok .* 16, got 17"),
+        ("gpt_oss", {"num_local_experts": 20, "top_k": 17}, "num_experts_per_tok .* 16, got 17"),
         ("llama", {"attn_implementation": "eager", "output_attentions": True}, "output_attentions"),
     ],
 )
 def test_unsupported_config(family, overrides, match):
     assert_refused_untouched(tiny_model(family, **overrides), match)
+
+
+@pytest.mark.skipif(HAS_GRANITE, reason="needs a transformers older than 5.13")
+def test_granite_on_an_older_transformers():
+    assert_refused_untouched(
+        tiny_model("granitemoe"), r"needs transformers 5\.13 or later, and 5\.\d+\.\d+ is installed"
+    )
 
 
 def test_mxfp4_experts():
@@ -136,7 +151,7 @@ def test_model_made_bidirectional(family, owner):
         model(IDS)
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "llama"])
+@pytest.mark.parametrize("family", [GRANITE_MOE, "llama"])
 def test_packed_position_ids(family):
     model = pyops.patch_transformers(tiny_model(family))
     with pytest.raises(ValueError, match=r"position_ids restart.*packed sequences"):

@@ -145,7 +145,9 @@ def test_mask_as_long_as_the_static_cache(models):
     models.check(run)
 
 
-@pytest.mark.parametrize("options", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 3}], ids=["beams", "speculative"])
+@pytest.mark.parametrize(
+    "options", [{"num_beams": 3}, {"eos_token_id": 0, "prompt_lookup_num_tokens": 3}], ids=["beams", "speculative"]
+)
 def test_searches_that_reorder_or_crop_the_cache(family, options):
     model = tiny_model(family)
     ids = random_ids(1, 6).repeat(1, 2)

@@ -1,9 +1,15 @@
 """Small seeded models of the three families."""
 
+import pytest
 import torch
+import transformers
+from packaging.version import Version
 from transformers import AutoModelForCausalLM, GptOssConfig, GraniteMoeConfig, LlamaConfig
 
-FAMILIES = ["gpt_oss", "granitemoe", "llama"]
+HAS_GRANITE = Version(transformers.__version__) >= Version("5.13")
+needs_granite = pytest.mark.skipif(not HAS_GRANITE, reason="patching Granite MoE needs transformers 5.13")
+GRANITE_MOE = pytest.param("granitemoe", marks=needs_granite)
+FAMILIES = ["gpt_oss", GRANITE_MOE, "llama"]
 VOCAB_SIZE = 96
 WINDOW = 8
 NUM_EXPERTS = 6

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from transformers import GraniteMoeConfig
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssMLP, GptOssRMSNorm, GptOssTopKRouter
-from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeMoE, GraniteMoeRMSNorm, GraniteMoeTopKRouter
+from transformers.models.granitemoe import modeling_granitemoe
+from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeMoE, GraniteMoeRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from pyops.ops import rms_norm, route
@@ -38,16 +39,6 @@ def _is_watched(router: nn.Module) -> bool:
     return len(router._forward_hooks) > 0 or len(nn.modules.module._global_forward_hooks) > 0
 
 
-def _granite_returns_logits_first() -> bool:
-    """Asks the installed transformers, whose releases differ: 5.17 returns ids first, and 5.27 logits."""
-    with torch.device("meta"):
-        router = GraniteMoeTopKRouter(GraniteMoeConfig())
-        return router.forward(torch.empty(1, router.weight.shape[1]))[0].is_floating_point()
-
-
-_GRANITE_LOGITS_FIRST = _granite_returns_logits_first()
-
-
 class PyopsGptOssRMSNorm(GptOssRMSNorm):
     def forward(self, hidden_states: Tensor) -> Tensor:
         return _normalize(self, hidden_states, round_first=False)
@@ -72,22 +63,9 @@ class PyopsGptOssTopKRouter(GptOssTopKRouter):
         return logits, weights, ids
 
 
-class PyopsGraniteMoeTopKRouter(GraniteMoeTopKRouter):
-    top_k: int
-
-    def forward(  # type: ignore[override]
-        self, hidden_states: Tensor, *, need_logits: bool = True
-    ) -> tuple[Tensor | None, Tensor, Tensor | None]:
-        logits = None
-        if need_logits or _is_watched(self):
-            logits = nn.functional.linear(hidden_states, self.weight).float()
-        weights, ids = _route(hidden_states, self.weight, None, self.top_k)
-        return (logits, weights, ids) if _GRANITE_LOGITS_FIRST else (ids, weights, logits)
-
-
 def _call_router(router: nn.Module, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Another library may have wrapped the router in a module that does not know our keyword."""
-    is_ours = isinstance(router, (PyopsGptOssTopKRouter, PyopsGraniteMoeTopKRouter))
+    is_ours = isinstance(router, _OURS)
     first, weights, last = router(tokens, need_logits=False) if is_ours else router(tokens)
     return first, weights, last
 
@@ -99,20 +77,46 @@ class PyopsGptOssMLP(GptOssMLP):
         return self.experts(tokens, ids, weights).reshape(hidden_states.shape), weights
 
 
-class PyopsGraniteMoeMoE(GraniteMoeMoE):
-    def forward(self, layer_input: Tensor) -> Tensor:
-        tokens = layer_input.flatten(0, -2)
-        first, weights, last = _call_router(self.router, tokens)
-        out: Tensor = self.experts(tokens, last if _GRANITE_LOGITS_FIRST else first, weights)
-        return out.reshape(layer_input.shape)
-
-
 REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
     GptOssRMSNorm: PyopsGptOssRMSNorm,
     GraniteMoeRMSNorm: PyopsGraniteMoeRMSNorm,
     LlamaRMSNorm: PyopsLlamaRMSNorm,
     GptOssTopKRouter: PyopsGptOssTopKRouter,
-    GraniteMoeTopKRouter: PyopsGraniteMoeTopKRouter,
     GptOssMLP: PyopsGptOssMLP,
-    GraniteMoeMoE: PyopsGraniteMoeMoE,
 }
+
+# Before transformers 5.13, Granite's router and experts were other modules, with other interfaces.
+SUPPORTS_GRANITE = hasattr(modeling_granitemoe, "GraniteMoeTopKRouter")
+if SUPPORTS_GRANITE:
+    from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeTopKRouter
+
+    def _granite_returns_logits_first() -> bool:
+        """Asks the installed transformers, whose releases differ: 5.17 returns ids first, and 5.27 logits."""
+        with torch.device("meta"):
+            router = GraniteMoeTopKRouter(GraniteMoeConfig())
+            return router.forward(torch.empty(1, router.weight.shape[1]))[0].is_floating_point()
+
+    _GRANITE_LOGITS_FIRST = _granite_returns_logits_first()
+
+    class PyopsGraniteMoeTopKRouter(GraniteMoeTopKRouter):
+        top_k: int
+
+        def forward(  # type: ignore[override]
+            self, hidden_states: Tensor, *, need_logits: bool = True
+        ) -> tuple[Tensor | None, Tensor, Tensor | None]:
+            logits = None
+            if need_logits or _is_watched(self):
+                logits = nn.functional.linear(hidden_states, self.weight).float()
+            weights, ids = _route(hidden_states, self.weight, None, self.top_k)
+            return (logits, weights, ids) if _GRANITE_LOGITS_FIRST else (ids, weights, logits)
+
+    class PyopsGraniteMoeMoE(GraniteMoeMoE):
+        def forward(self, layer_input: Tensor) -> Tensor:
+            tokens = layer_input.flatten(0, -2)
+            first, weights, last = _call_router(self.router, tokens)
+            out: Tensor = self.experts(tokens, last if _GRANITE_LOGITS_FIRST else first, weights)
+            return out.reshape(layer_input.shape)
+
+    REPLACEMENTS |= {GraniteMoeTopKRouter: PyopsGraniteMoeTopKRouter, GraniteMoeMoE: PyopsGraniteMoeMoE}
+
+_OURS = tuple(REPLACEMENTS.values())

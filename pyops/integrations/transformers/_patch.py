@@ -29,7 +29,8 @@ def patch_transformers(model: _Model) -> _Model:
 
     Raises:
         ValueError: The model is of another family, has shapes that the ops do not cover, or holds modules that would
-            bypass them, such as transformers' MXFP4 experts. It is left as it was.
+            bypass them, such as transformers' MXFP4 experts; or it is Granite MoE before transformers 5.13. It is
+            left as it was.
     """
     check_model(model)
 

@@ -1,12 +1,13 @@
 """Which models can be patched. These checks change nothing, so a refused model stays as it was."""
 
+import transformers
 from torch import nn
 from transformers import GptOssPreTrainedModel, GraniteMoePreTrainedModel, LlamaPreTrainedModel, PreTrainedConfig
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssAttention
 from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeAttention
 from transformers.models.llama.modeling_llama import LlamaAttention
 
-from pyops.integrations.transformers._modules import REPLACEMENTS
+from pyops.integrations.transformers._modules import REPLACEMENTS, SUPPORTS_GRANITE
 from pyops.ops._limits import HEAD_DIMS, MAX_EXPERTS, MAX_TOP_K
 
 _MODEL_TYPES = ("gpt_oss", "granitemoe", "llama")
@@ -20,6 +21,8 @@ def check_config(config: PreTrainedConfig) -> None:
     """Raises ValueError unless the ops cover a model with this config. Needs no weights."""
     if config.model_type not in _MODEL_TYPES:
         raise ValueError(f"pyops supports {_FAMILY_NAMES} models, got model type {config.model_type!r}")
+    if config.model_type == "granitemoe" and not SUPPORTS_GRANITE:
+        raise ValueError(f"Granite MoE needs transformers 5.13 or later, and {transformers.__version__} is installed")
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     if head_dim not in HEAD_DIMS:
         raise ValueError(f"pyops attention needs a head_dim of 64 or 128, got {head_dim}")
