@@ -31,6 +31,9 @@ def _rows() -> Iterator[tuple[str, str]]:
     else:
         yield "CUDA kernels", "none in this build: to compile them, reinstall with nvcc on the PATH"
 
+    if driver := _library.driver_version():
+        yield "Driver", _library.why_driver_is_too_old() or f"supports CUDA {driver}"
+
     if reason := machine.why_no_gpu():
         yield "GPU", f"none: {reason}"
     else:

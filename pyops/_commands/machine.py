@@ -11,7 +11,11 @@ from pyops._commands import CommandError, note
 def why_no_gpu() -> str | None:
     if torch.cuda.is_available():
         return None
-    return "this torch was built without CUDA" if torch.version.cuda is None else "torch finds no CUDA GPU"
+    if torch.version.cuda is None:
+        return "this torch was built without CUDA"
+    if driver := _library.driver_version():
+        return f"torch, built for CUDA {torch.version.cuda}, finds no GPU with a driver for CUDA {driver}"
+    return "torch finds no CUDA GPU"
 
 
 def why_no_kernels(index: int) -> str | None:
@@ -23,7 +27,7 @@ def why_no_kernels(index: int) -> str | None:
         return "pyops was built without CUDA kernels: reinstall it with nvcc on the PATH"
     if not _library.runs_on((major, minor)):
         return f"pyops was not built for sm_{major}{minor}: reinstall it with TORCH_CUDA_ARCH_LIST={major}.{minor}"
-    return None
+    return _library.why_driver_is_too_old((major, minor))
 
 
 def choose_device(requested: str) -> torch.device:

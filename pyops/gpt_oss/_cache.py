@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pyops.gpt_oss._batch import PagedBatch
-from pyops.gpt_oss._device import upload
+from pyops.gpt_oss._device import empty, upload
 from pyops.gpt_oss._layer import GptOssLayer
 from pyops.gpt_oss._pages import PAGE_SIZE, Span, pages_for, plan_pages
 
@@ -33,7 +33,7 @@ class CacheShape(NamedTuple):
         return sum(shape.numel() for shape in self.layers) * self.dtype.itemsize
 
     def allocate(self) -> Caches:
-        return [torch.empty(shape, dtype=self.dtype, device=self.device).unbind() for shape in self.layers]
+        return [empty(shape, self.dtype, self.device).unbind() for shape in self.layers]
 
 
 class CachePlan:

@@ -18,12 +18,16 @@ def expect_dtype_runs(device_type: str, dtype: torch.dtype) -> None:
 
 
 def expect_kernels(device: torch.device) -> None:
-    if device.type == "cuda" and not _library.runs_on(capability := torch.cuda.get_device_capability(device)):
+    if device.type != "cuda":
+        return
+    if not _library.runs_on(capability := torch.cuda.get_device_capability(device)):
         built = ", ".join(f"sm_{name}" for name in _library.cuda_architectures()) or "no GPU"
         raise ValueError(
             f"device is {device}, an sm_{capability[0]}{capability[1]}, and pyops was built for {built}. "
             "`pyops info` says whether and how a rebuild would help"
         )
+    if problem := _library.why_driver_is_too_old(capability):
+        raise ValueError(f"device is {device}, but {problem}")
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
@@ -34,6 +38,16 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 def available_bytes(device: torch.device) -> int | None:
     return _memory.available_gpu_memory_bytes(device) if device.type == "cuda" else _memory.available_memory_bytes()
+
+
+def empty(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Running out of the host's memory gives the same error as on a GPU. torch makes it a plain RuntimeError."""
+    try:
+        return torch.empty(shape, dtype=dtype, device=device)
+    except RuntimeError as error:
+        if device.type != "cpu":
+            raise
+        raise torch.OutOfMemoryError(f"cannot allocate {shape.numel() * dtype.itemsize / 1e9:.2f} GB on cpu") from error
 
 
 def staged(values: NDArray[Any], device: torch.device) -> Tensor:

@@ -1,5 +1,10 @@
 """`generate` and `stream`."""
 
+import re
+import resource
+from contextlib import contextmanager
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -232,3 +237,24 @@ def test_a_request_beyond_the_memory_is_refused_by_the_call(model, greedy, steps
 def test_unknown_memory_refuses_nothing(model, greedy, monkeypatch):
     monkeypatch.setattr(_memory, "available_memory_bytes", lambda: None)
     assert model.generate(PROMPTS[:1], 1) == [greedy[0][:1]]
+
+
+@contextmanager
+def memory_limit(kind, usage, spare_bytes):
+    used_bytes = 1024 * int(re.search(rf"{usage}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    limits = resource.getrlimit(kind)
+    resource.setrlimit(kind, (used_bytes + spare_bytes, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(kind, limits)
+
+
+@grid(("kind", "usage"), [(resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")])
+def test_a_cache_beyond_a_ulimit(model, monkeypatch, kind, usage):
+    with memory_limit(kind, usage, 500 << 20):
+        with pytest.raises(torch.OutOfMemoryError, match="more than is available"):
+            model.generate([[1]] * 8, 130_000)
+        monkeypatch.setattr(_memory, "available_memory_bytes", lambda: None)
+        with pytest.raises(torch.OutOfMemoryError, match=r"cannot allocate 1\.06 GB"):
+            model.generate([[1]] * 8, 130_000)
