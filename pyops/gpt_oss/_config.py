@@ -97,13 +97,20 @@ class GptOssConfig:
         if not is_original and values.get("model_type") != "gpt_oss":
             raise ValueError(f"model_type must be 'gpt_oss', got {values.get('model_type')!r}")
         for name in "attention_bias", "is_causal":
-            if values.get(name) is False:
-                raise ValueError(f"{name} must be true, as in GPT-OSS, got false")
+            if not values.get(name, True):
+                raise ValueError(f"{name} must be true, as in GPT-OSS, got {values[name]!r}")
+        for name in "per_layer_config", "configuration_files":
+            if values.get(name):
+                raise ValueError(f"{name} is not supported: one config must describe every layer")
         if (method := _section(values, "quantization_config").get("quant_method")) not in (None, "mxfp4"):
             raise ValueError(f"quant_method must be 'mxfp4' or absent, got {method!r}")
+        chosen = values.get("experts_per_token", cls.num_experts_per_tok)
+        if not is_original and "num_experts_per_tok" not in values and chosen != cls.num_experts_per_tok:
+            raise ValueError(f"experts_per_token is {chosen!r}, but transformers ignores it: add num_experts_per_tok")
 
         fields = {new: values[old] for old, new in _ORIGINAL_NAMES.items() if old in values}
         fields |= {field.name: values[field.name] for field in dataclasses.fields(cls) if field.name in values}
+        fields |= {name: _whole(fields[name]) for name in (*_SIZES, "sliding_window") if name in fields}
         if isinstance(fields.get("layer_types"), list):
             fields["layer_types"] = tuple(fields["layer_types"])
         fields["mxfp4"] = is_original or method == "mxfp4"
@@ -112,7 +119,7 @@ class GptOssConfig:
             fields.setdefault("max_position_embeddings", round(rope.original_max_position_embeddings * rope.factor))
             fields.update(rope=rope, stop_ids=_HARMONY_STOP_IDS)
         else:
-            fields.update(rope=_rope_of(values), stop_ids=stop_ids_of(values))
+            fields.update(rope=_rope_of(values), stop_ids=with_harmony_stops(stop_ids_of(values)))
         return cls(**fields)
 
     def window_of(self, index: int) -> int | None:
@@ -138,42 +145,65 @@ def is_original_layout(values: Mapping[str, Any]) -> bool:
 def stop_ids_of(values: Mapping[str, Any]) -> tuple[int, ...]:
     """From config.json or generation_config.json."""
     stored = values.get("eos_token_id")
-    ids = () if stored is None else tuple(stored) if isinstance(stored, list | tuple) else (stored,)
+    ids = tuple(map(_whole, () if stored is None else stored if isinstance(stored, list | tuple) else [stored]))
     if not all(map(is_integer, ids)):
         raise ValueError(f"eos_token_id must be an id or a list of ids, got {stored!r}")
     return ids
+
+
+def with_harmony_stops(ids: tuple[int, ...]) -> tuple[int, ...]:
+    """A turn in harmony ends with `<|return|>` or `<|call|>`, but early checkpoints do not list the latter."""
+    is_harmony = any(each in _HARMONY_STOP_IDS for each in ids)
+    return tuple(dict.fromkeys(ids + _HARMONY_STOP_IDS[1:])) if is_harmony else ids
+
+
+def _whole(value: Any) -> Any:
+    """JSON has one kind of number, and some tools write 2 as 2.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _are_layer_types(kinds: object, count: int) -> bool:
     return isinstance(kinds, tuple | list) and len(kinds) == count and all(kind in (_WINDOW, _FULL) for kind in kinds)
 
 
-def _section(values: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """Without the keys that are null."""
+def _section(values: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     section = values.get(name) or {}
     if not isinstance(section, Mapping):
         raise ValueError(f"{name} must be an object, got {section!r}")
-    return {key: value for key, value in section.items() if value is not None}
+    return section
 
 
 def _rope_of(values: Mapping[str, Any]) -> Rope:
+    """What is left out, null or said twice means what it does to transformers."""
     stated = _section(values, "rope_scaling") or _section(values, "rope_parameters")
-    theta = {"rope_theta": stated.get("rope_theta", values.get("rope_theta", Rope.rope_theta))}
-    if not stated:
-        return Rope(**theta)
+    theta = stated.get("rope_theta", values.get("rope_theta", Rope.rope_theta))
     if stated.get("partial_rotary_factor", values.get("partial_rotary_factor")) not in (None, 1):
         raise ValueError("partial_rotary_factor must be 1: whole heads are rotated")
+    if _WINDOW in stated or _FULL in stated:
+        raise ValueError("rope_parameters for each type of layer are not supported: give one set for all")
+    if not stated and values.get("rope_parameters") is None:
+        stated = {"rope_type": "yarn", **dataclasses.asdict(Rope())}
+
     kind = stated.get("rope_type", stated.get("type", "default"))
     if kind == "default":
-        return Rope(**theta, factor=1.0)
+        return Rope(rope_theta=theta, factor=1.0)
     if kind != "yarn":
         raise ValueError(f"rope_type must be 'yarn' or 'default', got {kind!r}")
-    if "mscale" in stated and "mscale_all_dim" in stated and "attention_factor" not in stated:
+    if "factor" not in stated:
+        raise ValueError("YaRN needs a factor")
+    if stated.get("mscale") and stated.get("mscale_all_dim") and stated.get("attention_factor") is None:
         raise ValueError("YaRN's mscale and mscale_all_dim are not supported: give its attention_factor")
 
-    # What is left out means what it does to transformers, which rounds the ramp unless told not to.
-    original = values.get("original_max_position_embeddings", values.get("max_position_embeddings"))
-    fields: dict[str, Any] = {"truncate": True, "factor": None}
-    fields["original_max_position_embeddings"] = original or GptOssConfig.max_position_embeddings
-    fields |= {field.name: stated[field.name] for field in dataclasses.fields(Rope) if field.name in stated}
-    return Rope(**fields | theta)
+    context = values.get("max_position_embeddings", GptOssConfig.max_position_embeddings)
+    key = "original_max_position_embeddings"
+    original = values.get(key) or stated.get(key) or context
+    stretch = expect_number("max_position_embeddings", context) / expect_number(key, original)
+    return Rope(
+        rope_theta=theta,
+        factor=stretch if stated["factor"] is None else stated["factor"],
+        original_max_position_embeddings=original,
+        beta_fast=stated.get("beta_fast") or Rope.beta_fast,
+        beta_slow=stated.get("beta_slow") or Rope.beta_slow,
+        truncate=stated.get("truncate", True) or False,
+        attention_factor=stated.get("attention_factor"),
+    )

@@ -1,5 +1,6 @@
 """One decoder layer, over a paged cache that its caller owns."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -46,7 +47,12 @@ class GptOssLayer(nn.Module):
     Attributes:
         window: how many keys a query sees; None if all.
         num_kv_heads: how many this rank's caches have.
+        k_scale: for an FP8 cache, what keys are divided by: fp32 `[num_kv_heads]`, or None for 1.
+        v_scale: likewise, for values.
     """
+
+    k_scale: Tensor | None
+    v_scale: Tensor | None
 
     def __init__(self, config: Any, index: int, *, group: Group = None, dtype: torch.dtype = torch.bfloat16) -> None:
         super().__init__()
@@ -74,6 +80,9 @@ class GptOssLayer(nn.Module):
         }
         experts = ops.Mxfp4Experts if config.mxfp4 else ops.DenseExperts
         self.experts = experts(**tensors, alpha=config.swiglu_alpha, limit=config.swiglu_limit)
+        for name in _names.SCALE_NAMES:
+            self.register_buffer(name, None)
+        self.register_load_state_dict_pre_hook(GptOssLayer._match_scales)
 
         # Not a buffer, which `.to()` would round, and would copy for each layer. torch.compile cannot trace its making,
         # so it is made with the weights; `forward` only follows them to another device.
@@ -96,7 +105,8 @@ class GptOssLayer(nn.Module):
         checkpoint = Checkpoint(source, device, dtype, options)
         prefix = _names.layer_prefix(index, checkpoint.is_original)
         layer = checkpoint.prepare(lambda config: cls(config, index, group=group, dtype=dtype), prefix)
-        checkpoint.fill(layer, _names.layer_recipes(layer.config, layer._share, index, checkpoint.is_original))
+        which = layer.config, layer._share, index, checkpoint.is_original
+        checkpoint.fill(layer, _names.layer_recipes(*which) | _names.scale_recipes(*which, checkpoint.entries))
         return layer
 
     def forward(
@@ -140,7 +150,10 @@ class GptOssLayer(nn.Module):
         heads = F.linear(normed, self.qkv_weight, self.qkv_bias).unflatten(1, (-1, self.config.head_dim))
         first_k, first_v = self._num_q_heads, self._num_q_heads + self.num_kv_heads
         q, k, v = heads[:, :first_k], heads[:, first_k:first_v], heads[:, first_v:]
-        ops.rope_append_kv(q, k, v, batch.positions, self._cos_sin, k_cache, v_cache, batch.slots)
+        k_scale, v_scale = (None, None) if k_cache.dtype == q.dtype else (self.k_scale, self.v_scale)
+        ops.rope_append_kv(
+            q, k, v, batch.positions, self._cos_sin, k_cache, v_cache, batch.slots, k_scale=k_scale, v_scale=v_scale
+        )
         out = ops.paged_sink_attention(
             q,
             k_cache,
@@ -151,6 +164,8 @@ class GptOssLayer(nn.Module):
             q_offsets=batch.q_offsets,
             max_q_len=batch.max_q_len,
             window=self.window,
+            k_scale=k_scale,
+            v_scale=v_scale,
         )
         return F.linear(out.flatten(1), self.out_weight, self.out_bias if self._share.rank == 0 else None)
 
@@ -180,6 +195,27 @@ class GptOssLayer(nn.Module):
         for name, cache in ("k_cache", k_cache), ("v_cache", v_cache):
             expect_device(name, cache, "x", x)
             _expect_vector_rows(name, cache)
+
+    def _match_scales(self, state_dict: dict[str, Any], prefix: str, *_hook_arguments: object) -> None:
+        """Gives the layer the scales that a `state_dict` has, so that one with or without them loads strictly."""
+        is_whole = all(prefix + name in state_dict for name, _ in self.named_parameters(recurse=False))
+        for name in _names.SCALE_NAMES:
+            if (scale := state_dict.get(prefix + name)) is not None:
+                copies = self.num_kv_heads if scale.numel() == 1 else 1
+                state_dict[prefix + name] = scale.float().flatten().repeat(copies)
+                if getattr(self, name) is None:
+                    setattr(self, name, self.qkv_weight.new_ones(self.num_kv_heads, dtype=torch.float32))
+            elif is_whole:  # The old scales were measured for the old weights.
+                setattr(self, name, None)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "GptOssLayer":
+        """What `to`, `half` and the like call. The scales follow the weights to a device, but stay in fp32."""
+        scales = dict(self.named_buffers(recurse=False, remove_duplicate=False))
+        super()._apply(fn, recurse)
+        for name, before in scales.items():
+            if (after := getattr(self, name)).dtype != before.dtype:
+                setattr(self, name, before.to(after.device))
+        return self
 
     def _place_cos_sin(self, *_hook_arguments: object) -> None:
         config, device = self.config, self.qkv_weight.device

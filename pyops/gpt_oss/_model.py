@@ -83,8 +83,12 @@ class GptOss(nn.Module):
         """
         checkpoint = Checkpoint(source, device, dtype, options)
         model = checkpoint.prepare(lambda config: cls(config, group=group, dtype=dtype))
-        has_head = "lm_head.weight" in checkpoint
-        checkpoint.fill(model, _names.model_recipes(model.config, model._share, checkpoint.is_original, has_head))
+        config, share, is_original, stored = model.config, model._share, checkpoint.is_original, checkpoint.entries
+        recipes = _names.model_recipes(config, share, is_original, has_head="lm_head.weight" in stored)
+        for index in range(config.num_hidden_layers):
+            scales = _names.scale_recipes(config, share, index, is_original, stored)
+            recipes |= {f"layers.{index}.{name}": pieces for name, pieces in scales.items()}
+        checkpoint.fill(model, recipes)
         return model
 
     @torch.no_grad()
@@ -96,7 +100,7 @@ class GptOss(nn.Module):
         chunk_logits = min(len(prompt), chunk_size) * self.config.vocab_size
         plan = CachePlan(self.layers, chunks, [len(prompt)])
         self._expect_room(plan, plan.shape.size_bytes + (shape.numel() + 3 * chunk_logits) * self.norm.itemsize)
-        caches, logits = plan.shape.allocate(), self.norm.new_empty(shape)
+        caches, logits = plan.shape.allocate(), _device.empty(shape, self.norm.dtype, self.norm.device)
         for chunk in chunks:
             [(_, start, stop)] = chunk
             with _device.without_autocast(logits.device):

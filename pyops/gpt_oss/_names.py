@@ -1,9 +1,12 @@
 """Which stored tensors, and which parts of them, make each of a rank's weights."""
 
+import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from pyops.gpt_oss._config import GptOssConfig
 from pyops.gpt_oss._ranks import Share
+from pyops.loader._files import Entry
 
 # A layer's weights: our name, the Hugging Face layout's and the original/ layout's.
 _LAYER_NAMES = {
@@ -22,6 +25,11 @@ _LAYER_NAMES = {
     "experts.down_blocks": ("mlp.experts.down_proj_blocks", "mlp.mlp2_weight.blocks"),
     "experts.down_scales": ("mlp.experts.down_proj_scales", "mlp.mlp2_weight.scales"),
     "experts.down_bias": ("mlp.experts.down_proj_bias", "mlp.mlp2_bias"),
+}
+# An FP8 cache's scales, which few checkpoints have: ours, and where in the attention module quantisers put them.
+SCALE_NAMES = {
+    "k_scale": ("k_scale", "attn.k_scale", "k_proj.k_scale", "kv_scale"),
+    "v_scale": ("v_scale", "attn.v_scale", "v_proj.v_scale", "kv_scale"),
 }
 
 
@@ -92,6 +100,20 @@ def layer_recipes(config: GptOssConfig, share: Share, index: int, is_original: b
     add("router_bias", (num_experts,))
     for name, shape in expert_shapes(config).items():
         add(f"experts.{name}", (num_experts, *shape), share.experts)
+    return recipes
+
+
+def scale_recipes(
+    config: GptOssConfig, share: Share, index: int, is_original: bool, stored: Mapping[str, Entry]
+) -> Recipes:
+    """For those of a layer's scales that are stored: as one number, or as one for each KV head."""
+    attention = layer_prefix(index, is_original) + ("attn." if is_original else "self_attn.")
+    recipes = {}
+    for name, spellings in SCALE_NAMES.items():
+        if found := next((attention + each for each in spellings if attention + each in stored), None):
+            shape = stored[found].shape
+            per_head = Piece(found, (config.num_key_value_heads, *(1 for _ in shape[1:])), share.kv_heads)
+            recipes[name] = [Piece(found, shape) if math.prod(shape) == 1 else per_head]
     return recipes
 
 

@@ -39,12 +39,25 @@ SAME_MODEL = {
     "null_rope_scaling": {"rope_scaling": None},
     "no_layer_types": {"layer_types": ABSENT},
     "no_swiglu_limit": {"swiglu_limit": ABSENT},
+    "null_factor": {"rope_scaling": yarn(factor=None)},
+    "null_truncate": {"rope_scaling": yarn(truncate=None)},
+    "null_and_zero_betas": {"rope_scaling": yarn(beta_fast=None, beta_slow=0)},
+    "null_attention_factor": {"rope_scaling": yarn(attention_factor=None, mscale=0, mscale_all_dim=1.0)},
+    "empty_rope_scaling": {"rope_scaling": {}},
+    "rope_scaling_wins": {"rope_parameters": {"rope_type": "default", "rope_theta": 10.0}},
+    "num_experts_too": {"num_experts": 8},
+    "only_experts_per_token": {"num_experts_per_tok": ABSENT},
+    "stale_experts_per_token": {"experts_per_token": 2},
 }
 ANOTHER_MODEL = {
     "truncate": {"rope_scaling": yarn(truncate=True)},
     "no_truncate": {"rope_scaling": yarn(truncate=ABSENT)},
     "rope_theta": {"rope_theta": 10_000.0},
     "theta_in_rope_parameters": NO_ROPE | {"rope_parameters": yarn(rope_theta=10_000.0)},
+    "null_factor_of_another_context": {"rope_scaling": yarn(factor=None), "max_position_embeddings": 8192},
+    "outer_original_length_wins": {"original_max_position_embeddings": 256},
+    "no_original_length": {"rope_scaling": yarn(original_max_position_embeddings=ABSENT)},
+    "empty_rope_parameters": NO_ROPE | {"rope_parameters": {}},
     "plain_rope": {"rope_scaling": {"rope_type": "default"}},
     "attention_factor": {"rope_scaling": yarn(attention_factor=1.1)},
     "another_yarn": {
@@ -73,6 +86,34 @@ def test_a_config_means_what_it_does_to_transformers(tmp_path, model, name):
     assert GptOssConfig.from_dict(theirs.config.to_dict()) == dataclasses.replace(
         ours.config, layer_types=tuple(theirs.config.layer_types)
     )
+
+
+def test_whole_numbers_may_be_written_as_floats():
+    config = GptOssConfig.from_dict(tiny_config(eos_token_id=2.0, head_dim=64.0, sliding_window=20.0))
+    assert repr(config) == repr(GptOssConfig.from_dict(tiny_config(eos_token_id=2)))
+
+
+def test_the_last_of_a_repeated_key_counts(tmp_path):
+    path = write_checkpoint(tmp_path, "dense") / "config.json"
+    path.write_text(path.read_text().replace('"sliding_window": 20', '"sliding_window": 20, "sliding_window": 3'))
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 1, "eos_token_id": [2.0, 3]}')
+    model = load(tmp_path)
+    assert (model.config.sliding_window, model.config.stop_ids) == (3, (2, 3))
+    assert_close(model.logits(IDS), reference_logits(load_reference(tmp_path), IDS))
+
+
+@grid(
+    ("stated", "expected"),
+    [
+        ({"stop_ids": [200_002, 199_999]}, (200_002, 199_999, 200_012)),
+        ({"stop_ids": [200_002, 199_999, 200_012]}, (200_002, 199_999, 200_012)),
+        ({"stop_ids": 199_999}, (199_999, 200_002, 200_012)),
+        ({"eos_token_id": 200_002}, (200_002, 200_012)),
+        ({"stop_ids": [5]}, (5,)),
+    ],
+)
+def test_a_harmony_model_stops_at_a_tool_call(tmp_path, stated, expected):
+    assert load(write_checkpoint(tmp_path, **stated)).config.stop_ids == expected
 
 
 def test_tied_embeddings_are_held_once(tmp_path):
@@ -144,6 +185,16 @@ def test_the_last_positions_turn_as_in_transformers(reference):
         ({"rope_scaling": yarn(truncate="false")}, "truncate"),
         ({"rope_scaling": yarn(mscale=1.0, mscale_all_dim=0.5)}, "mscale"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        (NO_ROPE | {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_scaling": yarn(rope_type=None)}, "rope_type"),
+        ({"rope_scaling": yarn(rope_type=ABSENT, type=None)}, "rope_type"),
+        (NO_ROPE | {"rope_parameters": {FULL_LAYER: yarn(), WINDOW_LAYER: yarn()}}, "each type of layer"),
+        ({"per_layer_config": {"0": {"sliding_window": 4}}}, "per_layer_config"),
+        ({"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
+        ({"is_causal": None}, "is_causal"),
+        ({"num_experts_per_tok": ABSENT, "experts_per_token": 2}, "experts_per_token"),
+        ({"eos_token_id": 2.5}, "eos_token_id"),
+        ({"head_dim": 64.5}, "head_dim"),
     ],
 )
 def test_a_config_that_cannot_be_computed_is_refused_by_name(overrides, named):

@@ -84,6 +84,16 @@ def test_an_fp8_cache(model, states):
     assert 1e-3 < ((outputs - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.1
 
 
+@grid("field", ["positions", "slots"])
+@grid("value", [-7, 10**6])
+def test_a_token_out_of_range_is_not_cached(model, states, field, value):
+    engine = Engine(model.layers[0])
+    batch = engine.batch([(0, 0, 3)])
+    getattr(batch, field)[2] = value
+    engine.layer(states[0][0][:3], None, batch, *engine.caches)
+    assert [int(cache.isfinite().all(dim=(2, 3)).sum()) for cache in engine.caches] == [2, 2]
+
+
 @grid("layout", LAYOUTS)
 def test_from_pretrained_reads_one_layer(folders, states, layout):
     layer = GptOssLayer.from_pretrained(folders[layout], 1, dtype=torch.float32)

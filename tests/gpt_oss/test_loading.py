@@ -1,11 +1,13 @@
 """What `from_pretrained` accepts, refuses and downloads."""
 
 import re
+import warnings
 from unittest import mock
 
 import pytest
 import torch
 from huggingface_hub import constants
+from safetensors.torch import save_file
 
 from pyops import _library, _memory
 from pyops.gpt_oss import GptOss, GptOssLayer
@@ -16,8 +18,8 @@ from tests.loader.mock_hub import REPOSITORY
 from tests.loader.support import assert_same
 from tests.ops.support import grid
 
-from .checkpoints import LAYOUTS, tiny_config, write_checkpoint, write_json
-from .support import load
+from .checkpoints import LAYOUTS, as_dense, random_ids, seeded_weights, tiny_config, write_checkpoint, write_json
+from .support import assert_close, load, load_reference, reference_logits
 
 cache, hub = test_hub.cache, test_hub.hub  # fixtures
 
@@ -87,6 +89,9 @@ def test_an_unexpected_tensor(tmp_path, refusal, name):
         ("config.json", {}, "model_type"),
         ("config.json", [], "object"),
         ("config.json", '{"model_type": ', "JSON"),
+        ("config.json", "[" * 2000, "JSON"),
+        ("config.json", "<!DOCTYPE html>", "page"),
+        ("config.json", tiny_config(transformers_weights="../w.safetensors"), "transformers_weights"),
         ("config.json", None, "has no config.json"),
         ("generation_config.json", {"eos_token_id": ["</s>"]}, "eos_token_id"),
         (SHARDS[1], None, "model.safetensors.index.json"),
@@ -103,6 +108,49 @@ def test_a_bad_or_missing_file(tmp_path, refusal, file, content, cause):
     message = refusal(tmp_path).replace(str(tmp_path), "")
     assert file in message
     assert cause in message
+
+
+@grid(("plain", "compiled"), [("^", "_orig_mod."), (r"((layers|block)\.\d\.)", r"\1_orig_mod.")])
+@grid("layout", LAYOUTS)
+def test_names_from_torch_compile(tmp_path, folders, layout, plain, compiled):
+    def rename(weights):
+        weights.update({re.sub(plain, compiled, name): weights.pop(name) for name in list(weights)})
+
+    write_checkpoint(tmp_path, layout, edit=rename)
+    expected = load(folders[layout])
+    assert_same(load(tmp_path).state_dict(), expected.state_dict())
+    layer = GptOssLayer.from_pretrained(tmp_path, 1, dtype=torch.float32)
+    assert_same(layer.state_dict(), expected.layers[1].state_dict())
+
+
+def test_a_tensor_under_both_its_names(tmp_path, refusal):
+    write_checkpoint(tmp_path, edit=lambda weights: weights.update({"_orig_mod.model.norm.weight": torch.ones(96)}))
+    assert "twice: as model.norm.weight and as _orig_mod.model.norm.weight" in refusal(tmp_path)
+
+
+def test_the_config_may_name_the_weights(tmp_path):
+    write_checkpoint(tmp_path, "dense", transformers_weights="tuned.safetensors")
+    save_file(as_dense(seeded_weights(tiny_config(), seed=1)), tmp_path / "tuned.safetensors", {"format": "pt"})
+    ids = random_ids(9)
+    assert_close(load(tmp_path).logits(ids), reference_logits(load_reference(tmp_path), ids))
+
+
+def test_an_adapter_is_not_dropped_silently(tmp_path, refusal):
+    write_json(write_checkpoint(tmp_path) / "adapter_config.json", {"peft_type": "LORA"})
+    save_file({"lora_A.weight": torch.ones(1)}, tmp_path / "adapter_model.safetensors")
+    assert "has a PEFT adapter" in refusal(tmp_path)
+
+
+@grid(
+    ("layers", "experts", "dtype", "warns"),
+    [(36, 128, torch.float16, True), (36, 128, torch.bfloat16, False), (24, 32, torch.float16, False)],
+)
+def test_the_120b_in_fp16_warns_before_its_weights_are_needed(tmp_path, layers, experts, dtype, warns):
+    write_json(tmp_path / "config.json", tiny_config(num_hidden_layers=layers, num_local_experts=experts))
+    with warnings.catch_warnings(record=True) as caught, pytest.raises(CheckpointError):
+        warnings.simplefilter("always")
+        GptOss.from_pretrained(tmp_path, dtype=dtype)
+    assert [each.filename for each in caught if "overflow float16" in str(each.message)] == [__file__] * warns
 
 
 def test_a_source_that_is_no_folder(folders, refusal):
@@ -140,6 +188,16 @@ def test_a_gpu_that_the_kernels_were_not_built_for(folders, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
     monkeypatch.setattr(_library, "cuda_architectures", lambda: ("80", "90a"))
     with pytest.raises(ValueError, match="cuda:0, an sm_75, and pyops was built for sm_80, sm_90a"):
+        GptOss.from_pretrained(folders["mxfp4"], device=0)
+
+
+def test_a_driver_older_than_the_build(folders, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
+    monkeypatch.setattr(_library, "cuda_architectures", lambda: ("80",))
+    monkeypatch.setattr(_library, "cuda_version", lambda: "13.0")
+    monkeypatch.setattr(_library, "driver_version", lambda: "12.8")
+    with pytest.raises(ValueError, match=r"compiled with CUDA 13\.0, and the driver supports only CUDA 12\.8"):
         GptOss.from_pretrained(folders["mxfp4"], device=0)
 
 

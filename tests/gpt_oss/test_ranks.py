@@ -27,6 +27,11 @@ def keep_only_biases(weights):
             tensor.zero_()
 
 
+def add_scales(weights):
+    weights["model.layers.0.self_attn.k_scale"] = torch.arange(4.0) + 1
+    weights["model.layers.0.self_attn.v_scale"] = torch.tensor(0.5)
+
+
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
@@ -36,6 +41,7 @@ def root(tmp_path_factory):
     write_checkpoint(root / "many_heads_original", "original", **MANY_HEADS)
     write_checkpoint(root / "tied", tie_word_embeddings=True)
     write_checkpoint(root / "only_biases", "dense", edit=keep_only_biases)
+    write_checkpoint(root / "scaled", edit=add_scales, **MANY_HEADS)
     write_checkpoint(root / "one_expert", num_local_experts=1, num_experts_per_tok=1)
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -99,6 +105,11 @@ def test_a_rank_reads_and_holds_about_its_share(ranks, alone, checkpoint, measur
 def test_a_layer_loaded_alone_has_the_same_share(ranks):
     for rank in ranks:
         torch.testing.assert_close(rank["layer"], rank["models_layer"], rtol=0, atol=0)
+
+
+def test_a_rank_has_its_own_heads_scales(ranks):
+    for k_scale, v_scale, heads in (rank["scales"] for rank in ranks):
+        assert (k_scale, v_scale) == ([head + 1 for head in heads], [0.5] * len(heads))
 
 
 def test_one_ranks_lack_of_memory_is_raised_on_all(ranks, alone):
