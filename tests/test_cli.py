@@ -30,7 +30,7 @@ from tests.integrations.tiny_models import FAMILIES, needs_granite, tiny_model
 from tests.tokenizers.checkpoints import HARMONY_TEMPLATE
 
 CONTEXT = 64
-SUMMARY = re.compile(r"\n\n(\d+) tokens?, [\d.]+ tokens/s, first after [\d.]+ s \((.+), (\w+)\)\n$")
+SUMMARY = re.compile(r"\n(\d+) tokens?, [\d.]+ tokens/s, first after [\d.]+ s \((.+), (\w+)\)\n")
 
 
 def byte_tokenizer():
@@ -82,8 +82,8 @@ def generate(cli):
     def run(folder, prompt, *options):
         result = cli("generate", folder, prompt, "--device", "cpu", "--max-new-tokens", 12, *options)
         assert result.status == 0, result.err
-        summary = SUMMARY.search(result.out)
-        result.reply = result.out[: summary.start()]
+        summary = SUMMARY.search(result.err)
+        result.reply, result.err = result.out.removesuffix("\n"), SUMMARY.sub("", result.err)
         result.tokens, result.path, result.dtype = int(summary[1]), summary[2], summary[3]
         return result
 
@@ -114,7 +114,7 @@ def test_reply_is_the_unpatched_models(generate, tmp_path, family):
 @pytest.mark.parametrize("family", ["gpt_oss", "llama"])
 def test_gpu_is_the_default(cli, tmp_path, family):
     result = cli("generate", write_checkpoint(tmp_path, family), "hello", "--max-new-tokens", 12)
-    assert SUMMARY.search(result.out).groups() == ("12", f"CUDA kernels on {torch.cuda.get_device_name(0)}", "bfloat16")
+    assert SUMMARY.search(result.err).groups() == ("12", f"CUDA kernels on {torch.cuda.get_device_name(0)}", "bfloat16")
     assert "runs the CUDA kernels" in cli("info").out
 
 
@@ -223,7 +223,7 @@ def gpt_oss_says(cli, tmp_path):
         with mock.patch.object(GptOss, "stream", return_value=iter(tokenizer.encode(reply))):
             result = cli("generate", tmp_path, "hi", "--device", "cpu", *options)
         assert result.status == 0, result.err
-        return re.sub(r"\n\d+ tokens, .*\n$", "", result.out), result.err
+        return result.out, SUMMARY.sub("", result.err)
 
     return run
 
@@ -265,9 +265,56 @@ def test_raw_skips_the_chat_template(generate, checkpoint):
     assert generate(checkpoint, "hello", "--raw").reply == unpatched_reply(checkpoint, "hello")
 
 
-def test_prompt_from_standard_input(generate, checkpoint, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("hello\n"))
-    assert generate(checkpoint, "-").reply == generate(checkpoint, "hello").reply
+@pytest.fixture
+def ids_read(cli, tmp_path):
+    """Gives the ids that a model with a special token, 256, gets for a prompt."""
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<|end|>"], special_tokens=True)
+    gpt_oss.write_checkpoint(tmp_path, vocab_size=len(tokenizer))
+
+    def run(*arguments, template="{{ messages[0].content }}<|end|>"):
+        tokenizer.chat_template = template
+        tokenizer.save_pretrained(tmp_path)
+        with mock.patch.object(GptOss, "stream", return_value=iter([0])) as stream:
+            result = cli("generate", tmp_path, *arguments, "--device", "cpu")
+        assert result.status == 0, result.err
+        return stream.call_args.args[0]
+
+    return run
+
+
+def test_a_typed_marker_stays_text_unless_raw(ids_read):
+    a, *marker, b = as_text = byte_tokenizer().encode("a<|end|>b")
+    assert ids_read("a<|end|>b", template=None) == as_text
+    assert ids_read("a<|end|>b") == [a, *marker, b, 256]
+    assert ids_read("a<|end|>b", "--raw") == [a, 256, b]
+
+
+def pipe_in(monkeypatch, data):
+    """As Python opens standard input, in a locale that is not UTF-8."""
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data), "latin-1", newline="\n"))
+    return sys.stdin.buffer
+
+
+@pytest.mark.parametrize("piped", ["é\nhi", "é\nhi\n", "\ufeffé\r\nhi\r\n"])
+def test_prompt_from_standard_input(ids_read, monkeypatch, piped):
+    pipe_in(monkeypatch, piped.encode())
+    assert ids_read("-", "--raw") == byte_tokenizer().encode("é\nhi")
+
+
+def test_standard_input_that_is_not_utf8(cli, checkpoint, monkeypatch):
+    pipe_in(monkeypatch, "hi".encode("utf-16"))
+    assert_one_line_error(cli("generate", checkpoint, "-"), "not valid UTF-8")
+
+
+def test_a_prompt_far_past_the_context_is_not_read_to_its_end(cli, checkpoint, monkeypatch):
+    pipe = pipe_in(monkeypatch, b"word " * 2_000_000)
+    assert_one_line_error(cli("generate", checkpoint, "-"), rf"over \d+ tokens.*context of {CONTEXT}")
+    assert pipe.tell() < 100_000
+
+
+def test_a_long_prompt_that_just_fits_is_read_whole(ids_read):
+    assert len(ids_read("x" * 131_071, "--raw")) == 131_071
 
 
 def test_closed_standard_input(cli, checkpoint, monkeypatch):
@@ -318,6 +365,32 @@ def test_available_memory(tmp_path, files, expected):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
     assert _memory.available_memory_bytes(tmp_path) == expected
+
+
+@pytest.mark.parametrize(("is_integrated", "expected"), [(False, 15), (True, 75)])
+def test_a_gpu_that_shares_the_hosts_memory_may_take_its_page_cache(monkeypatch, is_integrated, expected):
+    answers = {"mem_get_info": (10, 100), "memory_reserved": 8, "memory_allocated": 3}
+    answers |= {"get_per_process_memory_fraction": 1.0}
+    answers |= {"get_device_properties": SimpleNamespace(is_integrated=is_integrated)}
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, mock.Mock(return_value=answer))
+    monkeypatch.setattr(_memory, "available_memory_bytes", lambda: 70)
+    assert _memory.available_gpu_memory_bytes(torch.device("cuda", 0)) == expected
+
+
+def test_a_model_saved_from_torch_compile_on_windows(generate, checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint, tmp_path / "model")
+    weights, config = load_file(checkpoint / "model.safetensors"), folder / "config.json"
+    save_file({f"_orig_mod.{name}": tensor for name, tensor in weights.items()}, folder / "model.safetensors")
+    config.write_text(config.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert generate(folder, "hello").reply == generate(checkpoint, "hello").reply
+
+
+def test_a_warning_is_one_line(cli, gpt_oss_folders, tmp_path):
+    folder = shutil.copytree(gpt_oss_folders["mxfp4"], tmp_path / "model")
+    edit_config(folder, num_hidden_layers=36, num_local_experts=128, layer_types=None)
+    result = cli("generate", folder, "hi", "--device", "cpu", "--dtype", "float16")
+    assert re.match("pyops: warning: gpt-oss-120b.* use bfloat16\npyops: error: ", result.err)
 
 
 def test_a_mislabelled_tokenizer_gives_the_same_reply(generate, checkpoint, tmp_path):
@@ -427,7 +500,7 @@ def test_interruptions(cli, checkpoint, error, status):
     assert (result.status, result.err.count("\n")) == (status, 1)
 
 
-def pretend_gpu(monkeypatch, capability, architectures):
+def pretend_gpu(monkeypatch, capability, architectures, built="13.0", driver="13.0"):
     major, minor = capability
     gpu = SimpleNamespace(name="Test GPU", major=major, minor=minor, total_memory=80e9)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
@@ -435,8 +508,8 @@ def pretend_gpu(monkeypatch, capability, architectures):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: capability)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: gpu)
     monkeypatch.setattr(_library, "cuda_architectures", lambda: architectures)
-    monkeypatch.setattr(_library, "cuda_version", lambda: "13.0" if architectures else None)
-    monkeypatch.setattr(_library, "runs_on", lambda asked: "{}{}".format(*asked) in architectures)
+    monkeypatch.setattr(_library, "cuda_version", lambda: built if architectures else None)
+    monkeypatch.setattr(_library, "driver_version", lambda: driver)
 
 
 @pytest.mark.parametrize("stage", ["load", "reply"])
@@ -467,6 +540,31 @@ def test_unusable_gpu_is_explained(cli, capsys, monkeypatch, capability, archite
     assert reason in capsys.readouterr().err
     with pytest.raises(CommandError, match=reason):
         machine.choose_device("cuda")
+
+
+@pytest.mark.parametrize(
+    ("capability", "driver", "is_too_old"),
+    [((8, 6), "12.8", True), ((8, 6), "13.0", False), ((9, 0), "13.0", True), ((9, 0), "13.10", False)],
+    ids=["major", "minor", "minor_for_ptx", "newer"],
+)
+def test_a_driver_older_than_the_build(cli, monkeypatch, capability, driver, is_too_old):
+    pretend_gpu(monkeypatch, capability, ("80+PTX",), built="13.2", driver=driver)
+    verdict = f"with CUDA 13.2, and the driver supports only CUDA {driver}" if is_too_old else "runs the CUDA kernels"
+    assert re.search(f"GPU 0 .*{verdict}", cli("info").out)
+    assert machine.choose_device("auto").type == ("cpu" if is_too_old else "cuda")
+
+
+def test_a_driver_too_old_for_torch_as_well(cli, monkeypatch):
+    pretend_gpu(monkeypatch, (8, 0), ("80",), driver="12.8")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    assert re.search(r"Driver .*13\.0.*12\.8.*\nGPU .*13\.0.*12\.8", cli("info").out)
+
+
+@pytest.mark.cuda
+def test_the_real_driver_and_memory(cli):
+    assert re.search(r"Driver +supports CUDA \d\d\.\d+\n", cli("info").out)
+    assert 0 < _memory.available_gpu_memory_bytes(torch.device("cuda", 0)) <= torch.cuda.mem_get_info(0)[1]
 
 
 def test_info_as_a_module():

@@ -85,6 +85,7 @@ def test_during_a_download_which_the_next_run_completes(tmp_path):
         with running(command, **variables) as process:
             assert has_begun.wait(PATIENCE_S)
             assert interrupt(process) == (130, "")
+        assert not list(tmp_path.rglob("*.incomplete"))
         may_end.set()
         with running(command, **variables) as process:
             assert process.stdout.read().endswith("1 file, 1 tensor, 12 B (12 bytes)\n")

@@ -13,7 +13,7 @@ import huggingface_hub
 import torch
 import transformers
 
-from pyops._commands import CommandError, machine, note, reported_as, text
+from pyops._commands import CommandError, machine, note, prompt, reported_as, text
 from pyops._commands.gpt_oss import GptOssModel
 from pyops._commands.model import Model, choose_dtype, find_settings
 from pyops._commands.patched import PatchedModel
@@ -38,19 +38,6 @@ def _silence_libraries() -> None:
         transformers.logging.disable_progress_bar()
 
 
-def _read_prompt(argument: str) -> str:
-    if argument == "-" and sys.stdin is None:
-        raise CommandError("PROMPT is -, but standard input is closed")
-    try:
-        prompt = sys.stdin.read().removesuffix("\n") if argument == "-" else argument
-        prompt.encode()
-    except UnicodeError:
-        raise CommandError("PROMPT is not valid UTF-8") from None
-    if not prompt.strip():
-        raise CommandError("PROMPT is empty")
-    return prompt
-
-
 def _find_model(source: str) -> tuple[Model, TokenizerLike]:
     settings = find_settings(source)
     is_original = is_original_layout(settings.config)
@@ -58,17 +45,6 @@ def _find_model(source: str) -> tuple[Model, TokenizerLike]:
     with reported_as(f"cannot load {source}"):
         model = (GptOssModel if is_gpt_oss else PatchedModel)(source, settings)
     return model, text.load_tokenizer(text.tokenizer_of_original(source) if is_original else source, is_gpt_oss)
-
-
-def _room_for_reply(prompt_ids: list[int], model: Model) -> int:
-    """The number of tokens that fit after the prompt, which must be one that the model can read."""
-    if not prompt_ids:
-        raise CommandError("the tokenizer made no tokens of PROMPT")
-    if (largest := max(prompt_ids)) >= model.vocab_size:
-        raise CommandError(f"the tokenizer made id {largest}, but the model's vocabulary has {model.vocab_size} tokens")
-    if len(prompt_ids) >= model.context:
-        raise CommandError(f"PROMPT has {len(prompt_ids)} tokens, which leaves no room in a context of {model.context}")
-    return model.context - len(prompt_ids)
 
 
 @contextmanager
@@ -105,13 +81,12 @@ def _summary(arrivals_s: list[float], device: torch.device, dtype: torch.dtype) 
 def run(args: argparse.Namespace) -> None:
     # Whatever can be refused without the weights comes first: they may take minutes to download.
     _silence_libraries()
-    prompt = _read_prompt(args.prompt)
     device = machine.choose_device(args.device)
     source = os.path.expanduser(args.model)
     model, tokenizer = _find_model(source)
     dtype = choose_dtype(args.dtype, device, model)
-    prompt_ids = text.encode_prompt(tokenizer, prompt, raw=args.raw)
-    room = _room_for_reply(prompt_ids, model)
+    prompt_ids = prompt.prompt_ids(args.prompt, tokenizer, model, raw=args.raw)
+    room = model.context - len(prompt_ids)
     limit = min(args.max_new_tokens, room)
     reply = text.start_reply(tokenizer, prompt_ids, raw=args.raw)
     _load(model, source, device, dtype)
@@ -127,6 +102,6 @@ def run(args: argparse.Namespace) -> None:
         model.reply(prompt_ids, limit, args, push)
     reply.finish()
 
-    print(f"\n{_summary(arrivals_s, device, dtype)}", flush=True)
+    print(f"\n{_summary(arrivals_s, device, dtype)}", file=sys.stderr)
     if len(arrivals_s) == limit:
         note("the reply filled the model's context" if limit == room else f"the reply reached --max-new-tokens {limit}")

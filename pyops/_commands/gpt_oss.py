@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import torch
 
-from pyops._commands.model import Settings
 from pyops.gpt_oss import GptOss, GptOssConfig
+from pyops.gpt_oss._settings import Settings
 
 
 class GptOssModel:

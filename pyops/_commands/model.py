@@ -3,24 +3,17 @@
 import argparse
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 
 from pyops import _hub, _memory
 from pyops._commands import CommandError, note, reported_as
+from pyops.gpt_oss._settings import Settings, read_settings
 from pyops.loader._checkpoint import Search
-from pyops.loader._settings import read_settings
 
 # Beside fp32 weights there must be room for the checkpoint being converted, and then for activations.
 _FLOAT32_HEADROOM = 1.5
-
-
-class Settings(NamedTuple):
-    """A model's config.json and generation_config.json, which is empty if absent."""
-
-    config: dict[str, Any]
-    generation: dict[str, Any]
 
 
 class Model(Protocol):
@@ -41,11 +34,7 @@ def find_settings(source: str) -> Settings:
     with reported_as(f"cannot load {source}"):
         if not (source and Path(source).exists()) and not _hub.is_repository_id(source):
             raise CommandError(f"{source!r} is neither a folder nor a hub id such as owner/name")
-        place = Search().place_of(source)
-        files = read_settings(place, ["config.json", "generation_config.json"])
-    if "config.json" not in files:
-        raise CommandError(f"{place} has no config.json")
-    return Settings(files["config.json"], files.get("generation_config.json", {}))
+        return read_settings(Search().place_of(source))
 
 
 def choose_dtype(requested: str, device: torch.device, model: Model) -> torch.dtype:

@@ -6,22 +6,25 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
 from transformers.generation.logits_process import LogitsProcessorList
 from transformers.generation.streamers import BaseStreamer
 
 from pyops._commands import CommandError
-from pyops._commands.model import Settings
 from pyops.gpt_oss._config import stop_ids_of
+from pyops.gpt_oss._settings import Settings
 from pyops.integrations.transformers import patch_transformers
 from pyops.integrations.transformers._support import check_config
 from pyops.loader import stream_weights
+from pyops.loader._targets import unwrapped
 
 
 class PatchedModel:
     def __init__(self, source: str, settings: Settings) -> None:
         self._source = source
-        self._config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        if (model_type := settings.config.get("model_type", "")) not in CONFIG_MAPPING:
+            raise ValueError(f"config.json has the model_type {model_type!r}, which transformers does not know")
+        self._config = CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(settings.config))
         check_config(self._config)
         self._stop_ids = stop_ids_of(settings.generation) or stop_ids_of(settings.config)
         self.vocab_size: int = self._config.vocab_size
@@ -33,8 +36,9 @@ class PatchedModel:
     def load(self, device: torch.device, dtype: torch.dtype) -> None:
         # Our loader finds, checks and reads the tensors, and transformers renames them as its release expects.
         # Widening each as it comes spares holding both copies of all.
+        widened = (torch.bfloat16, torch.float16) if dtype == torch.float32 else ()
         weights = {
-            name: tensor.float() if dtype == torch.float32 and tensor.dtype in (torch.bfloat16, torch.half) else tensor
+            unwrapped(name): tensor.float() if tensor.dtype in widened else tensor
             for name, tensor in stream_weights(self._source)
         }
         # The command line alone decides how to sample, whatever penalties or filters the checkpoint suggests.

@@ -1,11 +1,12 @@
-"""From the command line's text to a prompt's ids, and from a reply's ids to the terminal."""
+"""A model's tokenizer, and printing a reply with it."""
 
 import contextlib
 import sys
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from pyops._commands import CommandError, note, reported_as
+from pyops._commands.prompt import is_chat
 from pyops.tokenizers import Detokenizer, HarmonyParser, TokenizerLike, get_tokenizer
 
 
@@ -28,19 +29,6 @@ def tokenizer_of_original(source: str) -> str:
     return str(folder.resolve().parent)
 
 
-def encode_prompt(tokenizer: Any, prompt: str, *, raw: bool) -> list[int]:
-    """The prompt as a user's turn of a chat, unless `raw` is set or the model has no chat template."""
-    if not _is_chat(tokenizer, raw):
-        return list(tokenizer.encode(prompt))
-    messages = [{"role": "user", "content": prompt}]
-    with reported_as("the model's chat template failed (--raw skips it)"):
-        return list(tokenizer.apply_chat_template(messages, add_generation_prompt=True))
-
-
-def _is_chat(tokenizer: Any, raw: bool) -> bool:
-    return not raw and bool(tokenizer.chat_template)
-
-
 class Reply(Protocol):
     """Prints a reply as its ids arrive."""
 
@@ -54,7 +42,7 @@ def start_reply(tokenizer: TokenizerLike, prompt_ids: list[int], *, raw: bool) -
         parser = HarmonyParser(tokenizer)
     except ValueError:  # not GPT-OSS's vocabulary
         return _PlainReply(Detokenizer(tokenizer, prompt_ids))
-    if _is_chat(tokenizer, raw):
+    if is_chat(tokenizer, raw):
         return _HarmonyReply(parser, prompt_ids)
     # Without its markers, a header would run into the text around it.
     return _PlainReply(Detokenizer(tokenizer, prompt_ids, skip_special_tokens=False))
@@ -89,7 +77,7 @@ class _HarmonyReply:
         number = len(self._parser.messages)
         self._print(number, self._parser.finish())
         print(file=self._stream, flush=True)
-        if self._stream is not sys.stdout:
+        if self._number is None or self._stream is not sys.stdout:
             note("the reply ended before the model answered")
 
     def _print(self, number: int, text: str) -> None:
