@@ -1,21 +1,12 @@
 """The JSON files beside a checkpoint's weights."""
 
 import json
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from pyops.loader import _json
 from pyops.loader._errors import DamagedFileError
 from pyops.loader._files import open_file, refuse_impostor
-from pyops.loader._places import Folder
-
-
-def read_settings(place: Folder, names: Iterable[str]) -> dict[str, dict[str, Any]]:
-    """The contents of those of the files that the place has."""
-    present = sorted(set(names) & set(place.list_files()))
-    place.fetch(present)
-    return {name: place.parse(name, read_json) for name in present}
 
 
 def read_json(path: Path) -> dict[str, Any]:
