@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,17 @@ from safetensors.torch import save_file
 
 from pyops.loader import CheckpointError, stream_weights
 
-BACKENDS = ["native", "safetensors", "runai"]
+needs_runai = pytest.mark.skipif(not find_spec("runai_model_streamer"), reason="needs the runai extra")
+BACKENDS = ["native", "safetensors", pytest.param("runai", marks=needs_runai)]
+every_reader = pytest.mark.parametrize(
+    ("backend", "suffix"),
+    [
+        ("native", "safetensors"),
+        ("safetensors", "safetensors"),
+        pytest.param("runai", "safetensors", marks=needs_runai),
+        ("auto", "bin"),
+    ],
+)
 DTYPES = [
     getattr(torch, name)
     for names in (

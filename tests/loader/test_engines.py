@@ -23,7 +23,7 @@ from pyops.loader import (
     pt_weights_iterator,
     safetensors_weights_iterator,
 )
-from tests.loader.support import DTYPES, assert_same, random_tensor, save, save_index
+from tests.loader.support import DTYPES, assert_same, needs_runai, random_tensor, save, save_index
 
 TENSORS = {name: random_tensor((4, 8), seed=seed) for seed, name in enumerate("abc")}
 INDEX = "model.safetensors.index.json"
@@ -100,16 +100,15 @@ def test_the_ranks_gpu_is_the_one_it_chose_or_its_local_rank(current, local_rank
 @pytest.fixture
 def runai_buffers(monkeypatch):
     """The addresses of every buffer that the real streamer has handed out."""
-    from runai_model_streamer import FileStreamer
-
-    spans, get_chunks = [], FileStreamer.get_chunks
+    streamer_class = pytest.importorskip("runai_model_streamer", reason="needs the runai extra").FileStreamer
+    spans, get_chunks = [], streamer_class.get_chunks
 
     def watch(streamer):
         for *place, buffer in get_chunks(streamer):
             spans.append(range(buffer.data_ptr(), buffer.data_ptr() + buffer.nbytes))
             yield *place, buffer
 
-    monkeypatch.setattr(FileStreamer, "get_chunks", watch)
+    monkeypatch.setattr(streamer_class, "get_chunks", watch)
     return spans
 
 
@@ -133,13 +132,13 @@ def test_runai_hands_out_its_own_buffers_only_without_cloning(clone, runai_buffe
     assert_same(copies, TENSORS)
 
 
-@pytest.mark.parametrize("runai", [False, pytest.param(True, marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("runai", [False, pytest.param(True, marks=[pytest.mark.cuda, needs_runai])])
 def test_tensors_that_are_not_runais_own_can_be_kept_without_cloning(runai, tmp_path):
     options = {"use_runai_model_streamer": runai, "weight_load_plan": plan("cuda" if runai else "cpu")}
     assert_same(safetensors_weights_iterator(save_shards(tmp_path), clone_streamed_tensors=False, **options), TENSORS)
 
 
-@pytest.mark.parametrize("runai", [False, True])
+@pytest.mark.parametrize("runai", [False, pytest.param(True, marks=needs_runai)])
 @pytest.mark.parametrize("wanted", ["ac", ""])
 def test_key_filter_picks_tensors(wanted, runai, tmp_path):
     tensors = safetensors_weights_iterator(save_shards(tmp_path), True, runai, lambda name: name in wanted)

@@ -10,7 +10,7 @@ from torch import nn
 
 from pyops import load_weights
 from pyops.loader import CheckpointError, default_weight_loader
-from tests.loader.support import BACKENDS, DTYPES, assert_same, random_tensor, run_python, save
+from tests.loader.support import DTYPES, assert_same, every_reader, random_tensor, run_python, save
 
 W = torch.arange(1.0, 9.0).view(4, 2)
 
@@ -60,12 +60,12 @@ def state():
     return trained.state_dict()
 
 
-@pytest.mark.parametrize(("suffix", "backend"), [(".bin", "auto"), *((".safetensors", each) for each in BACKENDS)])
+@every_reader
 def test_parameters_and_buffers_are_filled_and_stay_the_same_objects(suffix, backend, home, state, store):
     module = network().to(home)
     module[0].bias.requires_grad_(False)
     before = module.state_dict(keep_vars=True)
-    assert load_weights(module, store(state, suffix), backend=backend) == ([], [])
+    assert load_weights(module, store(state, f".{suffix}"), backend=backend) == ([], [])
     assert_same(module.state_dict(), state)
     assert all(tensor is before[name] for name, tensor in module.state_dict(keep_vars=True).items())
     assert [(type(each), each.requires_grad) for each in module[0].parameters()] == [
@@ -410,13 +410,13 @@ def test_unequal_copies_of_a_tied_weight_are_refused_until_one_is_left_out(tie, 
     assert_same(module.state_dict(), {"a.w": -W, "b.w": -W})
 
 
-@pytest.mark.parametrize(("suffix", "backend"), [(".bin", "auto"), *((".safetensors", each) for each in BACKENDS)])
+@every_reader
 def test_copies_are_compared_by_their_bits_after_the_cast(suffix, backend, tmp_path):
     values = {"x": torch.tensor([1, float("nan")]), "y": torch.tensor(2.0), "z": torch.ones(0)}
     params = {name: zeros(*each.shape) for name, each in values.items()}
     module = module_of({f"{owner}.{name}": each for owner in "ab" for name, each in params.items()})
     for owner, dtype in [("a", torch.float32), ("b", torch.float64)]:
-        save(tmp_path / f"{owner}{suffix}", {f"{owner}.{name}": each.to(dtype) for name, each in values.items()})
+        save(tmp_path / f"{owner}.{suffix}", {f"{owner}.{name}": each.to(dtype) for name, each in values.items()})
     load_weights(module, tmp_path, backend=backend)
     assert_same(module.b.state_dict(), values)
 

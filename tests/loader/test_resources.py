@@ -18,13 +18,10 @@ import torch
 from pyops import stream_weights
 from pyops.loader import CheckpointError, _native, _runai
 from pyops.loader._slices import Part
-from tests.loader.support import BACKENDS, assert_same, random_tensor, run_python, save, save_raw
+from tests.loader.support import BACKENDS, assert_same, every_reader, random_tensor, run_python, save, save_raw
 
 MIB = 1 << 20
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
-every_reader = pytest.mark.parametrize(
-    ("backend", "suffix"), [*((backend, "safetensors") for backend in BACKENDS), ("auto", "bin")]
-)
 
 
 def save_zeros(path, sizes):
@@ -86,12 +83,14 @@ def replace_with_a_twin(path):
 
 
 PEAK = """
-import re, sys, time, pyops.loader, runai_model_streamer
+import re, sys, time, pyops.loader
 
 def memory(key):
     return int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
 
 path, backend, *widths = sys.argv[1:]
+if backend == "runai":
+    import runai_model_streamer
 before, kept = memory("VmRSS"), []
 for width in map(int, widths):
     for _, tensor in pyops.stream_weights(path, backend=backend, slicer=lambda *_: (slice(None), slice(width))):
@@ -216,7 +215,8 @@ def test_many_shards_need_few_descriptors(tmp_path, backend):
     tensors = {str(i): random_tensor((10,), seed=i) for i in range(300)}
     for name, tensor in tensors.items():
         save(tmp_path / f"{name}.safetensors", {name: tensor})
-    _runai.import_streamer()
+    if backend == "runai":
+        _runai.import_streamer()
     with descriptors_left(64 if backend == "runai" else 8):
         loaded = dict(stream_weights(tmp_path, backend=backend))
     assert_same(loaded, tensors)

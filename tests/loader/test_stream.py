@@ -1,6 +1,5 @@
 """What comes out of `stream_weights`: the same tensors from every backend, whole or sliced, on either device."""
 
-import itertools
 import os
 import re
 import sys
@@ -14,7 +13,16 @@ from safetensors.torch import load_file
 
 from pyops import stream_weights
 from pyops.loader import _header, _native, _regions, _runai
-from tests.loader.support import BACKENDS, assert_same, bytes_of, random_tensor, save, save_index, save_raw
+from tests.loader.support import (
+    BACKENDS,
+    assert_same,
+    bytes_of,
+    every_reader,
+    random_tensor,
+    save,
+    save_index,
+    save_raw,
+)
 
 every_backend = pytest.mark.parametrize("backend", ["auto", *BACKENDS])
 
@@ -132,7 +140,7 @@ def sliced_tensors(draw):
     return random_tensor(shape, dtype), tuple(draw(st.lists(cuts, max_size=len(shape))))
 
 
-@pytest.mark.parametrize(("backend", "suffix"), [*itertools.product(BACKENDS, ["safetensors"]), ("auto", "bin")])
+@every_reader
 @pytest.mark.usefixtures("small_buffers")
 @given(cases=st.lists(sliced_tensors(), min_size=1, max_size=8))
 def test_any_slice_is_torchs(tmp_path, backend, suffix, device, cases):
