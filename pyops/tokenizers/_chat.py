@@ -1,5 +1,7 @@
 """Reading OpenAI-style conversations, and encoding them so that what people typed stays text."""
 
+import dataclasses
+import inspect
 import json
 import re
 import secrets
@@ -8,6 +10,48 @@ from typing import Any
 
 from ._protocol import Message
 from ._text import any_of, fit, length_limit
+
+
+class Markup(str):
+    """Text that a format wrote. Its markers are meant, even where it is among a prompt's inputs."""
+
+
+def as_data(value: Any) -> Any:
+    """The dict that a function, a dataclass or a pydantic model stands for in a chat. Anything else is itself."""
+    if inspect.isfunction(value) or inspect.ismethod(value):
+        from transformers.utils.chat_template_utils import get_json_schema
+
+        return get_json_schema(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value.model_dump() if hasattr(value, "model_dump") else value
+
+
+def check_fixed_format(messages: Sequence[Message], options: Mapping[str, Any]) -> None:
+    """Refuses what OpenAI's API or transformers would put in a prompt, and a format without a template would lose."""
+    for name in ("chat_template", "documents"):
+        if options.get(name):
+            raise ValueError(f"this mode has a fixed chat format and takes no {name}")
+    for index, message in enumerate(messages):
+        role = message["role"]
+        for field in (
+            "function_call",
+            "refusal",
+            "audio",
+            "thinking",
+            *(() if role == "assistant" else ["tool_calls"]),
+        ):
+            if message.get(field):
+                raise ValueError(f"message {index}: this chat format has no place for the {role}'s {field!r}")
+
+
+def check_flat_result(options: Mapping[str, Any]) -> None:
+    """Refuses transformers' keywords that ask for more than one conversation's ids."""
+    for name in ("return_dict", "return_tensors", "return_assistant_tokens_mask", "tokenizer_kwargs"):
+        if options.get(name):
+            raise ValueError(f"this call gives a flat list of ids, so it cannot take {name}")
+    if options.get("padding") == "max_length":  # to the longest, one row needs none
+        raise ValueError("this call gives a flat list of ids, so it cannot take padding='max_length'")
 
 
 def choose_messages(messages: Sequence[Message] | None, conversation: Sequence[Message] | None) -> Sequence[Message]:
@@ -72,12 +116,13 @@ def finish_prompt(
     options: Mapping[str, Any],
 ) -> str | list[int]:
     """`render(*inputs)`, as text or as ids, honouring `truncation`, `max_length` and `split_special_tokens`."""
-    keep_as_text = options.get("split_special_tokens")
+    keep_as_text = options.get("split_special_tokens") or options.get("sanitize_control_tokens")
     if not tokenize:
         if keep_as_text:
             raise ValueError("split_special_tokens=True needs tokenize=True: a string cannot tell markers from text")
         return render(*inputs)
 
+    check_flat_result(options)
     truncation, max_length = options.get("truncation"), options.get("max_length")
     ids: list[int] = []
     for piece, is_typed in markers().cut(render, inputs) if keep_as_text else [(render(*inputs), False)]:
@@ -129,7 +174,8 @@ class Markers:
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
-        return change(value)
+        return value if isinstance(value, Markup) else change(value)
+    value = as_data(value)
     if isinstance(value, Mapping):
         return {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -8,7 +8,14 @@ from typing import Any, ClassVar
 
 from transformers import TokenizersBackend
 
-from ._chat import check_messages, choose_messages, finish_prompt, function_of, with_parsed_arguments
+from ._chat import (
+    check_fixed_format,
+    check_messages,
+    choose_messages,
+    finish_prompt,
+    function_of,
+    with_parsed_arguments,
+)
 from ._deepseek_texts import CLOSE, DSML, OPEN, RESPONSE_FORMAT
 from ._hf import HfTokenizer
 from ._protocol import Message, Tool
@@ -38,9 +45,10 @@ class DeepseekTokenizer(HfTokenizer):
         tokenize: bool = True,
         **options: Any,
     ) -> str | list[int]:
-        """The prompt, as a flat list of ids or as text. Keywords that the format has no use for are ignored."""
+        """The prompt, as a flat list of ids or as text. As DeepSeek specifies, unknown keywords are ignored."""
         messages = choose_messages(messages, conversation)
         check_messages(messages, self._ROLES)
+        check_fixed_format(messages, options)
         return finish_prompt(
             self,
             lambda messages, tools: self._render(messages, tools, options),

@@ -2,13 +2,14 @@
 
 import base64
 import codecs
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pyops._environment import require
 
-from ._chat import choose_messages, finish_prompt
+from ._chat import check_fixed_format, choose_messages, finish_prompt
 from ._plain import PlainTokenizer, own_options
 from ._protocol import Message, Tool
 from ._source import Source, StrPath, read_bytes
@@ -85,13 +86,27 @@ class KimiAudioTokenizer(PlainTokenizer):
             raise ValueError("Kimi-Audio has no chat template of its own: pass a Jinja chat_template, or 'customary'")
         variables: dict[str, Any] = {"bos_token": "[BOS]", "eos_token": "[EOS]"} | options
         variables["chat_template"] = _CUSTOMARY_TEMPLATE if template == "customary" else template
+        messages = choose_messages(messages, conversation)
+        if template == "customary":
+            _check_customary(messages, tools, options)
 
         def render(messages: Any, tools: Any, documents: Any) -> str:
             texts = render_jinja_template([messages], tools=tools, **(variables | {"documents": documents}))[0]
             return str(texts[0])
 
-        inputs = (choose_messages(messages, conversation), tools, options.get("documents"))
+        inputs = (messages, tools, options.get("documents"))
         return finish_prompt(self, render, inputs, markers=lambda: self._markers, tokenize=tokenize, options=options)
+
+
+def _check_customary(messages: Sequence[Message], tools: Sequence[Tool] | None, options: Mapping[str, Any]) -> None:
+    check_fixed_format(messages, options)
+    if tools or any(message.get("tool_calls") for message in messages):
+        raise ValueError("the customary layout has no place for tools or tool_calls")
+    for index, message in enumerate(messages):
+        if message["role"] not in ("user", "assistant"):
+            warnings.warn(f"message {index}: the customary layout leaves out {message['role']} messages", stacklevel=3)
+        elif not isinstance(message.get("content", ""), str):
+            raise ValueError(f"message {index}: the customary layout needs content that is a string")
 
 
 def _read_ranks(path: Path) -> dict[bytes, int]:

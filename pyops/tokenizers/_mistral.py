@@ -11,7 +11,7 @@ from typing import Any
 
 from pyops._environment import require
 
-from ._chat import check_messages, choose_messages
+from ._chat import check_fixed_format, check_flat_result, check_messages, choose_messages
 from ._plain import PlainTokenizer, own_options
 from ._protocol import Message, Tool
 from ._source import Source, StrPath, read_bytes
@@ -121,10 +121,9 @@ class MistralTokenizer(PlainTokenizer):
         **options: Any,
     ) -> str | list[int]:
         """mistral-common's prompt, which always ends where the model is to go on. Content always stays text."""
-        if options.get("chat_template"):
-            raise ValueError("the mistral mode has a fixed chat format and takes no chat_template")
         messages = choose_messages(messages, conversation)
         check_messages(messages, ("system", "user", "assistant", "tool"))
+        check_fixed_format(messages, options)
         # mistral-common edits the lists that it is given.
         request: dict[str, Any] = copy.deepcopy({"messages": list(messages), "tools": list(tools) if tools else None})
         if continue_final_message:
@@ -138,6 +137,7 @@ class MistralTokenizer(PlainTokenizer):
             raise ValueError(f"mistral-common refused the conversation: {error!r}") from error
 
         if tokenize:
+            check_flat_result(options)
             return fit(ids, length_limit(truncation, max_length, self.model_max_length), self.truncation_side)
         prompt = _Prompt(self._decode_known(ids))
         prompt.ids = tuple(ids)

@@ -100,7 +100,12 @@ def test_bad_input(kimi, tmp_path):
 def test_chat(kimi):
     messages = [{"role": role, "content": role[0]} for role in ("system", "user", "assistant")]
     expected = "<|im_kimia_user_msg_start|>u<|im_msg_end|><|im_kimia_assistant_msg_start|>a<|im_kimia_text_eos|>"
-    assert kimi.apply_chat_template(messages, chat_template="customary") == expected
+    with pytest.warns(UserWarning, match="message 0: .* leaves out system"):
+        assert kimi.apply_chat_template(messages, chat_template="customary") == expected
+    with pytest.raises(ValueError, match="no place for tools"):
+        kimi.apply_chat_template(messages[1:], [{"name": "f"}], chat_template="customary")
+    with pytest.raises(ValueError, match="content that is a string"):
+        kimi.apply_chat_template([{"role": "user", "content": [{"text": "a"}]}], chat_template="customary")
     template = "{{ messages | length }} {{ tools[0].name }} {{ mood }} {{ add_generation_prompt }}"
     assert kimi.apply_chat_template(messages, [{"name": "f"}], chat_template=template, mood="calm") == "3 f calm False"
     with pytest.raises(ValueError, match="no chat template"):
