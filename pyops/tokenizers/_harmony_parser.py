@@ -13,10 +13,20 @@ from dataclasses import dataclass, replace
 from ._detokenizer import Detokenizer
 from ._protocol import TokenizerLike
 
-_START, _CHANNEL, _CONSTRAIN, _MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
+START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 _ENDINGS = ("<|end|>", "<|return|>", "<|call|>")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_CONTENT_TYPES = frozenset({"json", "code"})  # those that the model writes without <|constrain|>
+# A reply that skips a marker runs on from the prompt's "assistant", or from its channel's name, without a space.
+_AUTHOR = re.compile(r"\s*(assistant(:[^\s<]+(?=<|\s+to=))?|(?!to=)[^\s<]+)?")
+_UNMARKED_AUTHOR = re.compile(r"(\s*assistant(?=<\|channel\|>| to=))?")  # where <|start|> was skipped
 _CHANNEL_FIELD = re.compile(r"<\|channel\|>([^\s<]*)")
+_CONSTRAIN_FIELD = re.compile(r"<\|constrain\|>\s*([^\s<]*)")
+_LEADING_FIELDS = re.compile(
+    r"(\s*(<\|channel\|>(analysis|commentary|final|[^\s<]*)|<\|constrain\|>\w*|to=[^\s<]*|(?<=\s)to$))+"
+)
+_BARE_TYPE = re.compile(r"\s*(json|code)\b")
+_ADDRESS = re.compile(r"python|(functions|browser|container)\..+")
 
 
 @dataclass(frozen=True)
@@ -76,41 +86,33 @@ class HarmonyParser:
             return self._pieces[-1]
 
         self._current = None
-        if marker == _START:
-            self._begin_header(has_author=True)
-        elif marker == _MESSAGE:
+        if marker == START:
+            text = self._end_message()
+            self._has_author = True
+            return text
+        if marker == MESSAGE:
             self._current = _parse_header(self._take_text(), self._has_author)
             self._in_content = True
-        else:
-            self._pieces.append(self._detokenizer.push(token_id))
+            return self._current.content
+        self._pieces.append(self._detokenizer.push(token_id))
         return ""
 
     def finish(self) -> str:
         """Ends a reply that was cut short, so that `messages` holds all of it, and returns any last content."""
-        if self._in_content:
-            return self._end_message()
-        self._current = None
-        if self._has_author or _CHANNEL in "".join(self._pieces):  # cut inside a header, before any content
-            self._begin_header(has_author=False)
         return self._end_message()
 
     def _end_message(self) -> str:
         if self._in_content and self._current:
             text = self._detokenizer.finish()
-            message = replace(self._current, content=self._take_text() + text)
+            message = replace(self._current, content=self._current.content + self._take_text() + text)
         else:
             message = _parse_headless(self._take_text(), self._has_author)
-            text = message.content
+            text = "" if message.content.isspace() else message.content
         if self._in_content or text:
             self.messages.append(message)
         self._current = message if text else None
-        self._begin_header(has_author=False)
+        self._in_content = self._has_author = False
         return text
-
-    def _begin_header(self, *, has_author: bool) -> None:
-        self._in_content = False
-        self._has_author = has_author
-        self._begin_text()
 
     def _begin_text(self) -> None:
         self._pieces: list[str] = []
@@ -130,7 +132,7 @@ def marker_ids(tokenizer: TokenizerLike) -> dict[int, str]:
         return index if index is not None and tokenizer.convert_ids_to_tokens(index) == marker else None
 
     markers = {}
-    for marker in (_START, _CHANNEL, _MESSAGE, *_ENDINGS):
+    for marker in (START, CHANNEL, MESSAGE, *_ENDINGS):
         if (index := id_of(marker)) is None:
             raise ValueError(f"this is not a harmony (GPT-OSS) vocabulary: it has no {marker} token")
         markers[index] = marker
@@ -140,27 +142,48 @@ def marker_ids(tokenizer: TokenizerLike) -> dict[int, str]:
 
 
 def _parse_header(header: str, has_author: bool) -> HarmonyMessage:
-    """Reads `author to=recipient<|channel|>channel content_type`, where the recipient may also follow the channel."""
-    channel = match[1] or None if (match := _CHANNEL_FIELD.search(header)) else None
-    words = re.sub(r"<\|constrain\|>\s*", f" {_CONSTRAIN}", _CHANNEL_FIELD.sub(" ", header)).split()
-    author = words.pop(0) if has_author and words and not words[0].startswith(("to=", _CONSTRAIN)) else "assistant"
+    """Reads `author to=recipient<|channel|>channel content_type`, where the recipient may also follow the channel.
 
-    addressed = [word for word in words if word.startswith("to=")]
-    recipient = next(iter(addressed or [word for word in words if not word.startswith(_CONSTRAIN)]), None)
-    others = [word for word in words if word != recipient and word not in addressed]
-    role, _, name = author.partition(":") if author.partition(":")[0] in _ROLES else ("tool", "", author)
-    return HarmonyMessage(
-        role=role,
-        channel=channel,
-        recipient=recipient.removeprefix("to=") if recipient else None,
-        content_type=others[-1] if others else None,
-        name=name or None,
-    )
+    Other words call no tool. They are what the model began to say, and become the content.
+    """
+    prefix = _author_of(header, has_author)
+    author = prefix.strip()
+    role, _, name = author.partition(":") if author.partition(":")[0] in (*_ROLES, "") else ("tool", "", author)
+    channel = match[1] or None if (match := _CHANNEL_FIELD.search(header)) else None
+    text = _CHANNEL_FIELD.sub(" ", header.removeprefix(prefix))
+    constraints = [CONSTRAIN + kind for kind in _CONSTRAIN_FIELD.findall(text)]
+    text = _CONSTRAIN_FIELD.sub(" ", text).strip()
+
+    words = text.split()
+    if _names_a_tool(channel, words + constraints):
+        words[0] = f"to={words[0]}"
+    recipient = next((word.removeprefix("to=") for word in words if word.startswith("to=")), None)
+    others = [word for word in words if not word.startswith("to=")]
+    message = HarmonyMessage(role or "assistant", channel, name=name or None)
+    if (channel == "final" or not recipient) and not _CONTENT_TYPES.issuperset(others):
+        return replace(message, content_type=next(reversed(constraints), None), content=f"{text} ")
+    return replace(message, recipient=recipient or None, content_type=next(reversed(others + constraints), None))
+
+
+def _author_of(header: str, has_author: bool) -> str:
+    match = (_AUTHOR if has_author else _UNMARKED_AUTHOR).match(header)
+    return match[0] if match else ""
+
+
+def _names_a_tool(channel: str | None, words: list[str]) -> bool:
+    """Whether a header's words are a call that lacks only its `to=`."""
+    if channel == "final" or not 1 <= len(words) <= 2 or words[0].startswith(("to=", CONSTRAIN)):
+        return False
+    if _ADDRESS.fullmatch(words[0]):
+        return all(word in _CONTENT_TYPES or word.startswith(CONSTRAIN) for word in words[1:])
+    return channel == "commentary" and words[1:] in (["json"], [f"{CONSTRAIN}json"])
 
 
 def _parse_headless(text: str, has_author: bool) -> HarmonyMessage:
     """Reads a message that ended without `<|message|>`: whatever follows the header's fields is its content."""
-    author = r"[^\s<]*" if has_author else ""
-    fields = re.match(rf"{author}(\s*(<\|channel\|>[^\s<]*|<\|constrain\|>\w*|to=[^\s<]+))*", text)
-    header = fields[0] if fields else ""
-    return replace(_parse_header(header, has_author), content=text[len(header) :].lstrip() if header else text)
+    author = _author_of(text, has_author)
+    end = fields.end() if (fields := _LEADING_FIELDS.match(text, len(author))) else len(author)
+    message = _parse_header(text[:end], has_author)
+    if message.recipient and (kind := _BARE_TYPE.match(text, end)):
+        message, end = replace(message, content_type=kind[1]), kind.end()
+    return replace(message, content=text[end:].lstrip() if end else text)
