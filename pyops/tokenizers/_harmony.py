@@ -1,17 +1,25 @@
-"""The `harmony` mode, for GPT-OSS: the checkpoint's own tokenizer and template."""
+"""The `harmony` mode, for GPT-OSS."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from ._chat import check_messages, choose_messages, function_of, reasoning_of, with_parsed_arguments
+from ._chat import as_data, choose_messages, finish_prompt, function_of
+from ._harmony_chat import read_turns
 from ._harmony_parser import marker_ids
+from ._harmony_template import Template
 from ._hf import HfTokenizer
-from ._protocol import Message, Tool
+from ._protocol import Tool
 from ._source import StrPath
+
+# The keywords of `apply_chat_template` that are not a template's variables.
+_ENCODING_OPTIONS = frozenset(
+    {"padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"}
+    | {"tokenizer_kwargs", "split_special_tokens", "sanitize_control_tokens"}
+)
 
 
 class HarmonyTokenizer(HfTokenizer):
-    """Also takes messages as OpenAI clients send them, which GPT-OSS's template would misread."""
+    """Takes messages as OpenAI clients send them, and as `HarmonyParser` gives them."""
 
     @classmethod
     def from_pretrained(cls, name: StrPath, /, *args: Any, **options: Any) -> HfTokenizer:
@@ -21,63 +29,76 @@ class HarmonyTokenizer(HfTokenizer):
 
     def apply_chat_template(
         self,
-        messages: Sequence[Message] | None = None,
-        tools: Sequence[Tool] | None = None,
+        messages: Sequence[Any] | None = None,
+        tools: Sequence[Any] | None = None,
         *,
-        conversation: Sequence[Message] | None = None,
+        conversation: Sequence[Any] | None = None,
+        tokenize: bool = True,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool | str = False,
         **options: Any,
     ) -> Any:
-        messages = choose_messages(messages, conversation)
-        check_messages(messages, ("system", "developer", "user", "assistant", "tool"))
+        """transformers' method, for a conversation or a list of them. What cannot be written is refused by name."""
+        given: Sequence[Any] = choose_messages(messages, conversation)
+        is_batch = bool(given) and isinstance(given[0], list | tuple)
+        chats = [read_turns(choose_messages(chat, None)) for chat in (given if is_batch else [given])]
         tools = list(map(_with_description, tools)) if tools else None
-        return super().apply_chat_template(_one_call_at_a_time(list(map(_adapt, messages))), tools, **options)
+        encoding = {key: value for key, value in options.items() if key in _ENCODING_OPTIONS}
+        variables = {key: value for key, value in options.items() if key not in encoding and value is not None}
+        apply, source = super().apply_chat_template, self.get_chat_template(chat_template, tools)
+        template = Template(apply, source, tools, variables, add_generation_prompt, continue_final_message)
+
+        if any(map(template.is_a_fine_tunes, chats)):
+            rows: list[Any] = list(map(template.own_input, chats))
+            variables |= {
+                "add_generation_prompt": add_generation_prompt,
+                "continue_final_message": continue_final_message,
+            }
+        elif self._keeps_markers_text(tokenize, encoding):
+            return self._encode_as_typed(template, list(map(template.inputs, chats)), is_batch, tokenize, **encoding)
+        else:  # transformers has only to encode
+            rows = [[{"role": "user", "content": template.render(*template.inputs(turns))}] for turns in chats]
+            source, tools, variables = "{{ messages[0].content }}", None, {}
+        return apply(
+            rows if is_batch else rows[0], tools, chat_template=source, tokenize=tokenize, **variables, **encoding
+        )
+
+    def _keeps_markers_text(self, tokenize: bool, encoding: dict[str, Any]) -> bool:
+        """`sanitize_control_tokens` is what newer transformers calls it, in a call or as the tokenizer's default."""
+        if (sanitizes := encoding.get("sanitize_control_tokens")) is None:
+            sanitizes = tokenize and getattr(self, "sanitize_control_tokens", False)
+        return bool(sanitizes or encoding.get("split_special_tokens"))
+
+    def _encode_as_typed(
+        self,
+        template: Template,
+        chats: list[tuple[Any, ...]],
+        is_batch: bool,
+        tokenize: bool,
+        *,
+        padding: bool | str = False,
+        return_tensors: str | None = None,
+        return_dict: bool = False,
+        **options: Any,
+    ) -> Any:
+        options["split_special_tokens"] = True
+        if padding:  # `max_length` is then the length to pad to, and truncates nothing
+            options.setdefault("truncation", False)
+        rows = [
+            finish_prompt(self, template.render, inputs, markers=self._markers, tokenize=tokenize, options=options)
+            for inputs in chats
+        ]
+        ids = rows if is_batch or return_tensors else rows[0]
+        width = options.get("max_length") if padding == "max_length" else None
+        batch = self.pad({"input_ids": ids}, padding, width, return_tensors=return_tensors, verbose=False)
+        return batch if return_dict else batch["input_ids"]
 
 
-def _with_description(tool: Any) -> Any:
-    """A description is optional, but the template fails without one."""
-    if callable(tool):  # transformers reads its docstring
-        return tool
+def _with_description(tool: Any) -> Tool:
+    """A description is optional, but templates fail without one."""
+    tool = as_data(tool)
     function = function_of(tool, "tool")
+    if not isinstance(function.get("name"), str) or not isinstance(function.get("description") or "", str):
+        raise ValueError(f"a tool's name and description must be strings, got {tool!r:.200}")
     return {**tool, "function": {**function, "description": function.get("description") or ""}}
-
-
-def _adapt(message: Message) -> dict[str, Any]:
-    # The template asks whether a key is there, not whether it holds anything, and JSON-encodes arguments itself.
-    adapted = {key: value for key, value in with_parsed_arguments(message).items() if value not in (None, [])}
-    content = adapted.setdefault("content", "")
-    if isinstance(content, list) and message["role"] != "tool":
-        adapted["content"] = "".join(map(_text_of, content))
-    if reasoning := reasoning_of(message):
-        adapted.setdefault("thinking", reasoning)
-    return adapted
-
-
-def _text_of(block: object) -> str:
-    if not isinstance(block, Mapping) or not isinstance(text := block.get("text"), str):
-        raise ValueError(f"GPT-OSS reads only text, got the content block {block!r}")
-    return text
-
-
-def _one_call_at_a_time(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Follows each parallel call with its result. The template writes only a message's first call."""
-    ordered: list[dict[str, Any]] = []
-    index = 0
-    while index < len(messages):
-        message, calls = messages[index], messages[index].get("tool_calls", ())
-        index += 1
-        if len(calls) < 2:
-            ordered.append(message)
-            continue
-        results = []
-        while index < len(messages) and messages[index]["role"] == "tool":
-            results.append(messages[index])
-            index += 1
-        ids = [call.get("id") for call in calls]
-        by_id = all(result.get("tool_call_id") in ids for result in results) and len(set(ids) - {None}) == len(ids)
-        for number, call in enumerate(calls):
-            ordered.append({**(message if number == 0 else {"role": "assistant", "content": ""}), "tool_calls": [call]})
-            if by_id:
-                ordered += (result for result in results if result["tool_call_id"] == ids[number])
-            else:
-                ordered += results[number : number + 1 if number + 1 < len(calls) else None]
-    return ordered

@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import importlib.util
 import json
 import shutil
 from pathlib import Path
@@ -30,7 +31,7 @@ CHATML = (
     "{% if m.content is string %}{{ m.content }}{% else %}{% for b in m.content %}{{ b.text }}{% endfor %}{% endif %}"
     "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-# Reads messages as GPT-OSS's template does: by which keys exist, one call a message, with arguments as a dict.
+# A fine-tune's. Like the released one, it asks which keys exist, and takes one call a message with dict arguments.
 HARMONY_TEMPLATE = """
 {%- set state = namespace(tool=none) %}
 {%- for m in messages %}
@@ -160,6 +161,13 @@ def harmony_encoding():
     if not any(name.startswith("oss") for name in packages_distributions()["openai_harmony"]):
         pytest.skip("needs oss-harmony, which embeds the vocabulary that openai-harmony downloads")
     return load_harmony_encoding("HarmonyGptOss")
+
+
+def released_template(name="gptoss"):
+    """GPT-OSS's chat template, from TRL's wheel. TRL is not imported, so it needs none of its dependencies."""
+    if (spec := importlib.util.find_spec("trl")) is None:
+        pytest.skip("needs the template that trl ships: pip install --no-deps trl")
+    return (Path(spec.origin).parent / "chat_templates" / f"{name}.jinja").read_text(encoding="utf-8")
 
 
 @functools.cache

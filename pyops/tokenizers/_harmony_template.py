@@ -1,0 +1,158 @@
+"""What a GPT-OSS checkpoint's template is trusted with.
+
+The released template drops or mangles much of what clients send, so it writes only what surrounds the turns: the
+system message, the first instructions and the opening of the reply. It is given a sample conversation, whose text is
+then exchanged for the real one's, written by the format's rules. A template that writes the sample in any other way is
+a fine-tune's own, and is given the real conversation.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2.meta
+
+from ._harmony_chat import INSTRUCTING, Turn, for_template, read_turns
+from ._harmony_tools import declare
+from ._harmony_writer import Writer, unknown_fields
+from ._protocol import Message, Tool
+
+# The spaces show whether a template trims.
+_PROPERTIES = {
+    "port": {"type": "string", "description": " Where. ", "enum": ["Brest", "Cádiz"], "default": "Brest"},
+    "days": {"type": "array", "items": {"type": "integer"}},
+    "exact": {"type": "boolean", "default": False},
+}
+_PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": ["days"]}
+_FUNCTION = {"name": "tide", "description": " High water. ", "parameters": _PARAMETERS}
+_CALL = {"id": "1", "type": "function", "function": {"name": "tide", "arguments": {"days": [1]}}}
+_EXCHANGE: list[Message] = [
+    {"role": "user", "content": " When? "},
+    {"role": "assistant", "content": "", "thinking": " Look. ", "tool_calls": [_CALL]},
+    {"role": "tool", "content": {"hour": 6}, "tool_call_id": "1"},
+    {"role": "assistant", "content": " At six. ", "thinking": " Found. "},
+]
+_LATE_INSTRUCTIONS: Message = {"role": "system", "content": "The released template leaves this out."}
+
+_CHOICES = {"reasoning_effort": ("low", "medium", "high"), "builtin_tools": ("browser", "python")}
+_ALWAYS_SO = {"thinking": True, "enable_thinking": True, "tool_choice": "auto", "add_special_tokens": False}
+
+
+@dataclass(frozen=True)
+class Template:
+    """A template with one call's tools and keywords.
+
+    Attributes:
+        apply: transformers' `apply_chat_template`.
+    """
+
+    apply: Callable[..., Any]
+    source: str
+    tools: Sequence[Tool] | None
+    variables: Mapping[str, Any]
+    add_generation_prompt: bool
+    continue_final_message: bool | str
+
+    def is_a_fine_tunes(self, turns: Sequence[Turn]) -> bool:
+        """Whether it has its own way with turns or tools, or with a field of these turns."""
+        opening = _opening(turns)
+        if "endgeneration" in self.source or not self._frame(opening, self.variables):
+            return True
+        for role, field, value in _rare_fields(turns):
+            messages = [*opening, *self._sample()]
+            marked = [{**message, field: value} if message["role"] == role else message for message in messages]
+            if self._run(marked) != self._run(messages):
+                return True
+        return False
+
+    def inputs(self, turns: Sequence[Turn]) -> tuple[Any, ...]:
+        """The arguments of `render`. Refuses what would not reach the prompt."""
+        self._check_keywords()
+        self._check_choices()
+        for turn in turns:
+            if fields := unknown_fields(turn):
+                raise ValueError(f"message {turn.index}: harmony has no place for its {', '.join(map(repr, fields))}")
+        opening = _opening(turns)
+        functions = [tool["function"] for tool in self.tools or ()]
+        names, builtin_tools = [function["name"] for function in functions], self.variables.get("builtin_tools", ())
+        writer = Writer(names, builtin_tools, self.add_generation_prompt, self.continue_final_message)
+        return opening, "".join(map(declare, functions)), writer.write(turns[len(opening) :]), self.variables
+
+    def render(self, opening: list[Message], declarations: str, pieces: list[str], variables: Mapping[str, Any]) -> str:
+        start, middle, end = self._frame(opening, variables)
+        return "".join([start, declarations, middle, *pieces, "" if self.continue_final_message else end])
+
+    def own_input(self, turns: Sequence[Turn]) -> list[dict[str, Any]]:
+        """The messages for a fine-tune's template. Refuses instructions that make no difference to its prompt."""
+        messages = for_template(turns)
+        if not (prompt := self._run(messages, self.tools)):
+            self._check_choices()  # a likely cause, which the template's own error would not name
+        for turn in turns if prompt and len(turns) > 1 else ():
+            if (role := turn.message["role"]) in INSTRUCTING and turn.message["content"]:
+                others = for_template([other for other in turns if other is not turn])
+                if self._run(others, self.tools) == prompt:
+                    raise ValueError(f"message {turn.index}: the chat template leaves out this {role} message")
+        return messages
+
+    def _sample(self) -> list[Message]:
+        ending = _EXCHANGE[0] if self.add_generation_prompt else _EXCHANGE[-1]
+        return [*_EXCHANGE, _LATE_INSTRUCTIONS, *_EXCHANGE[:-1], ending]
+
+    def _frame(self, opening: list[Message], variables: Mapping[str, Any]) -> tuple[str, ...]:
+        """The text before the tools' declarations, between them and the turns, and after; empty if unknown."""
+        tools = [{"type": "function", "function": _FUNCTION}] if self.tools else None
+        text = self._run([*opening, *self._sample()], tools, variables)
+        turns = read_turns([message for message in self._sample() if message is not _LATE_INSTRUCTIONS])
+        head, has_turns, end = text.rpartition("".join(Writer((), (), self.add_generation_prompt).write(turns)))
+        start, has_tools, middle = head.rpartition(declare(_FUNCTION)) if tools else (head, True, "")
+        return (start, middle, end) if has_turns and has_tools else ()
+
+    def _run(self, messages: Any, tools: Any = None, variables: Mapping[str, Any] | None = None) -> str:
+        """The template's text; empty if it cannot take these messages."""
+        options = {**(variables or self.variables), "add_generation_prompt": self.add_generation_prompt}
+        try:
+            return str(self.apply(messages, tools, chat_template=self.source, tokenize=False, **options))
+        except Exception:  # a template is a program, and may raise anything
+            return ""
+
+    def _check_keywords(self) -> None:
+        if self.add_generation_prompt and self.continue_final_message:
+            raise ValueError("continue_final_message and add_generation_prompt cannot both be set")
+        for name, value in self.variables.items():
+            if name not in _variables_of(self.source) and value not in ([], _ALWAYS_SO.get(name)):
+                raise ValueError(f"{name}={value!r:.80} would have no effect: the chat template does not read {name}")
+
+    def _check_choices(self) -> None:
+        """A fine-tune's template may name further ones."""
+        given = {"reasoning_effort": [self.variables.get("reasoning_effort", "medium")]}
+        given["builtin_tools"] = self.variables.get("builtin_tools", ())
+        for name, choices in _CHOICES.items():
+            for value in given[name]:
+                if value not in choices and not re.search(rf"""["']{re.escape(str(value))}["']""", self.source):
+                    kind = "a list from" if name == "builtin_tools" else "one of"
+                    raise ValueError(f"{name} must be {kind} {', '.join(choices)}, got {self.variables[name]!r}")
+
+
+def _opening(turns: Sequence[Turn]) -> list[Message]:
+    """The first message, if it is one that templates join with the tools."""
+    role, content, name = map(turns[0].message.get, ("role", "content", "name"))
+    return [{"role": role, "content": content}] if role in INSTRUCTING and isinstance(content, str) and not name else []
+
+
+def _rare_fields(turns: Sequence[Turn]) -> list[tuple[str, str, Any]]:
+    """A role, a field and one of its values, for each field that the released template ignores."""
+    fields = {
+        (turn.message["role"], field): turn.message[field]
+        for turn in turns
+        for field in (*unknown_fields(turn), *turn.message.keys() & {"name"})
+    }
+    return [(*key, value) for key, value in fields.items()]
+
+
+@functools.lru_cache
+def _variables_of(source: str) -> set[str]:
+    return jinja2.meta.find_undeclared_variables(
+        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source)
+    )
