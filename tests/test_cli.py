@@ -244,8 +244,12 @@ UNANSWERED = "pyops: the reply ended before the model answered\n"
         ("<|channel|>analysis<|message|>Hm", "", f"[reasoning] Hm\n{UNANSWERED}"),
         ("<|channel|>commentary<|message|>A<|end|><|start|>assistant<|channel|>final<|message|>B", "A\n\nB\n", ""),
         (" no header<|return|>", "no header\n", ""),
+        ("No header, cut", "No header, cut\n", ""),
+        ("<|channel|>final Six and", "Six and\n", ""),
+        (f"{THOUGHT}<|channel|>final The answer<|message|>is 4<|return|>", "The answer is 4\n", "[reasoning] Hm.\n\n"),
+        ("<|channel|>", "\n", UNANSWERED),
     ],
-    ids=["answer", "call", "cut_short", "remark", "malformed"],
+    ids=["answer", "call", "cut_short", "remark", "malformed", "bare", "no_message", "stray_words", "nothing"],
 )
 def test_gpt_oss_channels_are_kept_apart(gpt_oss_says, reply, out, err):
     assert gpt_oss_says(reply) == (out, err)
@@ -255,6 +259,10 @@ def test_a_template_may_open_a_channel(gpt_oss_says):
     template = HARMONY_TEMPLATE + "<|channel|>analysis<|message|>"
     reply = "Hm.<|end|><|start|>assistant<|channel|>final<|message|>Six"
     assert gpt_oss_says(reply, template=template) == ("Six\n", "[reasoning] Hm.\n\n")
+
+
+def test_a_template_without_markers_is_not_part_of_the_answer(gpt_oss_says):
+    assert gpt_oss_says("Six", template="Q: {{ messages[0].content }} A:") == ("Six\n", "")
 
 
 def test_raw_shows_gpt_oss_markers(gpt_oss_says):

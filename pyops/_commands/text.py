@@ -43,7 +43,9 @@ def start_reply(tokenizer: TokenizerLike, prompt_ids: list[int], *, raw: bool) -
     except ValueError:  # not GPT-OSS's vocabulary
         return _PlainReply(Detokenizer(tokenizer, prompt_ids))
     if is_chat(tokenizer, raw):
-        return _HarmonyReply(parser, prompt_ids)
+        start_id = tokenizer.convert_tokens_to_ids("<|start|>")
+        last_start = max((index for index, each in enumerate(prompt_ids) if each == start_id), default=len(prompt_ids))
+        return _HarmonyReply(parser, prompt_ids[last_start:])
     # Without its markers, a header would run into the text around it.
     return _PlainReply(Detokenizer(tokenizer, prompt_ids, skip_special_tokens=False))
 
@@ -62,9 +64,9 @@ class _PlainReply:
 class _HarmonyReply:
     """Prints the answer on standard output. Reasoning and tool calls go to standard error, each under a label."""
 
-    def __init__(self, parser: HarmonyParser, prompt_ids: list[int]) -> None:
+    def __init__(self, parser: HarmonyParser, header_ids: list[int]) -> None:
         self._parser = parser
-        for token_id in prompt_ids:  # The template writes the start of the first header, or all of it.
+        for token_id in header_ids:  # The template writes the start of the first header, or all of it.
             parser.push(token_id)
         self._number: int | None = None  # which of the parser's messages is being printed
         self._stream = sys.stdout
