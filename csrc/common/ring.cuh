@@ -28,7 +28,7 @@ class Ring {
   PYOPS_DEVICE void init(int arrivals_to_fill, int emptying_threads) {
     for (int slot = 0; slot < kSlots; ++slot)
       filled_[slot].init(arrivals_to_fill), emptied_[slot].init(emptying_threads);
-    if constexpr (kBulk) fence_shared_for_async();
+    fence_shared_for_async();
   }
 
   PYOPS_DEVICE void wait_until_empty(At at) { emptied_[at.slot].wait(at.lap ^ 1); }
@@ -37,6 +37,11 @@ class Ring {
   PYOPS_DEVICE void copy_bulk(At at, uint32_t destination, const void* source, int bytes)
     requires kBulk
   {
+    filled_[at.slot].copy_bulk(destination, source, bytes);
+  }
+
+  // The same on any ring, for an operand that only wgmma reads. That is in the copy's own proxy, and is waited for.
+  PYOPS_DEVICE void copy_bulk_for_wgmma(At at, uint32_t destination, const void* source, int bytes) {
     filled_[at.slot].copy_bulk(destination, source, bytes);
   }
 

@@ -33,7 +33,7 @@ struct alignas(16) Shared {
   Tile tiles[2];
   Groups<kGroupSize> groups;
   BulkRing<2> tile_ring;
-  BulkRing<kStages> step_ring;
+  Ring<kStages> step_ring;
 };
 
 struct HopperPass : Pass {
@@ -83,7 +83,8 @@ PYOPS_DEVICE void produce(const ExpertsParams& p, const HopperPass& pass, uint32
     for (int block = 0; block < matrix.num_blocks; block += kPanelBlocks) {
       const uint32_t stage = stages + step_at.slot * kStageBytes;
       shared.step_ring.wait_until_empty(step_at);
-      if (thread == 0) shared.step_ring.copy_bulk(step_at, stage + kWeightBytes, panel, group.count * kPanelRowBytes);
+      if (thread == 0)
+        shared.step_ring.copy_bulk_for_wgmma(step_at, stage + kWeightBytes, panel, group.count * kPanelRowBytes);
       for (int band = 0; band < kBands; ++band) copies[band].copy(pass, block, stage + (4 * band + warp) * kStripBytes);
       shared.step_ring.arrive_after_copies(step_at);
       step_at.advance(pass.num_stages);
@@ -98,7 +99,7 @@ PYOPS_DEVICE void produce(const ExpertsParams& p, const HopperPass& pass, uint32
 // other warpgroups keep the tensor cores busy.
 template <typename T, int kN, int kBlocks>
 PYOPS_DEVICE void multiply_step(float (&sums)[kN / 8][4], const HopperPass& pass, const uint8_t* scales,
-                                uint32_t stages, BulkRing<kStages>& ring, Cursor<kStages>& at) {
+                                uint32_t stages, Ring<kStages>& ring, Cursor<kStages>& at) {
   uint32_t factors[2 * kBlocks], words[4], a[kBlocks][2][4];
 #pragma unroll
   for (int i = 0; i < 2 * kBlocks; ++i) factors[i] = Mxfp4<T>::factor(scales[i % 2 * pass.matrix.num_blocks + i / 2]);

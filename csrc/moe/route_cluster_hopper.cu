@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     float squares = 0;
     if (!is_past_end) {
       squares = lanes_sum<32>(norm.add(values, next_values, next_addends));
-      load(first_token + stride);
+      if (!selects) load(first_token + stride);  // The others first have a fence, which would wait for this.
       if (has_row(first_token)) norm.store(vectors_of(p.norm.residual, first_token + warp), values);
     }
 
@@ -160,6 +160,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll
       for (int i = 0; i < kExperts / 32; ++i) logits[i] += bits_to_float(biases[i], p.bias_dtype);
       fence_shared_for_async();  // Our squares will let the other blocks' bulk copies overwrite what we just read.
+      load(first_token + stride);
     }
 
     if (!is_past_end) {
