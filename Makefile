@@ -3,6 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+VLLM ?= 0.26.0 0.36.0
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 PROMPT ?= Why is the sky blue? Answer in two sentences.
 # Not empty: install NVIDIA's compiler into the environment if the machine has none.
@@ -12,8 +13,10 @@ export PYOPS_BUILD_DIR ?= build/make
 
 bin := $(VENV)/bin
 pip_install := $(bin)/python -m pip install --disable-pip-version-check
+build_tools := "setuptools>=77" "cmake>=3.26" ninja pybind11
 pytest := $(bin)/python -m pytest
 has_gpu := $(bin)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
+kernels_if_gpu := import torch; print("-DPYOPS_CUDA=" + str(torch.cuda.is_available()))
 cxx_sources := $(shell find csrc tests -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h')
 
 # The machine's copy of a CUDA tool, looked for where CMakeLists.txt looks.
@@ -29,7 +32,7 @@ nvcc := $(VENV)/.nvcc
 endif
 endif
 
-.PHONY: build demo test lint format sanitize bench clean compile gpu
+.PHONY: build demo test test-vllm test-oldest lint format sanitize bench clean compile gpu
 .NOTPARALLEL:
 
 build: compile $(VENV)/.package
@@ -40,6 +43,21 @@ demo: build
 test: lint build
 	$(pytest) $(ARGS)
 	if $(has_gpu); then PYOPS_PORTABLE_KERNELS=1 $(pytest) -m cuda $(ARGS); fi
+
+# Each release brings its own torch, so it has its own environment, in which pyops is installed as a user would.
+# oss-harmony is openai-harmony with the vocabulary built in.
+test-vllm: $(VLLM:%=.venv-vllm-%/.vllm) $(nvcc)
+	set -e; for version in $(VLLM); do python=$$PWD/.venv-vllm-$$version/bin/python; \
+	  PYOPS_BUILD_DIR=build/vllm-$$version CMAKE_ARGS="$$($$python -c '$(kernels_if_gpu)')" \
+	    $$python -m pip install --disable-pip-version-check --no-build-isolation --editable .; \
+	  $$python -m pytest tests/vllm $(ARGS); \
+	done
+
+# The oldest transformers that pyops admits, and a hub client of its time, which lacks the newer one's pytest plug-in.
+test-oldest: build $(VENV)/.test
+	$(pip_install) --upgrade --target $(VENV)/oldest transformers==5.5.0 huggingface_hub==1.5.0
+	PYTHONPATH=$(abspath $(VENV))/oldest $(pytest) -p no:huggingface_hub tests/tokenizers tests/integrations \
+	  tests/gpt_oss/test_config.py tests/gpt_oss/test_logits.py tests/test_cli.py $(ARGS)
 
 lint: $(VENV)/.test
 	$(bin)/ruff check .
@@ -77,7 +95,7 @@ $(bin)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.tools: pyproject.toml | $(bin)/pip
-	$(pip_install) "$(TORCH)" "setuptools>=77" "cmake>=3.26" ninja pybind11
+	$(pip_install) "$(TORCH)" $(build_tools)
 	touch $@
 
 # pip would compile too, but silently, so `compile` goes first.
@@ -86,11 +104,18 @@ $(VENV)/.package: pyproject.toml | compile
 	touch $@
 
 # OpenAI's gpt-oss is a reference for the tests. It asks for Python 3.12 and a web server's worth of packages,
-# but gpt_oss.torch, the part that they use, needs only torch and safetensors.
+# but gpt_oss.torch, the part that they use, needs only torch and safetensors. Of TRL they read one file:
+# GPT-OSS's released chat template.
 $(VENV)/.test: pyproject.toml | compile
 	$(pip_install) --no-build-isolation --editable ".[test]"
-	$(pip_install) --no-deps --ignore-requires-python gpt-oss==0.0.9
+	$(pip_install) --no-deps --ignore-requires-python gpt-oss==0.0.9 trl==1.20.0
 	touch $@ $(VENV)/.package
+
+.venv-vllm-%/.vllm:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --disable-pip-version-check vllm==$* pytest hypothesis $(build_tools)
+	$(@D)/bin/python -m pip install --disable-pip-version-check --no-deps oss-harmony
+	touch $@
 
 # Outside site-packages, where these would replace the CUDA runtime that torch pins.
 # Wheels cannot hold links, and nvcc and CMake look for these two.

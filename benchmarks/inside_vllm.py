@@ -1,0 +1,97 @@
+"""vLLM with its default settings, without and with `--quantization pyops`. See docs/vllm.md.
+
+python -m benchmarks.inside_vllm                               # seeded weights at gpt-oss-20b's size
+python -m benchmarks.inside_vllm --model openai/gpt-oss-20b
+"""
+
+import argparse
+import multiprocessing
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import seeded_model
+
+PROMPT_TOKENS, DECODE_STEPS, SERVED_REQUESTS = 1024, 256, 512
+
+
+def write_seeded(size: str, folder: Path) -> None:
+    from transformers import GptOssConfig
+
+    seeded_model.write_checkpoint(seeded_model.build(size, torch.device("cuda")), size, folder)
+    options = {"architectures": ["GptOssForCausalLM"], "quantization_config": {"quant_method": "mxfp4"}}
+    GptOssConfig(**seeded_model.SIZES[size], **options, dtype="bfloat16").save_pretrained(folder)
+
+
+def measure(**options: Any) -> dict[str, float]:
+    from vllm import LLM, SamplingParams
+
+    llm, ids = LLM(skip_tokenizer_init=True, **options), random.Random(0)
+    vocabulary = range(llm.model_config.get_vocab_size())
+
+    def new_prompts(batch: int, length: int = PROMPT_TOKENS) -> list[list[int]]:
+        return [ids.choices(vocabulary, k=length) for _ in range(batch)]
+
+    def seconds(prompts: list[list[int]], num_new: int) -> float:
+        sampling, start = SamplingParams(max_tokens=num_new, ignore_eos=True, detokenize=False), time.perf_counter()
+        llm.generate(prompts, sampling, use_tqdm=False)
+        return time.perf_counter() - start
+
+    figures = {}
+    for batch in 1, 16, 64:
+        prompts = new_prompts(batch)
+        seconds(prompts, 16)  # From now on they are in the prefix cache, and cost two calls the same.
+        steps_s = statistics.median(seconds(prompts, 16 + DECODE_STEPS) - seconds(prompts, 16) for _ in range(3))
+        figures[f"Decode, batch {batch}, tokens/s"] = batch * DECODE_STEPS / steps_s
+    for length in PROMPT_TOKENS, 8192:
+        times_s = [seconds(new_prompts(1, length), 1) for _ in range(7)]
+        figures[f"First token after {length}, ms"] = 1e3 * statistics.median(times_s)
+    seconds(new_prompts(SERVED_REQUESTS), 40)  # Triton compiles for each new kind of step.
+    name = f"{SERVED_REQUESTS} requests of {PROMPT_TOKENS} + {PROMPT_TOKENS}, new tokens/s"
+    figures[name] = SERVED_REQUESTS * PROMPT_TOKENS / seconds(new_prompts(SERVED_REQUESTS), PROMPT_TOKENS)
+    llm.llm_engine.engine_core.shutdown()
+    return figures
+
+
+def _in_new_process(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Only a process's end frees all of the GPU."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments, **options).result()
+
+
+def table(stock: dict[str, float], ours: dict[str, float]) -> str:
+    lines = ["| Case | vLLM | With pyops | Gain |", "|---|---|---|---|"]
+    for case, before in stock.items():
+        after, is_time = ours[case], case.endswith("ms")
+        figures = " | ".join(format(value, ".1f" if is_time else ",.0f") for value in (before, after))
+        lines.append(f"| {case} | {figures} | {before / after if is_time else after / before:.2f} |")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--model", help="a checkpoint, in place of seeded weights")
+    source.add_argument("--size", choices=seeded_model.SIZES, default="20b", help="of the seeded weights")
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error(f"timing needs a CUDA GPU, and torch {torch.__version__} finds none")
+    import vllm
+
+    with tempfile.TemporaryDirectory() as folder:
+        if not args.model:
+            _in_new_process(write_seeded, args.size, Path(folder))
+        stock, ours = (_in_new_process(measure, model=args.model or folder, quantization=q) for q in (None, "pyops"))
+    print(f"\n{torch.cuda.get_device_name()}, vLLM {vllm.__version__}, torch {torch.__version__}\n")
+    print(table(stock, ours))
+
+
+if __name__ == "__main__":
+    main()

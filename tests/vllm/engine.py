@@ -1,0 +1,57 @@
+"""Runs an `LLM` in a process of its own. The argument is a folder, which holds the job and gets the result."""
+
+import sys
+from pathlib import Path
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+
+class Probe:
+    """Methods that vLLM adds to its worker."""
+
+    def describe(self):
+        model = self.get_model()
+        layers = [module for module in model.modules() if hasattr(module, "impl")]
+        tensors = [*model.parameters(), *model.buffers()]
+        return {
+            "model": type(model).__name__,
+            "attention": sorted({type(layer.impl).__name__ for layer in layers}),
+            "scales": [[layer._k_scale.item(), layer._v_scale.item()] for layer in layers],
+            "packed_bytes": sum(tensor.nbytes for tensor in tensors if tensor.dtype == torch.uint8),
+            "cache_groups": len(self.model_runner.kv_cache_config.kv_cache_groups),
+        }
+
+    def start_trace(self):
+        self.trace = profile(activities=[ProfilerActivity.CUDA if torch.cuda.is_available() else ProfilerActivity.CPU])
+        self.trace.start()
+
+    def stop_trace(self):
+        self.trace.stop()
+        return " ".join(event.key for event in self.trace.key_averages())
+
+
+def main(folder):
+    from vllm import LLM, SamplingParams
+    from vllm.lora.request import LoRARequest
+
+    options, rounds, num_new, adapter = torch.load(folder / "job.pt")
+    llm = LLM(**options, worker_extension_cls="tests.vllm.engine.Probe", max_logprobs=-1)
+    sampling = SamplingParams(temperature=0, max_tokens=num_new, ignore_eos=True, logprobs=-1, detokenize=False)
+    lora = LoRARequest("adapter", 1, adapter) if adapter else None
+    llm.collective_rpc("start_trace")
+    replies = [
+        {
+            "tokens": [*output.prompt_token_ids, *output.outputs[0].token_ids],
+            "logprobs": torch.tensor([[row[i].logprob for i in sorted(row)] for row in output.outputs[0].logprobs]),
+            "cached": output.num_cached_tokens,
+        }
+        for prompts in rounds
+        for output in llm.generate(prompts, sampling, lora_request=lora, use_tqdm=False)
+    ]
+    result = {"replies": replies, "trace": llm.collective_rpc("stop_trace")[0], **llm.collective_rpc("describe")[0]}
+    torch.save(result, folder / "result.pt")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

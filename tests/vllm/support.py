@@ -1,0 +1,52 @@
+"""Starts engines, and compares their log-probabilities with transformers' in fp32."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.gpt_oss.checkpoints import random_ids
+
+ROOT = Path(__file__).parents[2]
+HAS_GPU = torch.cuda.is_available()
+NUM_NEW = 24
+# Parts of the names that a profile shows: our kernels' on a GPU, and our ops' on the CPU.
+KERNELS = ["rms_norm_kernel", "rope_append_kv_kernel", "decode_kernel", "route_few_kernel", "few_tokens_kernel"]
+if not HAS_GPU:
+    KERNELS = [f"pyops::{op}" for op in ("rms_norm", "rope_append_kv", "paged_sink", "add_norm_route", "mxfp4_experts")]
+# Small, so that several engines share a GPU. Long prompts take several chunks, beside other prompts' decodes.
+SMALL = {
+    "dtype": "bfloat16",
+    "max_model_len": 2048,
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 64,
+    "block_size": 16,
+    "kv_cache_memory_bytes": 2**26,
+    "gpu_memory_utilization": 0.05,
+}
+_LONG = random_ids(150)
+ROUNDS = [[_LONG, random_ids(37, 1), random_ids(3, 2), random_ids(90, 3)], [_LONG + random_ids(9, 4)]]
+
+
+def run_engine(scratch, model, *, rounds=ROUNDS, num_new=NUM_NEW, adapter=None, **options):
+    options = SMALL | {"model": str(model), "skip_tokenizer_init": True} | options
+    scratch.mkdir(exist_ok=True)
+    torch.save((options, rounds, num_new, adapter and str(adapter)), scratch / "job.pt")
+    env = os.environ | {"TORCH_COMPILE_DISABLE": "1" if options.get("enforce_eager") else "0"}  # the sampler too
+    subprocess.run([sys.executable, "-m", "tests.vllm.engine", scratch], check=True, cwd=ROOT, env=env, timeout=900)
+    return torch.load(scratch / "result.pt")
+
+
+def error(result, reference):
+    """The mean error of every token's log-probability, at the typical step: a near tie in a router spoils a few."""
+    model = AutoModelForCausalLM.from_pretrained(reference, dtype=torch.float32, attn_implementation="eager")
+    errors = []
+    for reply in result["replies"]:
+        with torch.no_grad():
+            want = model(torch.tensor([reply["tokens"][:-1]])).logits[0, -NUM_NEW:].log_softmax(-1)
+        errors.append((reply["logprobs"] - want).abs().mean(-1).median().item())
+    print("errors:", errors)
+    return max(errors)

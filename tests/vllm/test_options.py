@@ -1,0 +1,128 @@
+"""What registration adds, and what is refused or warned of at start-up. No engine is started."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import vllm
+from transformers import LlamaConfig
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.utils import get_model_architecture
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+from pyops.integrations import vllm as plugin
+from pyops.integrations.vllm import _support
+from tests.gpt_oss.checkpoints import seeded_weights, tiny_config, write_checkpoint
+
+from .support import ROOT, SMALL
+
+
+@pytest.fixture(scope="module")
+def packed(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("packed"))
+
+
+def configure(model, **options):
+    return EngineArgs(model=str(model), skip_tokenizer_init=True, **SMALL | options).create_engine_config()
+
+
+def test_only_the_switch_changes_the_model(packed):
+    stock, ours = configure(packed), configure(packed, quantization="pyops")
+    assert get_model_architecture(ours.model_config)[0].__module__.startswith("pyops.")
+    assert get_model_architecture(stock.model_config)[0].__module__.startswith("vllm.")
+    assert type(stock.quant_config).__module__.startswith("vllm.")
+    assert stock.attention_config.backend is None
+    key = "compute_hash" if hasattr(ours, "compute_hash") else "compile_factors"
+    assert getattr(ours, key)() != getattr(stock, key)()  # or they would share compiled graphs
+    assert ours.structured_outputs_config.reasoning_parser == "openai_gptoss"
+
+
+def test_registration_is_light():
+    script = """
+import sys, torch
+from vllm.plugins import load_general_plugins
+load_general_plugins()
+assert "pyops.integrations.vllm._switch" in sys.modules, "the entry point was not found"
+assert "pyops.integrations.vllm._model" not in sys.modules and not torch.cuda.is_initialized()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT)
+
+
+def test_another_plugins_backend_is_left_alone():
+    register_backend(AttentionBackendEnum.CUSTOM, "theirs.Backend")
+    plugin.register()
+    assert AttentionBackendEnum.CUSTOM.get_path() == "theirs.Backend"
+    AttentionBackendEnum.CUSTOM.clear_override()
+    plugin.register()
+    assert AttentionBackendEnum.CUSTOM.get_class().__name__ == "PyopsBackend"
+
+
+def test_a_vllm_without_the_hooks_still_starts(monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm.v1.attention.backends.registry", None)
+    with pytest.warns(UserWarning, match="will run without it"):
+        plugin.register()
+
+
+def test_an_untested_version_gets_a_warning(monkeypatch, recwarn):
+    _support.warn_if_untested.__wrapped__()
+    assert not recwarn
+    monkeypatch.setattr(vllm, "__version__", "0.260.1")
+    with pytest.warns(UserWarning, match=r"tested with vLLM 0\.26 and .* this is 0\.260\.1"):
+        _support.warn_if_untested.__wrapped__()
+
+
+def test_the_switch_refuses_other_checkpoints(tmp_path):
+    LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path / "llama")
+    awq = write_checkpoint(tmp_path / "awq", quantization_config={"quant_method": "awq"})
+    dense = write_checkpoint(tmp_path / "dense", "dense")
+    for model, cause in (tmp_path / "llama", "'llama'"), (awq, "'awq'"), (dense, "quant_method None"):
+        with pytest.raises(ValueError, match=f"GPT-OSS in MXFP4.*{cause}"):
+            configure(model, quantization="pyops")
+
+
+@pytest.mark.parametrize(
+    "options, name",
+    [
+        ({"enable_lora": True}, "LoRA"),
+        ({"enable_lora": True, "lora_target_modules": ["o_proj", "experts"]}, "LoRA"),
+        ({"enable_expert_parallel": True, "data_parallel_size": 2}, "--enable-expert-parallel"),
+        ({"moe_backend": "marlin"}, "--moe-backend"),
+        ({"attention_backend": "TRITON_ATTN"}, "--attention-backend"),
+    ],
+)
+def test_options_are_refused_by_name(packed, options, name):
+    config = configure(packed, quantization="pyops", **options)
+    with pytest.raises(ValueError, match=f"--quantization pyops does not support .*{name}"):
+        get_model_architecture(config.model_config)[0](vllm_config=config)
+
+
+def test_options_that_vllm_checks_first_are_refused_too(packed, monkeypatch):
+    """Without several GPUs, vLLM does not get as far as the model with these."""
+    config = configure(packed, quantization="pyops")
+    outputs = getattr(config, "aux_output_config", config.model_config)
+    outputs.enable_return_routed_experts = config.parallel_config.enable_eplb = True
+    monkeypatch.setattr(vllm.envs, "VLLM_BATCH_INVARIANT", True)
+    with pytest.raises(ValueError, match=r"enable_eplb.*enable_return_routed_experts.*BATCH_INVARIANT"):
+        _support.check_model_options(config)
+
+
+@pytest.mark.parametrize(
+    "options, name",
+    [({"alibi_slopes": [1.0]}, "ALiBi"), ({"logits_soft_cap": 30.0}, "soft cap"), ({"rel_bias": 0}, "rel_bias")],
+)
+def test_the_attention_refuses_by_name(options, name):
+    from pyops.integrations.vllm._attention import PyopsImpl
+
+    with pytest.raises(ValueError, match=f"attention does not support .*{name}"):
+        PyopsImpl(1, 64, 0.125, **options)
+
+
+def test_the_load_format_gives_every_tensor(packed):
+    config = configure(packed, load_format="pyops")
+    loader = get_model_loader(config.load_config)
+    loader.download_model(config.model_config)
+    got = dict(loader.get_all_weights(config.model_config, torch.nn.Linear(1, 1)))
+    assert type(loader).__name__ == "PyopsLoader"
+    torch.testing.assert_close(got, seeded_weights(tiny_config()), rtol=0, atol=0)
