@@ -49,12 +49,16 @@ class Search:
     def find_in(self, place: Folder, names: list[str] | None = None) -> list[Entry]:
         """`names` are the files of weights, or an index. By default they are chosen from the place's."""
         is_wanted = functools.cache(self.key_filter) if self.key_filter else lambda name: True
-        names = names or _selection.select(place.list_files(), self.variant or None, place)
-        if len(names) == 1 and names[0].endswith(".json"):
-            entries = self._read_indexed(place, names[0], is_wanted)
+        files = names or _selection.select(place.list_files(), self.variant or None, place)
+        if len(files) == 1 and (index := files[0]).endswith(".json"):
+            place.fetch([index])
+            names_by_file = place.parse(index, read_index)
+            if not names and (whole := _selection.replacement_for(index, names_by_file, place)):
+                return self.find_in(place, [whole])
+            entries = self._read_indexed(place, index, names_by_file, is_wanted)
         else:
-            place.fetch(names)
-            entries = [entry for name in names for entry in place.parse(name, self._read_entries)]
+            place.fetch(files)
+            entries = [entry for file in files for entry in place.parse(file, self._read_entries)]
             _refuse_duplicates(entries)
         place.keep()
         return [entry for entry in entries if is_wanted(entry.name)]
@@ -92,9 +96,9 @@ class Search:
             raise CheckpointError(f"{source!r} is not an existing file or folder, nor a hub id such as owner/name")
         return place, None
 
-    def _read_indexed(self, place: Folder, index: str, is_wanted: Callable[[str], object]) -> list[Entry]:
-        place.fetch([index])
-        names_by_file = place.parse(index, read_index)
+    def _read_indexed(
+        self, place: Folder, index: str, names_by_file: dict[str, list[str]], is_wanted: Callable[[str], object]
+    ) -> list[Entry]:
         if isinstance(place, Repository):  # A shard with nothing wanted is not worth downloading to check.
             names_by_file = {file: names for file, names in names_by_file.items() if any(map(is_wanted, names))}
         place.check_has(names_by_file, index)

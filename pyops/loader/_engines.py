@@ -103,7 +103,11 @@ def filter_duplicate_safetensors_files(
     if not os.path.lexists(index):
         return files
     folder = Folder(index.parent)
-    names = [name for name, keys in read_index(index).items() if key_filter is None or any(map(key_filter, keys))]
+    shards = read_index(index)
+    if whole := _selection.replacement_for(index.name, shards, folder):
+        names = [whole]
+    else:
+        names = [name for name, keys in shards.items() if key_filter is None or any(map(key_filter, keys))]
     folder.check_has(names, index.name)
     named = {spell(folder.path / name) for name in names for spell in (_identity, os.path.realpath)}
     given = {os.path.realpath(Path(file)) for file in files}

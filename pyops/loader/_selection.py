@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from pyops.loader._errors import CheckpointError, examples
+from pyops.loader._places import Folder
 
 _FORMATS = ("safetensors", "bin", "pt", "pth")  # best first
 _USUAL_STEMS = ("model", "diffusion_pytorch_model", "pytorch_model")  # transformers' and diffusers', best first
@@ -62,6 +63,17 @@ def select(names: Collection[str], variant: str | None, where: object) -> list[s
     if folders := sorted(name for name in names if name.endswith("/") and not name.startswith(".")):
         found += f"; for `subfolder`, it has {examples(folders)}"
     raise CheckpointError(f"{where} has no weights in .safetensors, .bin, .pt or .pth files: {found}")
+
+
+def replacement_for(index: str, shards: Collection[str], place: Folder) -> str | None:
+    """The whole file beside an index whose shards are all gone. Saving over a sharded checkpoint leaves that."""
+    if not (parts := _INDEX.fullmatch(index)):
+        return None
+    whole = ".".join(filter(None, parts.group("stem", "before", "after", "format")))
+    if not place.has(whole) or any(map(place.has, shards)):
+        return None
+    warnings.warn(f"{place}: reading {whole}, as none of the files that {index} names is there", stacklevel=1)
+    return whole
 
 
 def _parse(names: Collection[str], variant: str | None) -> list[_Candidate]:

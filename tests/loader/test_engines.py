@@ -282,6 +282,13 @@ def test_without_an_index_every_file_stays(tmp_path):
     assert filter_duplicate_safetensors_files(iter(["b", "a"]), tmp_path, INDEX) == ["b", "a"]
 
 
+def test_an_index_whose_shards_are_all_gone_gives_the_whole_file(tmp_path):
+    save_index(tmp_path / INDEX, {"a": "model-00001-of-00001.safetensors"})
+    files = [save(tmp_path / f"{name}.safetensors", TENSORS) for name in ("model", "consolidated")]
+    with pytest.warns(UserWarning, match="reading model.safetensors"):
+        assert filter_duplicate_safetensors_files(files, tmp_path, INDEX) == files[:1]
+
+
 def test_a_missing_shard_is_refused_unless_nothing_in_it_is_wanted(snapshot):
     (snapshot / "sub/b.safetensors").unlink()
     files = list(snapshot.glob("*.safetensors"))

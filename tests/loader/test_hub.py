@@ -217,6 +217,14 @@ def test_the_steps_of_one_command_share_a_listing(hub, tmp_path):
     assert_same(stream_weights(REPOSITORY), OTHER)
 
 
+def test_a_whole_file_beside_an_outdated_index_loads(hub, upstream):
+    for name in (A, B):
+        (upstream / name).unlink()
+    hub.publish(save(upstream / "model.safetensors", OTHER).parent)
+    with pytest.warns(UserWarning, match="owner/name: reading model.safetensors"):
+        assert_same(stream_weights(REPOSITORY), OTHER)
+
+
 def test_ctrl_c_ends_a_download_and_leaves_the_cache_usable(hub, cache):
     stalled, released = threading.Event(), threading.Event()
 

@@ -74,6 +74,26 @@ def test_a_missing_shard_is_refused_by_name(index, key_filter):
     assert message == f"{index.parent} lacks 1 file that {index.name} names: b.safetensors"
 
 
+@pytest.mark.parametrize(
+    ("index_name", "whole", "variant"),
+    [
+        ("model.safetensors.index.json", "model.safetensors", None),
+        ("pytorch_model.bin.index.json", "pytorch_model.bin", None),
+        ("model.safetensors.index.fp16.json", "model.fp16.safetensors", "fp16"),
+        ("model.fp16.safetensors.index.json", "model.fp16.safetensors", "fp16"),
+    ],
+)
+def test_a_whole_file_replaces_an_index_whose_shards_are_all_gone(tmp_path, index_name, whole, variant):
+    index = save_index(tmp_path / index_name, WEIGHT_MAP)
+    assert "lacks 2 files" in refusal(tmp_path, variant=variant)
+    save(tmp_path / whole, TENSORS)
+    with pytest.warns(UserWarning, match=f"reading {whole}, as none of the files that {index_name} names"):
+        assert_same(stream_weights(tmp_path, variant=variant), TENSORS)
+    assert "lacks 2 files" in refusal(tmp_path, index)
+    save(tmp_path / "a.safetensors", TENSORS)
+    assert "lacks 1 file" in refusal(tmp_path, variant=variant)
+
+
 def test_a_tensor_that_its_shard_lacks_is_refused_by_name(index):
     save_index(index, WEIGHT_MAP | {"v": "b.safetensors"})
     assert refusal(index.parent) == f"{index.parent}/b.safetensors lacks 1 tensor that {index.name} puts there: 'v'"

@@ -90,5 +90,5 @@ def test_a_refusal_names_the_option_that_helps(tmp_path, inspect, name, extra, o
 def test_control_codes_in_names_do_not_reach_the_terminal(tmp_path, inspect):
     save(tmp_path / "model.safetensors", {"é\x1b[2J\n": torch.ones(1)})
     assert "  é\\x1b[2J\\n  float32" in inspect(tmp_path)[1]
-    save_index(tmp_path / "model.safetensors.index.json", {"w": "\x1b[2J"})
+    save_index(tmp_path / "model.safetensors.index.json", {"v": "model.safetensors", "w": "\x1b[2J"})
     assert inspect(tmp_path)[2].endswith("names: \\x1b[2J\n")
