@@ -13,6 +13,7 @@ import huggingface_hub
 import torch
 import transformers
 
+from pyops import _hub
 from pyops._commands import CommandError, machine, note, prompt, reported_as, text
 from pyops._commands.gpt_oss import GptOssModel
 from pyops._commands.model import Model, choose_dtype, find_settings
@@ -78,6 +79,7 @@ def _summary(arrivals_s: list[float], device: torch.device, dtype: torch.dtype) 
     return f"{tokens}, {rate:.1f} tokens/s, first after {first:.2f} s ({path}, {str(dtype).removeprefix('torch.')})"
 
 
+@_hub.listing_once()
 def run(args: argparse.Namespace) -> None:
     # Whatever can be refused without the weights comes first: they may take minutes to download.
     _silence_libraries()

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Collection
 from typing import Any
 
+from pyops import _hub
 from pyops._environment import enabled
 
 from . import _modelscope
@@ -71,6 +72,7 @@ def _is_mistral(name: StrPath, modelscope_id: str | None, options: dict[str, Any
     return not has(source.files, "tokenizer.json", "tokenizer_config.json")
 
 
+@_hub.listing_once()
 def get_tokenizer(
     tokenizer_name: StrPath,
     *args: Any,

@@ -19,8 +19,10 @@ from safetensors.torch import load_file
 from pyops import _hub, stream_weights
 from pyops.cli import main
 from pyops.loader import CheckpointError, get_lock
+from tests.gpt_oss.checkpoints import write_checkpoint
 from tests.loader.mock_hub import REPOSITORY, MockHub
 from tests.loader.support import BECOME_ANOTHER_USER, assert_same, run_python, save, save_index
+from tests.tokenizers.checkpoints import byte_level
 
 INDEX, A, B = "model.safetensors.index.json", "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 TENSORS = {"a": torch.tensor([1.0]), "b": torch.tensor([2.0])}
@@ -215,6 +217,16 @@ def test_the_steps_of_one_command_share_a_listing(hub, tmp_path):
             assert_same(stream_weights(REPOSITORY), TENSORS)
     assert hub.count_listings() == 1
     assert_same(stream_weights(REPOSITORY), OTHER)
+
+
+def test_generate_lists_the_repository_once(hub, tmp_path):
+    folder = write_checkpoint(tmp_path / "gpt-oss")
+    byte_level(tmp_path / "tokenizer")
+    hub.publish(shutil.copytree(folder, tmp_path / "tokenizer", dirs_exist_ok=True))
+    hub.failures = [503]
+    command = ["generate", REPOSITORY, "hi", "--raw", "--device", "cpu", "--max-new-tokens", 1]
+    run_python("import sys; from pyops.cli import main; sys.exit(main(sys.argv[1:]))", *command)
+    assert hub.count_listings() == 2
 
 
 def test_a_whole_file_beside_an_outdated_index_loads(hub, upstream):

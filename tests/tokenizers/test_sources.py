@@ -128,7 +128,7 @@ def test_a_first_download_outlasts_a_503_and_then_loads_offline(hub, upstream, c
     script = f"""if True:
         from pyops.tokenizers import get_tokenizer
         for offline in (False, True):
-            tokenizer = get_tokenizer({REPOSITORY!r}, tokenizer_mode="hf", local_files_only=offline)
+            tokenizer = get_tokenizer({REPOSITORY!r}, local_files_only=offline)
             print(tokenizer.encode({PROSE!r}), tokenizer.chat_template["brief"])
     """
     assert run_python(script).stdout.splitlines() == [f"{get_tokenizer(upstream).encode(PROSE)} brief"] * 2
