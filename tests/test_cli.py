@@ -19,10 +19,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import pyops
-from pyops import _library, _memory
-from pyops._commands import CommandError, machine
-from pyops._commands.patched import PatchedModel
+from pyops import _library
+from pyops._utils import memory
+from pyops.cli import _machine as machine
 from pyops.cli import main
+from pyops.cli._errors import CommandError
+from pyops.cli._patched import PatchedModel
 from pyops.gpt_oss import GptOss
 from tests.gpt_oss import checkpoints as gpt_oss
 from tests.integrations.recording import GRANITE
@@ -158,7 +160,7 @@ def test_gpt_oss_runs_on_our_model_on_a_gpu(generate, gpt_oss_folders, layout):
 @pytest.mark.parametrize("layout", gpt_oss.LAYOUTS)
 def test_a_gpu_gets_our_model_and_shows_its_refusal(cli, gpt_oss_folders, monkeypatch, layout):
     pretend_gpu(monkeypatch, (8, 0), ("80",))
-    monkeypatch.setattr(_memory, "available_gpu_memory_bytes", lambda device: 1)
+    monkeypatch.setattr(memory, "available_gpu_memory_bytes", lambda device: 1)
     assert_one_line_error(cli("generate", gpt_oss_folders[layout], "hi"), "need at least .* available on cuda:0")
 
 
@@ -172,7 +174,7 @@ def test_unusable_gpt_oss(cli, gpt_oss_folders, tmp_path, monkeypatch):
     refused(folder, r"model\.layers\.0\.mlp\.experts\.down_proj \(has shape")
     gpt_oss.write_checkpoint(folder, "dense", vocab_size=256, edit=lambda weights: weights["lm_head.weight"].div_(0))
     refused(folder, "not finite")
-    monkeypatch.setattr(_memory, "available_memory_bytes", lambda: 1)
+    monkeypatch.setattr(memory, "available_memory_bytes", lambda: 1)
     refused(gpt_oss_folders["mxfp4"], "available")
 
 
@@ -351,7 +353,7 @@ def test_reply_stops_at_the_end_of_the_context(generate, checkpoint):
 
 
 def test_bfloat16_when_memory_is_short(generate, checkpoint, monkeypatch):
-    monkeypatch.setattr(_memory, "available_memory_bytes", lambda: 2**20)
+    monkeypatch.setattr(memory, "available_memory_bytes", lambda: 2**20)
     result = generate(checkpoint, "hello")
     assert result.dtype == "bfloat16"
     assert "using bfloat16" in result.err
@@ -372,7 +374,7 @@ def test_available_memory(tmp_path, files, expected):
     for name, content in (files | {"proc/meminfo": "MemTotal:  99 kB\nMemAvailable:   8 kB\n"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
-    assert _memory.available_memory_bytes(tmp_path) == expected
+    assert memory.available_memory_bytes(tmp_path) == expected
 
 
 @pytest.mark.parametrize(("is_integrated", "expected"), [(False, 15), (True, 75)])
@@ -382,8 +384,8 @@ def test_a_gpu_that_shares_the_hosts_memory_may_take_its_page_cache(monkeypatch,
     answers |= {"get_device_properties": SimpleNamespace(is_integrated=is_integrated)}
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, mock.Mock(return_value=answer))
-    monkeypatch.setattr(_memory, "available_memory_bytes", lambda: 70)
-    assert _memory.available_gpu_memory_bytes(torch.device("cuda", 0)) == expected
+    monkeypatch.setattr(memory, "available_memory_bytes", lambda: 70)
+    assert memory.available_gpu_memory_bytes(torch.device("cuda", 0)) == expected
 
 
 def test_a_model_saved_from_torch_compile_on_windows(generate, checkpoint, tmp_path):
@@ -572,7 +574,7 @@ def test_a_driver_too_old_for_torch_as_well(cli, monkeypatch):
 @pytest.mark.cuda
 def test_the_real_driver_and_memory(cli):
     assert re.search(r"Driver +supports CUDA \d\d\.\d+\n", cli("info").out)
-    assert 0 < _memory.available_gpu_memory_bytes(torch.device("cuda", 0)) <= torch.cuda.mem_get_info(0)[1]
+    assert 0 < memory.available_gpu_memory_bytes(torch.device("cuda", 0)) <= torch.cuda.mem_get_info(0)[1]
 
 
 def test_info_as_a_module():

@@ -7,7 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pyops import _library, _memory
+from pyops import _library
+from pyops._utils import memory
 
 
 def expect_dtype_runs(device_type: str, dtype: torch.dtype) -> None:
@@ -37,7 +38,7 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 
 def available_bytes(device: torch.device) -> int | None:
-    return _memory.available_gpu_memory_bytes(device) if device.type == "cuda" else _memory.available_memory_bytes()
+    return memory.available_gpu_memory_bytes(device) if device.type == "cuda" else memory.available_memory_bytes()
 
 
 def empty(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from pyops import _memory
+from pyops._utils import memory
 
 _NUM_STREAMS = 32  # torch has this many of each priority, and hands them out in turn
 _MAX_UNUSED_BYTES = 1 << 30
@@ -53,7 +53,7 @@ class Graphs:
                 return
             # A capture can neither use nor free what the allocator has cached, which includes dead graphs' pools.
             free_bytes, _ = torch.cuda.mem_get_info(self._device)
-            if _memory.unused_gpu_memory_bytes(self._device) > min(free_bytes, _MAX_UNUSED_BYTES):
+            if memory.unused_gpu_memory_bytes(self._device) > min(free_bytes, _MAX_UNUSED_BYTES):
                 torch.cuda.empty_cache()
 
             graph = torch.cuda.CUDAGraph()

@@ -1,6 +1,6 @@
 """Finds a checkpoint, checks it, and streams its tensors to a device or into a module. See docs/loader.md."""
 
-from pyops._lock import get_lock
+from pyops._utils.lock import get_lock
 from pyops.loader._checksum import compute_weights_checksum
 from pyops.loader._engines import (
     filter_duplicate_safetensors_files,

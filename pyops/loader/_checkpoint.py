@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from pyops import _hub
+from pyops._utils import hub
 from pyops.loader import _header, _pickle, _selection
 from pyops.loader._errors import CheckpointError, DamagedFileError, count, examples, quoted
 from pyops.loader._files import Entry, StrPath, open_file, opening_of
@@ -84,7 +84,7 @@ class Search:
                 raise CheckpointError(f"{path} has no subfolder {self.subfolder!r}")
         elif source and (os.path.lexists(path) or path.suffix in _FILE_SUFFIXES or not isinstance(source, str)):
             return Folder(path.parent), [path.name]
-        elif isinstance(source, str) and _hub.is_repository_id(source):
+        elif isinstance(source, str) and hub.is_repository_id(source):
             place = Repository(
                 source,
                 subfolder=self.subfolder or "",

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from pyops import _hub
-from pyops._lock import get_lock
+from pyops._utils import hub
+from pyops._utils.lock import get_lock
 from pyops.loader._errors import CheckpointError, DamagedFileError, count, examples
 from pyops.loader._files import NO_SUCH_FILE, StrPath
 
@@ -60,8 +60,8 @@ class Repository(Folder):
         self, name: str, *, subfolder: str, revision: str | None, cache_dir: StrPath | None, token: str | bool | None
     ) -> None:
         try:
-            snapshot = _hub.Snapshot(name, subfolder=subfolder, revision=revision, cache_dir=cache_dir, token=token)
-        except _hub.UnavailableError as error:
+            snapshot = hub.Snapshot(name, subfolder=subfolder, revision=revision, cache_dir=cache_dir, token=token)
+        except hub.UnavailableError as error:
             raise CheckpointError(str(error)) from None
         super().__init__(snapshot.path)
         self._snapshot = snapshot
@@ -128,7 +128,7 @@ class Repository(Folder):
         except Exception as error:
             if isinstance(error, OSError) and error.errno:  # The cache's: the hub's and the network's have no number.
                 raise
-            raise CheckpointError(f"{name} of {self} did not download: {_hub.describe(error)}") from error
+            raise CheckpointError(f"{name} of {self} did not download: {hub.describe(error)}") from error
 
 
 def _version(path: Path) -> tuple[int, int] | None:

@@ -8,7 +8,7 @@ from types import ModuleType
 
 import torch
 
-from pyops._environment import require
+from pyops._utils.environment import require
 from pyops.loader._regions import Piece, split
 from pyops.loader._slices import Part, Tensors
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from pyops._environment import enabled
+from pyops._utils.environment import enabled
 from pyops.loader import _native, _pickle, _runai, _safetensors
 from pyops.loader._checkpoint import Search, Source
 from pyops.loader._errors import CheckpointError, quoted

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from pyops._environment import require
+from pyops._utils.environment import require
 
 _logger = logging.getLogger(__package__)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import TokenizersBackend
 
-from pyops._environment import enabled
+from pyops._utils.environment import enabled
 
 from . import _fastokens, _hf_loading
 from ._chat import choose_messages, finish_prompt

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pyops._environment import require
+from pyops._utils.environment import require
 
 from ._chat import check_fixed_format, choose_messages, finish_prompt
 from ._plain import PlainTokenizer, own_options

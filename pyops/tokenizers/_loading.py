@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Collection
 from typing import Any
 
-from pyops import _hub
-from pyops._environment import enabled
+from pyops._utils import hub
+from pyops._utils.environment import enabled
 
 from . import _modelscope
 from ._memoize import Memoized
@@ -72,7 +72,7 @@ def _is_mistral(name: StrPath, modelscope_id: str | None, options: dict[str, Any
     return not has(source.files, "tokenizer.json", "tokenizer_config.json")
 
 
-@_hub.listing_once()
+@hub.listing_once()
 def get_tokenizer(
     tokenizer_name: StrPath,
     *args: Any,

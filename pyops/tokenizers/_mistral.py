@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from pyops._environment import require
+from pyops._utils.environment import require
 
 from ._chat import check_fixed_format, check_flat_result, check_messages, choose_messages
 from ._plain import PlainTokenizer, own_options

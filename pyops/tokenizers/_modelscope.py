@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from pyops._environment import require
-from pyops._lock import get_lock
+from pyops._utils.environment import require
+from pyops._utils.lock import get_lock
 
 from ._source import download_dir, is_offline
 

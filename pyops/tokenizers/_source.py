@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pyops import _hub
+from pyops._utils import hub
 
 StrPath = str | os.PathLike[str]
 
@@ -15,7 +15,7 @@ SOURCE_OPTIONS = ("revision", "download_dir", "cache_dir", "subfolder", "token",
 
 
 def is_offline(options: Mapping[str, Any]) -> bool:
-    return bool(options.get("local_files_only")) or _hub.is_offline()
+    return bool(options.get("local_files_only")) or hub.is_offline()
 
 
 def download_dir(options: Mapping[str, Any]) -> str | None:
@@ -40,7 +40,7 @@ class Source:
         self.file = Path(self.name) if os.path.isfile(self.name) else None
         self.is_partial = False
         self.folder: Path | None = None
-        self._snapshot: _hub.Snapshot | None = None
+        self._snapshot: hub.Snapshot | None = None
         self._force_download = bool(options.get("force_download"))
         self._options: dict[str, Any] = {
             "revision": options.get("revision"),
@@ -51,10 +51,10 @@ class Source:
 
         if os.path.exists(self.name):
             self.folder = self.file.parent if self.file else Path(self.name, self._options["subfolder"])
-        elif not _hub.is_repository_id(self.name):
+        elif not hub.is_repository_id(self.name):
             raise FileNotFoundError(f"{self.name!r} is not an existing file or folder, nor a valid hub id")
         else:
-            snapshot = _hub.Snapshot(self.name, offline=is_offline(options), **self._options)
+            snapshot = hub.Snapshot(self.name, offline=is_offline(options), **self._options)
             if not snapshot.why_unreachable:
                 self._snapshot = snapshot
                 self.files = frozenset(file for file in snapshot.files if "/" not in file)

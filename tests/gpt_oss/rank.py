@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from pyops import _memory
+from pyops._utils import memory
 from pyops.gpt_oss import GptOss, GptOssLayer
 
 from .checkpoints import VOCAB_SIZE, random_ids
@@ -53,7 +53,7 @@ def results(root, group):
     seen["scales"] = scaled.k_scale.tolist(), scaled.v_scale.tolist(), list(scaled._share.kv_heads)
     seen["too_many_ranks"] = error_of(load, root / "one_expert", group)
     is_short = group is not None and group.rank() == 1
-    with mock.patch.object(_memory, "available_memory_bytes", lambda: 1000 if is_short else None):
+    with mock.patch.object(memory, "available_memory_bytes", lambda: 1000 if is_short else None):
         seen["out_of_memory"] = error_of(model.stream, [1], 2)
     seen["greedy"] = model.generate(PROMPTS, 4, chunk_size=16)
     seen["stopped"] = model.generate(PROMPTS, 3, stop_ids=seen["greedy"][0][:1])

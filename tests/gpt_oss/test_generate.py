@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from pyops import _memory
+from pyops._utils import memory
 from pyops.gpt_oss import GptOssLayer
 from tests.ops.support import grid, poisoned_allocations
 
@@ -220,7 +220,7 @@ def test_a_bad_request_is_refused_by_the_call(model, steps, arguments, error, me
 
 
 def test_a_request_beyond_the_memory_is_refused_by_the_call(model, greedy, steps, monkeypatch):
-    monkeypatch.setattr(_memory, "available_memory_bytes", lambda: 10**7)
+    monkeypatch.setattr(memory, "available_memory_bytes", lambda: 10**7)
     for call in (
         lambda: model.generate([[1]], 20_000),
         lambda: model.generate([[1]] * 500, 1),
@@ -235,7 +235,7 @@ def test_a_request_beyond_the_memory_is_refused_by_the_call(model, greedy, steps
 
 
 def test_unknown_memory_refuses_nothing(model, greedy, monkeypatch):
-    monkeypatch.setattr(_memory, "available_memory_bytes", lambda: None)
+    monkeypatch.setattr(memory, "available_memory_bytes", lambda: None)
     assert model.generate(PROMPTS[:1], 1) == [greedy[0][:1]]
 
 
@@ -255,6 +255,6 @@ def test_a_cache_beyond_a_ulimit(model, monkeypatch, kind, usage):
     with memory_limit(kind, usage, 500 << 20):
         with pytest.raises(torch.OutOfMemoryError, match="more than is available"):
             model.generate([[1]] * 8, 130_000)
-        monkeypatch.setattr(_memory, "available_memory_bytes", lambda: None)
+        monkeypatch.setattr(memory, "available_memory_bytes", lambda: None)
         with pytest.raises(torch.OutOfMemoryError, match=r"cannot allocate 1\.06 GB"):
             model.generate([[1]] * 8, 130_000)

@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 
-from pyops import _memory
+from pyops._utils import memory
 from pyops.gpt_oss import GptOss, GptOssLayer
 from tests.ops.support import HALF_DTYPES, grid
 
@@ -77,9 +77,9 @@ def test_what_cannot_fit_is_refused_before_it_is_allocated(on_gpu, tmp_path):
 def test_memory_that_torch_has_cached_is_available():
     device, size = torch.device("cuda", 0), 1 << 30
     tensor = torch.empty(size, dtype=torch.uint8, device=device)
-    before = _memory.available_gpu_memory_bytes(device)
+    before = memory.available_gpu_memory_bytes(device)
     del tensor
-    assert _memory.available_gpu_memory_bytes(device) - before == pytest.approx(size, rel=0.1)
+    assert memory.available_gpu_memory_bytes(device) - before == pytest.approx(size, rel=0.1)
 
 
 def test_the_last_requests_memory_is_freed_without_the_collector(on_gpu):

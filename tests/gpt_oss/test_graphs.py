@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from pyops import _memory
+from pyops._utils import memory
 from pyops.gpt_oss import GptOss, _decoder, _graphs, _model
 from tests.ops.support import grid
 
@@ -229,7 +229,7 @@ def test_the_whole_context_can_be_used(tmp_path, reference, device, captures):
 def test_memory_that_is_reused_is_not_asked_for_again(graphed, monkeypatch):
     expected = graphed.generate([[1]], 4)
     for name in "available_memory_bytes", "available_gpu_memory_bytes":
-        monkeypatch.setattr(_memory, name, lambda *_: 10**6)
+        monkeypatch.setattr(memory, name, lambda *_: 10**6)
     assert graphed.generate([[1]], 4) == expected
     monkeypatch.delattr(_decoder.Decoder, "__init__")
     with pytest.raises(torch.OutOfMemoryError, match=f"more than is available on {graphed.norm.device}"):

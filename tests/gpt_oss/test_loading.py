@@ -9,7 +9,8 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import save_file
 
-from pyops import _library, _memory
+from pyops import _library
+from pyops._utils import memory
 from pyops.gpt_oss import GptOss, GptOssLayer
 from pyops.loader import CheckpointError
 from pyops.loader._stream import Reading
@@ -223,10 +224,10 @@ def test_fp32_tensors_are_cast_and_bf16_is_the_default(tmp_path, folders):
 @grid("load_part", [load, lambda folder: GptOssLayer.from_pretrained(folder, 1)])
 def test_weights_beyond_the_memory_are_refused_before_any_is_read(folders, monkeypatch, layout, load_part):
     size = sum(tensor.nbytes for tensor in load_part(folders[layout]).state_dict().values())
-    monkeypatch.setattr(_memory, "available_memory_bytes", lambda: size)
+    monkeypatch.setattr(memory, "available_memory_bytes", lambda: size)
     load_part(folders[layout])
 
-    monkeypatch.setattr(_memory, "available_memory_bytes", lambda: size - 1)
+    monkeypatch.setattr(memory, "available_memory_bytes", lambda: size - 1)
     monkeypatch.delattr(Reading, "stream")
     with pytest.raises(torch.OutOfMemoryError, match=r"the weights of .* need at least"):
         load_part(folders[layout])
@@ -275,7 +276,7 @@ def test_refusals_come_before_the_weights_are_downloaded(hub, upstream, refusal)
     assert not hub.requests
     with pytest.raises(ValueError, match="index"):
         GptOssLayer.from_pretrained(REPOSITORY, 3)
-    with mock.patch.object(_memory, "available_memory_bytes", lambda: 1000), pytest.raises(torch.OutOfMemoryError):
+    with mock.patch.object(memory, "available_memory_bytes", lambda: 1000), pytest.raises(torch.OutOfMemoryError):
         load(REPOSITORY)
     write_json(upstream / "config.json", tiny_config(model_type="llama"))
     hub.publish(upstream)

@@ -16,7 +16,8 @@ import torch
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 from safetensors.torch import load_file
 
-from pyops import _hub, stream_weights
+from pyops import stream_weights
+from pyops._utils import hub as hub_client
 from pyops.cli import main
 from pyops.loader import CheckpointError, get_lock
 from tests.gpt_oss.checkpoints import write_checkpoint
@@ -210,10 +211,10 @@ def test_one_failure_does_not_leave_a_load_with_half_a_cache(hub):
 
 
 def test_the_steps_of_one_command_share_a_listing(hub, tmp_path):
-    with _hub.listing_once():
+    with hub_client.listing_once():
         stream_weights(REPOSITORY, subfolder="vae")
         hub.publish(save(tmp_path / "v2/model.safetensors", OTHER).parent)
-        with _hub.listing_once():
+        with hub_client.listing_once():
             assert_same(stream_weights(REPOSITORY), TENSORS)
     assert hub.count_listings() == 1
     assert_same(stream_weights(REPOSITORY), OTHER)

@@ -117,7 +117,7 @@ class PyopsImpl(AttentionImpl[PyopsMetadata]):
     ) -> Tensor:
         if attn_metadata is None:  # vLLM is measuring memory, or capturing the graphs around attention.
             return output.zero_()
-        return ops.paged_sink_attention(  # It zeroes the rows that pad the batch.
+        ops.paged_sink_attention(  # It zeroes the rows that pad the batch.
             query,
             page_table=attn_metadata.block_table,
             kv_lens=attn_metadata.seq_lens,
@@ -130,6 +130,7 @@ class PyopsImpl(AttentionImpl[PyopsMetadata]):
             out=output,
             **self.cache_arguments(layer, kv_cache),
         )
+        return output
 
 
 class PyopsBackend(AttentionBackend):

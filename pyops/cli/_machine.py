@@ -5,7 +5,7 @@ import re
 import torch
 
 from pyops import _library
-from pyops._commands import CommandError, note
+from pyops.cli._errors import CommandError, note
 
 
 def why_no_gpu() -> str | None:

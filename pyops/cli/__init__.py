@@ -1,4 +1,4 @@
-"""The `pyops` command: its arguments and its exit status. The work is in `_commands`."""
+"""The `pyops` command: its arguments and its exit status."""
 
 import argparse
 import io
@@ -11,7 +11,7 @@ from typing import NoReturn, TypeVar
 
 import pyops
 from pyops import _interrupt
-from pyops._commands import CommandError, note
+from pyops.cli._errors import CommandError, note
 
 __all__ = ["main"]
 
@@ -101,15 +101,15 @@ def _build_parser() -> argparse.ArgumentParser:
 def _run(args: argparse.Namespace) -> None:
     # Imported here because transformers takes seconds to load, and only `generate` needs it.
     if args.command == "generate":
-        from pyops._commands import generate
+        from pyops.cli import _generate as generate
 
         generate.run(args)
     elif args.command == "inspect":
-        from pyops._commands import inspect
+        from pyops.cli import _inspect as inspect
 
         inspect.run(args)
     else:
-        from pyops._commands import info
+        from pyops.cli import _info as info
 
         info.run()
 

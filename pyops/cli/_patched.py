@@ -10,7 +10,7 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelF
 from transformers.generation.logits_process import LogitsProcessorList
 from transformers.generation.streamers import BaseStreamer
 
-from pyops._commands import CommandError
+from pyops.cli._errors import CommandError
 from pyops.gpt_oss._config import stop_ids_of
 from pyops.gpt_oss._settings import Settings
 from pyops.integrations.transformers import patch_transformers

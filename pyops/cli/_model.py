@@ -7,8 +7,8 @@ from typing import Protocol
 
 import torch
 
-from pyops import _hub, _memory
-from pyops._commands import CommandError, note, reported_as
+from pyops._utils import hub, memory
+from pyops.cli._errors import CommandError, note, reported_as
 from pyops.gpt_oss._settings import Settings, read_settings
 from pyops.loader._checkpoint import Search
 
@@ -32,7 +32,7 @@ class Model(Protocol):
 
 def find_settings(source: str) -> Settings:
     with reported_as(f"cannot load {source}"):
-        if not (source and Path(source).exists()) and not _hub.is_repository_id(source):
+        if not (source and Path(source).exists()) and not hub.is_repository_id(source):
             raise CommandError(f"{source!r} is neither a folder nor a hub id such as owner/name")
         return read_settings(Search().place_of(source))
 
@@ -49,7 +49,7 @@ def choose_dtype(requested: str, device: torch.device, model: Model) -> torch.dt
     # Most CPUs have no bf16 arithmetic, and are several times faster in fp32.
     with reported_as("the model's config is not usable"), torch.device("meta"):
         weight_bytes = model.float32_bytes()
-    available = _memory.available_memory_bytes()
+    available = memory.available_memory_bytes()
     if available is None or _FLOAT32_HEADROOM * weight_bytes <= available:
         return torch.float32
     note(

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from pyops._environment import enabled
+from pyops._utils.environment import enabled
 
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 # With a cached copy to fall back on, neither an outage nor a rate limit is worth waiting for.

@@ -13,11 +13,14 @@ import huggingface_hub
 import torch
 import transformers
 
-from pyops import _hub
-from pyops._commands import CommandError, machine, note, prompt, reported_as, text
-from pyops._commands.gpt_oss import GptOssModel
-from pyops._commands.model import Model, choose_dtype, find_settings
-from pyops._commands.patched import PatchedModel
+from pyops._utils import hub
+from pyops.cli import _machine as machine
+from pyops.cli import _prompt as prompt
+from pyops.cli import _text as text
+from pyops.cli._errors import CommandError, note, reported_as
+from pyops.cli._gpt_oss import GptOssModel
+from pyops.cli._model import Model, choose_dtype, find_settings
+from pyops.cli._patched import PatchedModel
 from pyops.gpt_oss._config import is_original_layout
 from pyops.loader import CheckpointError
 from pyops.tokenizers import TokenizerLike
@@ -79,7 +82,7 @@ def _summary(arrivals_s: list[float], device: torch.device, dtype: torch.dtype) 
     return f"{tokens}, {rate:.1f} tokens/s, first after {first:.2f} s ({path}, {str(dtype).removeprefix('torch.')})"
 
 
-@_hub.listing_once()
+@hub.listing_once()
 def run(args: argparse.Namespace) -> None:
     # Whatever can be refused without the weights comes first: they may take minutes to download.
     _silence_libraries()

@@ -1,4 +1,4 @@
-"""The subcommands of `pyops`."""
+"""How the subcommands report problems."""
 
 import sys
 from collections.abc import Iterator

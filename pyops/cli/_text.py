@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 from typing import Protocol
 
-from pyops._commands import CommandError, note, reported_as
-from pyops._commands.prompt import is_chat
+from pyops.cli._errors import CommandError, note, reported_as
+from pyops.cli._prompt import is_chat
 from pyops.tokenizers import Detokenizer, HarmonyParser, TokenizerLike, get_tokenizer
 
 

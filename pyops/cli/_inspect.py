@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from pyops._commands import CommandError, printable
+from pyops.cli._errors import CommandError, printable
 from pyops.loader import CheckpointError
 from pyops.loader._checkpoint import Search
 from pyops.loader._checksum import checksum_in_order

@@ -4,8 +4,8 @@ import io
 import sys
 from typing import Any, TextIO
 
-from pyops._commands import CommandError, reported_as
-from pyops._commands.model import Model
+from pyops.cli._errors import CommandError, reported_as
+from pyops.cli._model import Model
 
 _PIECE_CHARACTERS = 1 << 16
 _TOKENS_PER_CUT = 32  # far more than cutting a text adds to its count

@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 
 import pyops
-from pyops import _library, _memory
-from pyops._commands import machine
+from pyops import _library
+from pyops._utils import memory
+from pyops.cli import _machine as machine
 
 
 def _installed_version(distribution: str) -> str:
@@ -42,9 +43,9 @@ def _rows() -> Iterator[tuple[str, str]]:
             verdict = machine.why_no_kernels(index) or "runs the CUDA kernels"
             yield f"GPU {index}", f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 1e9:.0f} GB: {verdict}"
 
-    available = _memory.available_memory_bytes()
-    memory = "" if available is None else f", {available / 1e9:.0f} GB available"
-    yield "CPU", f"{platform.machine()}{memory}: runs the CPU path, in plain PyTorch"
+    available = memory.available_memory_bytes()
+    free = "" if available is None else f", {available / 1e9:.0f} GB available"
+    yield "CPU", f"{platform.machine()}{free}: runs the CPU path, in plain PyTorch"
 
 
 def run() -> None:

@@ -1,0 +1,1 @@
+"""Plumbing that the packages share. It knows none of them."""
