@@ -86,15 +86,15 @@ add_library(kernels OBJECT
   csrc/attention/prefill.cu
   csrc/attention/rope_append_kv.cu
   csrc/common/counters.cu
-  csrc/moe/experts.cu
-  csrc/moe/experts_few.cu
-  csrc/moe/experts_many.cu
-  csrc/moe/route.cu
-  csrc/moe/route_few.cu
-  csrc/moe/route_resident.cu
-  csrc/moe/route_streaming.cu
-  csrc/moe/sort_routing.cu
-  csrc/moe/topk_route.cu
+  csrc/experts/experts.cu
+  csrc/experts/grouped_gemv.cu
+  csrc/experts/grouped_gemm.cu
+  csrc/routing/route.cu
+  csrc/routing/route_few.cu
+  csrc/routing/route_resident.cu
+  csrc/routing/route_streaming.cu
+  csrc/routing/sort_routing.cu
+  csrc/routing/topk_route.cu
   csrc/norm/rms_norm.cu)
 target_include_directories(kernels PRIVATE csrc)
 target_compile_options(kernels PRIVATE --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
@@ -110,14 +110,13 @@ set_source_files_properties(${portable_sources} PROPERTIES COMPILE_OPTIONS "${ar
 if(architectures MATCHES "90a")
   set(hopper_sources
     csrc/attention/prefill_hopper.cu
-    csrc/moe/experts_few_hopper.cu
-    csrc/moe/experts_many_hopper.cu
-    csrc/moe/route_cluster_hopper.cu
-    csrc/moe/route_streaming_hopper.cu)
+    csrc/experts/grouped_gemv_hopper.cu
+    csrc/experts/grouped_gemm_hopper.cu
+    csrc/routing/route_cluster_hopper.cu
+    csrc/routing/route_streaming_hopper.cu)
   target_sources(kernels PRIVATE ${hopper_sources})
   set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
-  set_source_files_properties(csrc/attention/attention.cu csrc/moe/experts.cu csrc/moe/route.cu PROPERTIES
-    COMPILE_DEFINITIONS PYOPS_WITH_HOPPER)
+  target_compile_definitions(kernels PRIVATE PYOPS_WITH_HOPPER)
 endif()
 
 set_target_properties(pyops PROPERTIES CUDA_RUNTIME_LIBRARY Static)

@@ -40,12 +40,12 @@ struct AttentionParams {
   Dtype sinks_dtype;
 
   Dtype dtype;
-  Divisor group_size;  // query heads per KV head
-  int window;          // kMaxLength for none
+  FastDivmod group_size;  // query heads per KV head
+  int window;             // kMaxLength for none
   float scale;
   bool batch_invariant;
 };
 
-Status launch_attention(const AttentionParams& params, ScratchAllocator& scratch, Queue queue);
+Status launch_attention(const AttentionParams& params, ScratchAllocator& scratch, Stream stream);
 
 }  // namespace pyops

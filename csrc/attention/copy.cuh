@@ -47,7 +47,7 @@ struct RowDeal {
       const char* source = share(found, round) + chunk() * 16;
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        copy_async(address(tile, round, chunk()) + panel * kPanelBytes, source + panel * kPanelRowBytes);
+        cp_async(address(tile, round, chunk()) + panel * kPanelBytes, source + panel * kPanelRowBytes);
       }
     }
   }
@@ -126,9 +126,9 @@ class KeyLoader {
 #pragma unroll 1
     for (int i = 0; i < Deal::kRounds * kPanels; ++i) {
       const uint32_t address = spread_address(destination, i / kPanels) + i % kPanels * kPanelBytes;
-      const uint4 narrow = load_shared_vector(address);
-      store_shared_vector(address, widen_eight(narrow.x, narrow.y));
-      store_shared_vector(skip_chunks(address, 1), widen_eight(narrow.z, narrow.w));
+      const uint4 narrow = ld_shared_v4(address);
+      st_shared_v4(address, widen_eight(narrow.x, narrow.y));
+      st_shared_v4(skip_chunks(address, 1), widen_eight(narrow.z, narrow.w));
     }
   }
 
@@ -156,7 +156,7 @@ class KeyLoader {
       const char* source = (Deal::chunk() < 4 ? k : v) + Deal::chunk() % 4 * 16;
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel)
-        copy_async_with_neighbours(address(round) + panel * kPanelBytes, source + panel * 64);
+        cp_async_l2_256b(address(round) + panel * kPanelBytes, source + panel * 64);
     }
   }
 

@@ -19,9 +19,9 @@ constexpr int kUnitKeys = 128;     // the grain in which workers share keys
 constexpr int kMinShareUnits = 2;  // below this, merging costs more than sharing saves
 
 struct Schedule {
-  Divisor num_columns;
-  Divisor num_kv_heads;
-  Divisor num_workers;  // in a column
+  FastDivmod num_columns;
+  FastDivmod num_kv_heads;
+  FastDivmod num_workers;  // in a column
   int max_q_len;
   int ring_bytes;
   void* partials;      // [columns][2 * workers][rows] of PartialRow
@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   warm_up(p, p.q.data);
   worker.prefetch_queries();
   const SequenceSource source = SequenceSource(p, worker.index).settle();
-  wait_for_earlier_kernels();
+  pdl_wait(), pdl_trigger();
 
   const Padding padding(p);
   const Sequence sequence(p, source);
@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(Shape::kThreads, kRoom)
   warm_up(p, p.q.data);
   warm_up(schedule, p.q.data);
   const SequenceSource first_source = worker.source_of(lane).settle();
-  wait_for_earlier_kernels();
+  pdl_wait(), pdl_trigger();
 
   // Every warp works out the same schedule, 32 sequences at a time, which spares a barrier.
   const Padding padding(p);
@@ -143,7 +143,7 @@ __global__ void __launch_bounds__(Shape::kThreads, kRoom)
 
   // The lanes hold the sequences from `next`, and `passed` counts the units before those.
   for (int next = 0, passed = 0; next < p.batch; own = worker.candidate(next + lane)) {
-    const int own_end = lanes_running_sum(own.units);
+    const int own_end = warp_inclusive_sum(own.units);
     const unsigned in_share = __ballot_sync(kAllLanes, own.units > 0 && passed + own_end > begin);
     const int chosen = in_share ? __ffs(in_share) - 1 : 31;
     const auto from_chosen = [&](int value) { return __shfl_sync(kAllLanes, value, chosen); };
@@ -175,7 +175,7 @@ struct Launcher {
   int max_q_len;
   int num_columns;
   ScratchAllocator& scratch;
-  Queue queue;
+  Stream stream;
 
   template <typename Shape>
   static constexpr int ring_bytes(int num_stages) {
@@ -190,17 +190,17 @@ struct Launcher {
     if (int64_t{num_workers} * num_columns > INT32_MAX) return cudaErrorInvalidConfiguration;
     const unsigned num_blocks = num_workers * num_columns;
     const int max_steps = ceil_div(max_visible_keys(p, max_q_len), Shape::kRings * Shape::kStepKeys);
-    Schedule schedule{.num_columns = Divisor(num_columns),
-                      .num_kv_heads = Divisor(p.cache.num_heads),
-                      .num_workers = Divisor(num_workers),
+    Schedule schedule{.num_columns = FastDivmod(num_columns),
+                      .num_kv_heads = FastDivmod(p.cache.num_heads),
+                      .num_workers = FastDivmod(num_workers),
                       .max_q_len = max_q_len,
                       .ring_bytes = ring_bytes<Shape>(std::min(Shape::kStages, max_steps))};
     if (Shape::kLong) {
       schedule.partials = scratch.allocate(num_blocks * 2 * Shape::kRows * sizeof(PartialRow<Shape::kHeadDim>));
-      PYOPS_TRY(find_counters(queue, &schedule.counters));
+      PYOPS_TRY(find_counters(stream, &schedule.counters));
     }
     return launch_kernel<kKernel, kMaxSharedBytes>({num_blocks, Shape::kThreads, Shape::kRings * schedule.ring_bytes},
-                                                   queue, p, schedule);
+                                                   stream, p, schedule);
   }
 
   template <int kWarps, int kStepKeys, int kStages>
@@ -223,14 +223,14 @@ struct Launcher {
 // About 64 KB of rings on an SM keep memory busy; more only lengthens its queues. With two blocks on an SM, one loads
 // while the other changes sequence. With one, a sequence has half as many parts to merge.
 template <typename T, int kHeadDim, bool kFp8, int kRows>
-Status launch(const AttentionParams& p, int max_q_len, ScratchAllocator& scratch, Queue queue) {
+Status launch(const AttentionParams& p, int max_q_len, ScratchAllocator& scratch, Stream stream) {
   const int num_columns = ceil_div(max_q_len * p.group_size.value, kRows) * p.cache.num_heads;
-  const int num_sms = std::min(device_attribute<cudaDevAttrMultiProcessorCount>(queue.device), kNumCounters / 2);
+  const int num_sms = std::min(device_attribute<cudaDevAttrMultiProcessorCount>(stream.device), kNumCounters / 2);
   const int max_keys = max_visible_keys(p, max_q_len);
   const bool units_fit = int64_t{p.batch} * (max_keys / kUnitKeys + 1) <= kMaxLength;
   const bool is_long = max_keys > kMaxShortKeys && num_columns <= num_sms && units_fit;
   const bool few_tiles = int64_t{p.batch} * num_columns * (kRows == 8 ? 1 : 8) <= num_sms;
-  const Launcher<T, kHeadDim, kFp8, kRows> launcher{p, max_q_len, num_columns, scratch, queue};
+  const Launcher<T, kHeadDim, kFp8, kRows> launcher{p, max_q_len, num_columns, scratch, stream};
 
   // The arguments are warps, keys in a step, and stages; then the blocks that an SM has room for.
   if constexpr (kRows == 8) {
@@ -251,22 +251,22 @@ Status launch(const AttentionParams& p, int max_q_len, ScratchAllocator& scratch
     }
     return launcher.template run_long<4, 8192 / kHeadDim, kStages, 2>(num_sms);
   } else {
-    if (!is_long) return launch<T, kHeadDim, kFp8, 32>(p, max_q_len, scratch, queue);
+    if (!is_long) return launch<T, kHeadDim, kFp8, 32>(p, max_q_len, scratch, stream);
     return launcher.template run_long<4, 128, 2, 2>(few_tiles ? num_sms : 2 * num_sms);
   }
 }
 
 }  // namespace
 
-Status launch_decode(const AttentionParams& params, int max_q_len, ScratchAllocator& scratch, Queue queue) {
+Status launch_decode(const AttentionParams& params, int max_q_len, ScratchAllocator& scratch, Stream stream) {
   return visit_head_type(params.dtype, params.cache.head_dim, [&]<typename T>(T, auto head_dim) {
     return visit_bool(params.cache.is_fp8, [&](auto is_fp8) {
       const int max_rows = max_q_len * params.group_size.value;
-      if (max_rows <= 8) return launch<T, head_dim, is_fp8, 8>(params, max_q_len, scratch, queue);
+      if (max_rows <= 8) return launch<T, head_dim, is_fp8, 8>(params, max_q_len, scratch, stream);
       if constexpr (head_dim == 64) {
-        if (max_rows > 32) return launch<T, head_dim, is_fp8, 64>(params, max_q_len, scratch, queue);
+        if (max_rows > 32) return launch<T, head_dim, is_fp8, 64>(params, max_q_len, scratch, stream);
       }
-      return launch<T, head_dim, is_fp8, 32>(params, max_q_len, scratch, queue);
+      return launch<T, head_dim, is_fp8, 32>(params, max_q_len, scratch, stream);
     });
   });
 }

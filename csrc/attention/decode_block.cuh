@@ -33,7 +33,7 @@ PYOPS_DEVICE Piece merge(const Piece (&pieces)[kCount]) {
   for (const Piece& piece : pieces) total.peak = fmaxf(total.peak, piece.peak);
 #pragma unroll
   for (const Piece& piece : pieces) {
-    const float factor = fast_exp2(piece.peak - total.peak);
+    const float factor = ex2_approx(piece.peak - total.peak);
     total.out = {fmaf(piece.out.x, factor, total.out.x), fmaf(piece.out.y, factor, total.out.y),
                  fmaf(piece.out.z, factor, total.out.z), fmaf(piece.out.w, factor, total.out.w)};
     total.sum = fmaf(piece.sum, factor, total.sum);
@@ -82,7 +82,7 @@ PYOPS_DEVICE void decode_tile(const AttentionParams& p, const Tile& tile, int be
     const float factor = normalizer.factor * v_scale;
     const uint2 rounded{pack<T>(piece.out.x * factor, piece.out.y * factor),
                         pack<T>(piece.out.z * factor, piece.out.w * factor)};
-    if (target.out) store_global(target.out + index * sizeof(rounded), rounded);
+    if (target.out) st_global(target.out + index * sizeof(rounded), rounded);
     if (target.out && p.lse && index == 0) p.lse[target.lse_index] = normalizer.lse;
   };
 

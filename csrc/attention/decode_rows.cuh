@@ -36,7 +36,7 @@ struct KeyOperands {
 #pragma unroll
     for (int slice = 0; slice < kSlices; slice += kFp8 ? 2 : 1) {
       uint32_t m[4];
-      load_matrices(m, skip_chunks(fragment, slice % 4 * (kFp8 ? 1 : 2)) + slice / 4 * kPanelBytes);
+      ldmatrix_x4(m, skip_chunks(fragment, slice % 4 * (kFp8 ? 1 : 2)) + slice / 4 * kPanelBytes);
       if constexpr (kFp8) {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
@@ -62,7 +62,7 @@ struct KeyOperands {
       uint32_t m[4];
       const uint32_t panel = fragment + slice / 4 * kPanelBytes;
       if constexpr (kFp8) {
-        load_matrices_transposed(m, skip_chunks(panel, 4 + slice % 4));
+        ldmatrix_x4_trans(m, skip_chunks(panel, 4 + slice % 4));
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const uint32_t early = __byte_perm(m[i * 2], 0, 0x3120), late = __byte_perm(m[i * 2 + 1], 0, 0x3120);
@@ -71,7 +71,7 @@ struct KeyOperands {
           use(slice + i, v);
         }
       } else {
-        load_matrices_transposed(m, skip_chunks(panel, slice % 4 * 2) + kHeadDim / 64 * kPanelBytes);
+        ldmatrix_x4_trans(m, skip_chunks(panel, slice % 4 * 2) + kHeadDim / 64 * kPanelBytes);
         const uint32_t v[4] = {m[0], m[2], m[1], m[3]};
         use(slice, v);
       }
@@ -118,7 +118,7 @@ struct DecodeRows {
     if (!__any_sync(kAllLanes, tops[0] > peaks[0] + kPeakSlack || tops[1] > peaks[1] + kPeakSlack)) return;
 #pragma unroll
     for (int odd = 0; odd < 2; ++odd) {
-      const float factor = raise_peak(peaks[odd], lanes_max<8, 4>(tops[odd]));
+      const float factor = raise_peak(peaks[odd], warp_reduce_max<8, 4>(tops[odd]));
       sums[odd] *= factor;
 #pragma unroll
       for (auto& slice : out) slice[odd] *= factor, slice[odd + 2] *= factor;
@@ -129,9 +129,9 @@ struct DecodeRows {
   PYOPS_DEVICE void exponentiate(const float (&scores)[4], uint32_t (&terms)[2]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float even = fast_exp2(scores[half * 2] - peaks[0]), odd = fast_exp2(scores[half * 2 + 1] - peaks[1]);
+      const float even = ex2_approx(scores[half * 2] - peaks[0]), odd = ex2_approx(scores[half * 2 + 1] - peaks[1]);
       sums[0] += even, sums[1] += odd;
-      terms[half] = transpose_matrix(pack<typename Operands::ValueType>(even, odd));
+      terms[half] = movmatrix_trans(pack<typename Operands::ValueType>(even, odd));
     }
   }
 
@@ -142,7 +142,7 @@ struct DecodeRows {
 #pragma unroll
       for (int i = 0; i < kSlices * 2; ++i)
         row.out[i / 2 * 16 + Operands::out_column(lane(), i % 2)] = out[i / 2][i % 2 * 2 + odd];
-      const float sum = lanes_sum<8, 4>(sums[odd]);
+      const float sum = warp_reduce_sum<8, 4>(sums[odd]);
       if (lane() < 4) row.peak = peaks[odd], row.sum = sum;
     }
   }

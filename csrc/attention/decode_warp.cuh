@@ -55,10 +55,10 @@ class DecodeWarp {
     const auto load = [&](const Loader& loader, int steps_ahead, int stage, auto between) {
       const uint32_t destination = ring + stage * Shape::kStepBytes;
       if (exists(steps_ahead)) kFp8 ? loader.load_fp8(p, tile, destination) : loader.load_keys(p, tile, destination);
-      if (kWaitsPerStep == 2) commit_copies();
+      if (kWaitsPerStep == 2) cp_async_commit();
       between();
       if (exists(steps_ahead) && !kFp8) loader.load_values(p, tile, destination);
-      commit_copies();
+      cp_async_commit();
     };
 
     // Loads return in order. Page ids go ahead of any keys, here and in the loop; Q is needed with the first keys.
@@ -82,7 +82,7 @@ class DecodeWarp {
 #pragma unroll 1
     for (int stage = 0; key < end; key += kKeyStride, stage = stage == kStages - 1 ? 0 : stage + 1) {
       if (!Shape::kLong) look_up(next, kStages);
-      wait_for_copies<kWaitsPerStep * kStages - 1>();
+      cp_async_wait<kWaitsPerStep * kStages - 1>();
       sync_ring();
 
       const uint32_t fragment =
@@ -135,7 +135,7 @@ class DecodeWarp {
       for_each_octet([&](int i) { rows_[i].exponentiate(scores[i][group], terms[group][i]); });
     }
     if constexpr (kWaitsPerStep == 2) {
-      wait_for_copies<2 * kStages - 2>();
+      cp_async_wait<2 * kStages - 2>();
       sync_ring();
     }
 #pragma unroll

@@ -13,11 +13,11 @@ constexpr int kHopperTileRows = 192;
 
 // Serves the sequences of at most `max_q_len` queries. If that is params.max_q_len, it serves the whole call, and
 // clears the rows that belong to no sequence.
-Status launch_decode(const AttentionParams& params, int max_q_len, ScratchAllocator& scratch, Queue queue);
+Status launch_decode(const AttentionParams& params, int max_q_len, ScratchAllocator& scratch, Stream stream);
 
 // Both serve the sequences of more than `decoded_q_len` queries, and clear the rows that belong to no sequence.
-Status launch_prefill(const AttentionParams& params, int decoded_q_len, Queue queue);
-Status launch_prefill_hopper(const AttentionParams& params, int decoded_q_len, Queue queue);
+Status launch_prefill(const AttentionParams& params, int decoded_q_len, Stream stream);
+Status launch_prefill_hopper(const AttentionParams& params, int decoded_q_len, Stream stream);
 
 // The most keys that `num_queries` neighbouring queries can see between them.
 inline int max_visible_keys(const AttentionParams& p, int num_queries) {

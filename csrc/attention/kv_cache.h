@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "common/divisor.h"
+#include "common/fast_divmod.h"
 
 namespace pyops {
 
@@ -36,7 +36,7 @@ struct KvCache {
   HeadTensor v;
   HeadScale k_scale;
   HeadScale v_scale;
-  Divisor page_size;
+  FastDivmod page_size;
   int num_pages;
   int num_heads;
   int head_dim;

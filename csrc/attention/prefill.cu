@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   constexpr int kSlabBytes = 16 * kPanelRowBytes;
 
   warm_up(p, p.q.data);
-  wait_for_earlier_kernels();
+  pdl_wait(), pdl_trigger();
   const Padding padding(p);
   const Tile tile = blockIdx.x < order.count ? order(p, blockIdx.x) : Tile{};
   padding.clear<kHeadDim>(p, kThreads);
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const auto load = [&](const Loader& loader, int step, int stage) {
     const uint32_t destination = ring + stage * S::kStageBytes;
     if (step < num_steps) kFp8 ? loader.load_fp8_spread(p, tile, destination) : loader.load(p, tile, destination);
-    commit_copies();
+    cp_async_commit();
   };
 
   // Fill all but one stage of the ring. Q comes first, and needs no page id.
@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
   for (int step = 0; step < kStages; ++step) look_up(loaders[step], step);
   load_queries<kHeadDim, S::kWarpRows, 32>(p, tile, first_row, staging);
-  commit_copies();
+  cp_async_commit();
 #pragma unroll
   for (int step = 0; step < kStages - 1; ++step) load(loaders[step], step, step);
   Loader& loader = loaders[kStages - 1];
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (lane < S::kWarpRows) table.describe(p, tile, first_row + lane);
   const TilePlan plan(p, tile);
   Rows rows[S::kSlabs];
-  wait_for_copies<kStages - 1>();
+  cp_async_wait<kStages - 1>();
   __syncwarp();
 #pragma unroll
   for (int slab = 0; slab < S::kSlabs; ++slab) rows[slab].load_q(staging + slab * kSlabBytes, plan.negate_q);
@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll 1
   for (int step = 0; step < num_steps; ++step) {
     const uint32_t keys = ring + stage * S::kStageBytes;
-    wait_for_copies<kStages - 2>();
+    cp_async_wait<kStages - 2>();
     if constexpr (kFp8) Loader::template widen<T>(keys);
     __syncthreads();  // this step has landed, and every warp has left the last one's stage
     load(loader, step + kStages - 1, stage == 0 ? kStages - 1 : stage - 1);
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
       for (int group = 0; group < kKeys / 16; ++group) {
         uint32_t k[4];
-        load_matrices(k, fragment_address(group, columns));
+        ldmatrix_x4(k, fragment_address(group, columns));
 #pragma unroll
         for (int slab = 0; slab < S::kSlabs; ++slab) {
           mma<T>(scores[slab][group * 2], rows[slab].q[columns], k[0], k[2]);
@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
       for (int columns = 0; columns < kHeadDim / 16; ++columns) {
         uint32_t v[4];
-        load_matrices_transposed(v, fragment_address(group, columns) + Loader::kTileBytes);
+        ldmatrix_x4_trans(v, fragment_address(group, columns) + Loader::kTileBytes);
 #pragma unroll
         for (int slab = 0; slab < S::kSlabs; ++slab) {
           mma<T>(rows[slab].out[columns * 2], terms[slab], v[0], v[1]);
@@ -147,19 +147,19 @@ __global__ void __launch_bounds__(kThreads, 2)
 }
 
 template <typename T, int kHeadDim, bool kFp8>
-Status launch(const AttentionParams& params, int decoded_q_len, Queue queue) {
+Status launch(const AttentionParams& params, int decoded_q_len, Stream stream) {
   using S = Shape<kHeadDim>;
   const TileOrder<S::kRows> order(params, decoded_q_len);
   const LaunchShape shape{static_cast<unsigned>(std::max(order.count, 1)), kThreads, S::kSharedBytes};
-  return launch_kernel<prefill_kernel<T, kHeadDim, kFp8>, S::kSharedBytes>(shape, queue, params, order);
+  return launch_kernel<prefill_kernel<T, kHeadDim, kFp8>, S::kSharedBytes>(shape, stream, params, order);
 }
 
 }  // namespace
 
-Status launch_prefill(const AttentionParams& params, int decoded_q_len, Queue queue) {
+Status launch_prefill(const AttentionParams& params, int decoded_q_len, Stream stream) {
   return visit_head_type(params.dtype, params.cache.head_dim, [&]<typename T>(T, auto head_dim) {
     return visit_bool(params.cache.is_fp8,
-                      [&](auto is_fp8) { return launch<T, head_dim, is_fp8>(params, decoded_q_len, queue); });
+                      [&](auto is_fp8) { return launch<T, head_dim, is_fp8>(params, decoded_q_len, stream); });
   });
 }
 

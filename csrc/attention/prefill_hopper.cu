@@ -8,7 +8,8 @@
 #include "attention/kernels.cuh"
 #include "attention/prefill_rows.cuh"
 #include "common/counters.h"
-#include "common/ring.cuh"
+#include "common/pipeline.cuh"
+#include "ptx/wgmma.cuh"
 
 namespace pyops {
 namespace {
@@ -27,28 +28,28 @@ template <int kHeadDim_, int kKeys_>
 struct Shared {
   static constexpr int kHeadDim = kHeadDim_, kKeys = kKeys_;
   using Loader = KeyLoader<kHeadDim, kKeys, kWarpgroupThreads>;
-  static constexpr int kQSlots = kHeadDim == 64 ? 3 : 2;
-  static constexpr int kKvSlots = kHeadDim == 64 && kKeys == 128 ? 4 : 3;
+  static constexpr int kQStages = kHeadDim == 64 ? 3 : 2;
+  static constexpr int kKvStages = kHeadDim == 64 && kKeys == 128 ? 4 : 3;
 
-  char q[kQSlots][kRows * kHeadDim * 2];  // a slot later stages its tile's result
-  char kv[kKvSlots][2 * Loader::kTileBytes];
-  RowTable<kRows> tables[kQSlots];
-  TilePlan plans[kQSlots];
-  Ring<kQSlots> q_ring;
-  Ring<kKvSlots> kv_ring;
+  char q[kQStages][kRows * kHeadDim * 2];  // a slot later stages its tile's result
+  char kv[kKvStages][2 * Loader::kTileBytes];
+  RowTable<kRows> tables[kQStages];
+  TilePlan plans[kQStages];
+  Pipeline<kQStages> q_pipeline;
+  Pipeline<kKvStages> kv_pipeline;
   int next_index[2];
 };
 
 template <typename S>
 PYOPS_DEVICE void produce(const AttentionParams& p, const TileOrder<kRows>& order, uint32_t* counter, S& shared) {
   const int thread = threadIdx.x % kWarpgroupThreads;
-  Cursor<S::kQSlots> q_at;
-  Cursor<S::kKvSlots> kv_at;
+  PipelineState<S::kQStages> q_state;
+  PipelineState<S::kKvStages> kv_state;
   const auto announce = [&](const TilePlan& plan) {
-    if (thread == 0) shared.plans[q_at.slot] = plan;
-    shared.q_ring.arrive(q_at);
-    shared.q_ring.arrive_after_copies(q_at);
-    q_at.advance();
+    if (thread == 0) shared.plans[q_state.stage] = plan;
+    shared.q_pipeline.producer_commit(q_state);
+    shared.q_pipeline.producer_commit_cp_async(q_state);
+    q_state.advance();
   };
 
   for (int index = blockIdx.x, turn = 0; index < order.count; turn ^= 1) {
@@ -61,35 +62,35 @@ PYOPS_DEVICE void produce(const AttentionParams& p, const TileOrder<kRows>& orde
     uint32_t ticket;
     const auto look_up = [&](int key) {
       if (key < key_end) loader.look_up(p, tile, key);
-      if (thread == 0 && key_end - key <= S::kKeys) ticket = take_ticket(counter, order.count);
+      if (thread == 0 && key_end - key <= S::kKeys) ticket = atom_inc(counter, order.count);
     };
     look_up(tile.key_begin);
 
     if (tile.num_rows > 0) {
-      shared.q_ring.wait_until_empty(q_at);
+      shared.q_pipeline.producer_acquire(q_state);
 #pragma unroll 1
-      for (int row = thread; row < kRows; row += kWarpgroupThreads) shared.tables[q_at.slot].describe(p, tile, row);
+      for (int row = thread; row < kRows; row += kWarpgroupThreads) shared.tables[q_state.stage].describe(p, tile, row);
       const TilePlan plan(p, tile);
-      load_queries<S::kHeadDim, kRows, kWarpgroupThreads>(p, tile, 0, shared_address(shared.q[q_at.slot]));
+      load_queries<S::kHeadDim, kRows, kWarpgroupThreads>(p, tile, 0, shared_address(shared.q[q_state.stage]));
       announce(plan);
     }
 #pragma unroll 1
-    for (int key = tile.key_begin; key < key_end; kv_at.advance()) {
-      shared.kv_ring.wait_until_empty(kv_at);
-      loader.load(p, tile, shared_address(shared.kv[kv_at.slot]));
-      shared.kv_ring.arrive_after_copies(kv_at);
+    for (int key = tile.key_begin; key < key_end; kv_state.advance()) {
+      shared.kv_pipeline.producer_acquire(kv_state);
+      loader.load(p, tile, shared_address(shared.kv[kv_state.stage]));
+      shared.kv_pipeline.producer_commit_cp_async(kv_state);
       if ((key += S::kKeys) < key_end) look_up(key);
     }
 
     if (thread == 0) shared.next_index[turn] = gridDim.x + ticket;
-    sync_named(kProducerBarrier, kWarpgroupThreads);
+    named_barrier_sync(kProducerBarrier, kWarpgroupThreads);
     index = shared.next_index[turn];
   }
 
-  shared.q_ring.wait_until_empty(q_at);
+  shared.q_pipeline.producer_acquire(q_state);
   announce(TilePlan{});  // of no tile: the end
-  commit_copies();
-  wait_for_copies<0>();
+  cp_async_commit();
+  cp_async_wait<0>();
 }
 
 // A consumer warp's rows, and the two products of its warpgroup.
@@ -104,12 +105,12 @@ struct Consumer : PrefillRows<T, S::kHeadDim, kRows * kPanelRowBytes> {
   static constexpr int kParts = S::kKeys == 128 ? 2 : 1;
   static constexpr int kGroups = S::kKeys / 16 / kParts;
 
-  PYOPS_DEVICE void multiply_keys(SharedMatrix keys, Scores& scores) {
+  PYOPS_DEVICE void multiply_keys(GmmaDesc keys, Scores& scores) {
     constexpr int kColumns = S::kKeys == 160 ? 80 : S::kKeys;  // of one wgmma
-    wgmma_begin();
+    wgmma_fence();
 #pragma unroll
     for (int first = 0; first < S::kKeys; first += kColumns) {
-      const SharedMatrix part = keys + first * kPanelRowBytes;
+      const GmmaDesc part = keys + first * kPanelRowBytes;
       wgmma<T, kColumns, false, false>(&scores[first / 8], this->q[0], part);
 #pragma unroll
       for (int i = 1; i < S::kHeadDim / 16; ++i) {
@@ -118,17 +119,17 @@ struct Consumer : PrefillRows<T, S::kHeadDim, kRows * kPanelRowBytes> {
     }
     wgmma_commit();
     wgmma_wait<0>();
-    pin_registers(scores);
+    fence_operand(scores);
   }
 
   PYOPS_DEVICE void wait_for_out() {
     wgmma_wait<0>();
-    pin_registers(this->out);
+    fence_operand(this->out);
   }
 
   // Starts out += 2^scores V for one part of a step.
   template <int kPart>
-  PYOPS_DEVICE void multiply_values(SharedMatrix values, const Scores& scores, float scale) {
+  PYOPS_DEVICE void multiply_values(GmmaDesc values, const Scores& scores, float scale) {
     uint32_t terms[kGroups][4];
     float totals[2];
     const auto exponentiate = [&] {
@@ -137,19 +138,19 @@ struct Consumer : PrefillRows<T, S::kHeadDim, kRows * kPanelRowBytes> {
       for (int i = 0; i < kGroups; ++i) this->exponentiate(scores, kPart * kGroups + i, scale, terms[i], totals);
     };
     exponentiate();
-    if (kPart > 0) pin_registers(terms), wait_for_out();  // not in the branch: a whole warpgroup must wait alike
+    if (kPart > 0) fence_operand(terms), wait_for_out();  // not in the branch: a whole warpgroup must wait alike
     if (kOptimistic && __any_sync(kAllLanes, fmaxf(totals[0], totals[1]) > kMaxTotal)) {
       this->raise_peaks(scores, scale, false, kPart * kGroups * 2);
       exponentiate();
     }
     this->sums[0] += totals[0], this->sums[1] += totals[1];
 
-    pin_registers(this->out);
-    pin_registers(terms);
-    wgmma_begin();
+    fence_operand(this->out);
+    fence_operand(terms);
+    wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kGroups; ++i) {
-      const SharedMatrix group = values + (kPart * kGroups + i) * 16 * kPanelRowBytes;
+      const GmmaDesc group = values + (kPart * kGroups + i) * 16 * kPanelRowBytes;
 #pragma unroll
       for (int panel = 0; panel < S::kHeadDim / 64; ++panel) {
         wgmma<T, 64, true, true>(&this->out[panel * 8], terms[i], group + panel * kPanelBytes);
@@ -164,25 +165,25 @@ PYOPS_DEVICE void consume(const AttentionParams& p, S& shared) {
   using Rows = Consumer<T, S>;
   constexpr bool kQStays = S::kKeys / 2 + S::kHeadDim * 3 / 4 <= 112;  // if it fits beside both accumulators
   const int first_row = __shfl_sync(kAllLanes, threadIdx.x / 32, 0) * 16;
-  Cursor<S::kKvSlots> kv_at;
+  PipelineState<S::kKvStages> kv_state;
 
-  for (Cursor<S::kQSlots> q_at;; q_at.advance()) {
-    shared.q_ring.wait_until_full(q_at);
-    const TilePlan plan = shared.plans[q_at.slot];
+  for (PipelineState<S::kQStages> q_state;; q_state.advance()) {
+    shared.q_pipeline.consumer_wait(q_state);
+    const TilePlan plan = shared.plans[q_state.stage];
     if (!plan.exists) return;
-    const RowTable<kRows>& table = shared.tables[q_at.slot];
-    const uint32_t staging = shared_address(shared.q[q_at.slot]) + first_row * kPanelRowBytes;
+    const RowTable<kRows>& table = shared.tables[q_state.stage];
+    const uint32_t staging = shared_address(shared.q[q_state.stage]) + first_row * kPanelRowBytes;
     Rows rows;
     if constexpr (kQStays) rows.load_q(staging, plan.negate_q);
 
 #pragma unroll 1
-    for (int key = plan.key_begin; key < plan.key_end; key += S::kKeys, kv_at.advance()) {
-      const SharedMatrix keys = SharedMatrix::at(shared_address(shared.kv[kv_at.slot]));
-      const SharedMatrix values = keys + S::Loader::kTileBytes;
+    for (int key = plan.key_begin; key < plan.key_end; key += S::kKeys, kv_state.advance()) {
+      const GmmaDesc keys = GmmaDesc::at(shared_address(shared.kv[kv_state.stage]));
+      const GmmaDesc values = keys + S::Loader::kTileBytes;
       const bool is_first = key == plan.key_begin, needs_mask = plan.needs_mask(key, S::kKeys);
-      if constexpr (!kQStays) rows.load_q(staging, plan.negate_q), pin_registers(rows.q);
-      shared.kv_ring.wait_until_full(kv_at);
-      fence_shared_for_async();
+      if constexpr (!kQStays) rows.load_q(staging, plan.negate_q), fence_operand(rows.q);
+      shared.kv_pipeline.consumer_wait(kv_state);
+      fence_proxy_async();
 
       typename Rows::Scores scores;
       rows.multiply_keys(keys, scores);
@@ -193,13 +194,13 @@ PYOPS_DEVICE void consume(const AttentionParams& p, S& shared) {
       rows.template multiply_values<0>(values, scores, plan.scale);
       if constexpr (Rows::kParts == 2) rows.template multiply_values<1>(values, scores, plan.scale);
       rows.wait_for_out();
-      shared.kv_ring.release(kv_at);
+      shared.kv_pipeline.consumer_release(kv_state);
     }
 
     __syncwarp();
-    rows.store(table.targets + first_row, shared.plans[q_at.slot].v_scale, p.lse, staging,
-               [&](int slice, const auto& quarters) { store_matrices(Rows::slice_address(staging, slice), quarters); });
-    shared.q_ring.release(q_at);
+    rows.store(table.targets + first_row, shared.plans[q_state.stage].v_scale, p.lse, staging,
+               [&](int slice, const auto& quarters) { stmatrix_x4(Rows::slice_address(staging, slice), quarters); });
+    shared.q_pipeline.consumer_release(q_state);
   }
 }
 
@@ -225,45 +226,45 @@ __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ __align__(1024) char memory[];
   S& shared = *reinterpret_cast<S*>(memory);
   if (threadIdx.x == 0) {
-    shared.q_ring.init(2 * kWarpgroupThreads, kConsumerThreads);  // a thread's copies, and its part of the table
-    shared.kv_ring.init(kWarpgroupThreads, kConsumerThreads);
+    shared.q_pipeline.init(2 * kWarpgroupThreads, kConsumerThreads);  // a thread's copies, and its part of the table
+    shared.kv_pipeline.init(kWarpgroupThreads, kConsumerThreads);
   }
   prefetch_queries<S::kHeadDim>(p, order);
   warm_up(p, p.q.data);
   __syncthreads();
-  wait_for_earlier_kernels();
+  pdl_wait(), pdl_trigger();
 
   if (__shfl_sync(kAllLanes, threadIdx.x, 0) >= kConsumerThreads) {
-    shrink_registers<32>();
+    setmaxnreg_dec<32>();
     produce(p, order, counter, shared);
   } else {
-    grow_registers<160>();
+    setmaxnreg_inc<160>();
     Padding(p).clear<S::kHeadDim>(p, kConsumerThreads);
     consume<T>(p, shared);
   }
 }
 
 template <typename T, typename S>
-Status launch(const AttentionParams& params, int decoded_q_len, Queue queue) {
+Status launch(const AttentionParams& params, int decoded_q_len, Stream stream) {
   static_assert(sizeof(S) <= 227 * 1024);
   uint32_t* counter;
-  PYOPS_TRY(find_counters(queue, &counter));
+  PYOPS_TRY(find_counters(stream, &counter));
   const TileOrder<kRows> order(params, decoded_q_len);
-  const unsigned num_blocks = std::min(order.count, device_attribute<cudaDevAttrMultiProcessorCount>(queue.device));
-  return launch_kernel<prefill_hopper_kernel<T, S>, sizeof(S)>({num_blocks, kThreads, sizeof(S)}, queue, params, order,
+  const unsigned num_blocks = std::min(order.count, device_attribute<cudaDevAttrMultiProcessorCount>(stream.device));
+  return launch_kernel<prefill_hopper_kernel<T, S>, sizeof(S)>({num_blocks, kThreads, sizeof(S)}, stream, params, order,
                                                                counter);
 }
 
 }  // namespace
 
-Status launch_prefill_hopper(const AttentionParams& params, int decoded_q_len, Queue queue) {
+Status launch_prefill_hopper(const AttentionParams& params, int decoded_q_len, Stream stream) {
   // Steps of 160 keys cost a tenth more for each, but fit some windows much better: one covers a window of 128.
   const int keys = max_visible_keys(params, ceil_div(kRows, params.group_size.value));
   const bool wide_steps_fit = ceil_div(keys, 160) * 176 < ceil_div(keys, 128) * 128;
   return visit_16_bit_type(params.dtype, [&]<typename T>(T) {
-    if (params.cache.head_dim == 128) return launch<T, Shared<128, 64>>(params, decoded_q_len, queue);
-    return wide_steps_fit ? launch<T, Shared<64, 160>>(params, decoded_q_len, queue)
-                          : launch<T, Shared<64, 128>>(params, decoded_q_len, queue);
+    if (params.cache.head_dim == 128) return launch<T, Shared<128, 64>>(params, decoded_q_len, stream);
+    return wide_steps_fit ? launch<T, Shared<64, 160>>(params, decoded_q_len, stream)
+                          : launch<T, Shared<64, 128>>(params, decoded_q_len, stream);
   });
 }
 

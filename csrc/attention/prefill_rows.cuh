@@ -71,7 +71,7 @@ struct PrefillRows {
 
   PYOPS_DEVICE void load_q(uint32_t staging, bool negate) {
 #pragma unroll
-    for (int slice = 0; slice < kHeadDim / 16; ++slice) load_matrices(q[slice], slice_address(staging, slice));
+    for (int slice = 0; slice < kHeadDim / 16; ++slice) ldmatrix_x4(q[slice], slice_address(staging, slice));
     if (!negate) return;
 #pragma unroll
     for (int i = 0; i < kHeadDim / 4; ++i) q[i / 4][i % 4] ^= 0x80008000;
@@ -107,11 +107,11 @@ struct PrefillRows {
       tops[row] = fmaxf(even, odd) * scale;
     }
     if (is_first) {
-      peaks[0] = fmaxf(lanes_max<4>(tops[0]), kNoPeak), peaks[1] = fmaxf(lanes_max<4>(tops[1]), kNoPeak);
+      peaks[0] = fmaxf(warp_reduce_max<4>(tops[0]), kNoPeak), peaks[1] = fmaxf(warp_reduce_max<4>(tops[1]), kNoPeak);
     } else if (__any_sync(kAllLanes, tops[0] > peaks[0] + kPeakSlack || tops[1] > peaks[1] + kPeakSlack)) {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        const float factor = raise_peak(peaks[row], lanes_max<4>(tops[row]));
+        const float factor = raise_peak(peaks[row], warp_reduce_max<4>(tops[row]));
         sums[row] *= factor;
 #pragma unroll
         for (auto& octet : out) octet[row * 2] *= factor, octet[row * 2 + 1] *= factor;
@@ -126,8 +126,8 @@ struct PrefillRows {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float* pair = &scores[group * 2 + i / 2][i % 2 * 2];
-      const float first = fast_exp2(fmaf(pair[0], scale, -peaks[i % 2]));
-      const float second = fast_exp2(fmaf(pair[1], scale, -peaks[i % 2]));
+      const float first = ex2_approx(fmaf(pair[0], scale, -peaks[i % 2]));
+      const float second = ex2_approx(fmaf(pair[1], scale, -peaks[i % 2]));
       totals[i % 2] += first + second;
       terms[i] = pack<T>(first, second);
     }
@@ -138,7 +138,7 @@ struct PrefillRows {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t chunk = chunk_address(staging, lane() / 4 + i % 2 * 8, slice % 4 * 2 + i / 2);
-      store_shared(chunk + slice / 4 * kPanelBytes + lane() % 4 * 4, quarters[i]);
+      st_shared(chunk + slice / 4 * kPanelBytes + lane() % 4 * 4, quarters[i]);
     }
   }
 
@@ -149,7 +149,7 @@ struct PrefillRows {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const RowTarget& target = targets[lane() / 4 + half * 8];
-      const Normalizer normalizer(peaks[half], lanes_sum<4>(sums[half]), target.sink);
+      const Normalizer normalizer(peaks[half], warp_reduce_sum<4>(sums[half]), target.sink);
       factors[half] = normalizer.factor * v_scale;
       if (lse && lane() % 4 == 0 && target.out) lse[target.lse_index] = normalizer.lse;
     }
@@ -173,11 +173,11 @@ struct PrefillRows {
 #pragma unroll
       for (int round = 0; round < Deal::kRounds; ++round) {
         rows[round] = targets[Deal::row(round)].out;
-        chunks[round] = load_shared_vector(Deal::address(staging, round, Deal::chunk()) + panel * kPanelBytes);
+        chunks[round] = ld_shared_v4(Deal::address(staging, round, Deal::chunk()) + panel * kPanelBytes);
       }
 #pragma unroll
       for (int round = 0; round < Deal::kRounds; ++round) {
-        if (rows[round]) store_global(rows[round] + panel * kPanelRowBytes + Deal::chunk() * 16, chunks[round]);
+        if (rows[round]) st_global(rows[round] + panel * kPanelRowBytes + Deal::chunk() * 16, chunks[round]);
       }
     }
   }

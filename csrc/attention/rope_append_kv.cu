@@ -25,14 +25,14 @@ PYOPS_DEVICE uint2 quantize(const float (&values)[8], float scale) {
 
 template <typename T, int kHeadDim, bool kRotates>
 __global__ void __launch_bounds__(kThreads)
-    rope_append_kv_kernel(const __grid_constant__ RopeParams p, Divisor num_heads) {
+    rope_append_kv_kernel(const __grid_constant__ RopeParams p, FastDivmod num_heads) {
   constexpr int kOctets = kHeadDim / 16;  // in half a head
   const int row = blockIdx.x * (kThreads / kOctets) + threadIdx.x / kOctets, octet = threadIdx.x % kOctets;
   const int token = num_heads.quotient(row), number = num_heads.remainder(row);
   const bool is_q = number < p.num_q_heads, is_v = number >= p.num_q_heads + p.cache.num_heads;
   const int head = is_q ? number : number - p.num_q_heads - (is_v ? p.cache.num_heads : 0);
   char* source = (is_q ? p.q : is_v ? p.v : p.k).at(0, token, head);
-  wait_for_earlier_kernels();
+  pdl_wait(), pdl_trigger();
   if (token >= p.num_tokens) return;
 
   using Values = Vector<T, 8>;
@@ -70,14 +70,14 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-Status launch_rope_append_kv(const RopeParams& params, Queue queue) {
+Status launch_rope_append_kv(const RopeParams& params, Stream stream) {
   if (params.num_tokens == 0) return cudaSuccess;
-  const Divisor num_heads(params.num_q_heads + 2 * params.cache.num_heads);
+  const FastDivmod num_heads(params.num_q_heads + 2 * params.cache.num_heads);
   return visit_head_type(params.dtype, params.cache.head_dim, [&]<typename T>(T, auto head_dim) {
     const unsigned num_blocks = ceil_div(params.num_tokens * num_heads.value, kThreads * 16 / head_dim);
     const LaunchShape shape{num_blocks, kThreads};
-    return params.rotates ? launch_kernel<rope_append_kv_kernel<T, head_dim, true>>(shape, queue, params, num_heads)
-                          : launch_kernel<rope_append_kv_kernel<T, head_dim, false>>(shape, queue, params, num_heads);
+    return params.rotates ? launch_kernel<rope_append_kv_kernel<T, head_dim, true>>(shape, stream, params, num_heads)
+                          : launch_kernel<rope_append_kv_kernel<T, head_dim, false>>(shape, stream, params, num_heads);
   });
 }
 

@@ -34,6 +34,6 @@ struct RopeParams {
   bool rotates;  // if not, there is no q, positions or cos_sin
 };
 
-Status launch_rope_append_kv(const RopeParams& params, Queue queue);
+Status launch_rope_append_kv(const RopeParams& params, Stream stream);
 
 }  // namespace pyops

@@ -18,7 +18,7 @@ constexpr float kNoPeak = -FLT_MAX;
 // Moves a row's peak up to `top` if it has to, and returns the factor for the row's sums: exactly 1 if it has not.
 PYOPS_DEVICE float raise_peak(float& peak, float top) {
   const float raised = top > peak + kPeakSlack ? top : peak;
-  const float factor = fast_exp2(peak - raised);
+  const float factor = ex2_approx(peak - raised);
   peak = raised;
   return factor;
 }
@@ -47,10 +47,10 @@ struct Normalizer {
   PYOPS_DEVICE Normalizer(float peak, float sum, float sink) {
     const float sink_score = sink * kLog2e;
     const bool sink_leads = sink_score > peak;
-    const float lesser = fast_exp2(-fabsf(sink_score - peak));
+    const float lesser = ex2_approx(-fabsf(sink_score - peak));
     const float total = sink_leads ? fmaf(sum, lesser, 1.f) : sum + lesser;
-    factor = total == 0 ? 0.f : (sink_leads ? lesser : 1.f) * fast_reciprocal(total);
-    lse = fmaf(fast_log2(total), kLn2, sink_leads ? sink : peak * kLn2);
+    factor = total == 0 ? 0.f : (sink_leads ? lesser : 1.f) * rcp_approx(total);
+    lse = fmaf(lg2_approx(total), kLn2, sink_leads ? sink : peak * kLn2);
   }
 };
 

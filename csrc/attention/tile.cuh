@@ -125,8 +125,8 @@ struct alignas(16) RowTarget {
 // q_offsets[b] * group_size / kRows + b, which leaves each enough room and wastes at most one number on each.
 template <int kRows>
 struct TileOrder {
-  Divisor num_kv_heads;
-  Divisor tiles_per_sequence;  // without q_offsets
+  FastDivmod num_kv_heads;
+  FastDivmod tiles_per_sequence;  // without q_offsets
   int count;
   int decoded_q_len;  // sequences of at most this many queries are left out
 

@@ -9,7 +9,7 @@
 namespace pyops {
 
 inline Status launch(const AttentionParams& params, CudaCall& call) {
-  return launch_attention(params, call, call.queue());
+  return launch_attention(params, call, call.stream());
 }
 
 namespace {
@@ -77,7 +77,7 @@ AttentionParams describe_attention(const Argument& q, const KvCache& cache, int6
   params.batch = bounded(batch * cache.num_heads, "the batch times the KV heads") / cache.num_heads;
   params.cache = cache;
   params.dtype = q.dtype();
-  params.group_size = Divisor(clamp_length(num_q_heads / cache.num_heads));
+  params.group_size = FastDivmod(clamp_length(num_q_heads / cache.num_heads));
   params.window = clamp_length(window.value_or(kMaxLength));
   params.scale = static_cast<float>(scale ? *scale : 1 / std::sqrt(cache.head_dim));
   return params;

@@ -1,9 +1,9 @@
-#include "moe/experts.h"
+#include "experts/experts.h"
 
 #include <cmath>
 
 #include "bindings/op.h"
-#include "moe/routing.h"
+#include "routing/routing.h"
 
 namespace pyops {
 
@@ -13,7 +13,7 @@ struct ExpertsCall {
 };
 
 inline Status launch(const ExpertsCall& experts, CudaCall& call) {
-  return launch_mxfp4_experts(experts.params, call, call.queue());
+  return launch_mxfp4_experts(experts.params, call, call.stream());
 }
 
 namespace {
@@ -94,7 +94,7 @@ ExpertsCall mxfp4_experts(const Tensor& x_tensor, const Tensor& weights_tensor, 
                                              num_experts, hidden, width_blocks, x, out, copies),
                  .num_tokens = static_cast<int>(num_tokens),
                  .num_slots = static_cast<int>(ids.numel),
-                 .top_k = Divisor(static_cast<int>(top_k)),
+                 .top_k = FastDivmod(static_cast<int>(top_k)),
                  .num_experts = static_cast<int>(num_experts),
                  .alpha = static_cast<float>(alpha),
                  .limit = static_cast<float>(limit),

@@ -67,7 +67,7 @@ KvCache describe_cache(const Argument& q, const Tensor& k_cache, const Tensor& v
   if (k.sizes[1] == 0) refuse("k_cache must have a page size of at least 1, got shape ", describe(k.sizes));
   KvCache cache = describe_keys(q, k, {"v_cache", v_cache}, true);
   cache.num_pages = static_cast<int>(std::min<int64_t>(k.sizes[0], INT32_MAX));
-  cache.page_size = Divisor(bounded(k.sizes[1], "the page size of k_cache"));
+  cache.page_size = FastDivmod(bounded(k.sizes[1], "the page size of k_cache"));
   describe_scales(cache, q, k_scale, v_scale);
   return cache;
 }

@@ -6,7 +6,7 @@
 
 namespace pyops {
 
-inline Status launch(const NormParams& params, CudaCall& call) { return launch_rms_norm(params, call.queue()); }
+inline Status launch(const NormParams& params, CudaCall& call) { return launch_rms_norm(params, call.stream()); }
 
 namespace {
 

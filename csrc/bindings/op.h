@@ -32,10 +32,10 @@ class CudaCall final : public ScratchAllocator {
     if (device != current_device) guard();
   }
 
-  Queue queue() const {
-    void* stream;
-    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device_, &stream));
-    return {device_, static_cast<CUstream_st*>(stream)};
+  Stream stream() const {
+    void* handle;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device_, &handle));
+    return {device_, static_cast<CUstream_st*>(handle)};
   }
 
   void* allocate(size_t bytes) override {

@@ -5,7 +5,7 @@
 
 namespace pyops {
 
-inline Status launch(const RopeParams& params, CudaCall& call) { return launch_rope_append_kv(params, call.queue()); }
+inline Status launch(const RopeParams& params, CudaCall& call) { return launch_rope_append_kv(params, call.stream()); }
 
 namespace {
 

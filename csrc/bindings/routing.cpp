@@ -1,4 +1,4 @@
-#include "moe/routing.h"
+#include "routing/routing.h"
 #include "bindings/norm.h"
 #include "bindings/op.h"
 
@@ -9,11 +9,13 @@ struct SortCall {
   Copies copies;
 };
 
-inline Status launch(const TopkParams& params, CudaCall& call) { return launch_topk_route(params, call, call.queue()); }
-inline Status launch(const SortCall& sort, CudaCall& call) {
-  return launch_sort_routing(sort.routing, call, call.queue());
+inline Status launch(const TopkParams& params, CudaCall& call) {
+  return launch_topk_route(params, call, call.stream());
 }
-inline Status launch(const RouteParams& params, CudaCall& call) { return launch_route(params, call, call.queue()); }
+inline Status launch(const SortCall& sort, CudaCall& call) {
+  return launch_sort_routing(sort.routing, call, call.stream());
+}
+inline Status launch(const RouteParams& params, CudaCall& call) { return launch_route(params, call, call.stream()); }
 
 namespace {
 

@@ -65,20 +65,20 @@ Status return_with(cudaGraph_t graph, const Owner& owner) {
 
 }  // namespace
 
-Status find_counters(Queue queue, uint32_t** counters) {
-  Owner owner{.device = queue.device};
+Status find_counters(Stream stream, uint32_t** counters) {
+  Owner owner{.device = stream.device};
   cudaStreamCaptureStatus capture;
   cudaGraph_t graph = nullptr;
-  PYOPS_TRY(cudaStreamGetCaptureInfo(queue.stream, &capture, &owner.id, &graph));
+  PYOPS_TRY(cudaStreamGetCaptureInfo(stream.handle, &capture, &owner.id, &graph));
   owner.captured = capture != cudaStreamCaptureStatusNone;
   if (owner.captured) {
-    owner.captured_stream = queue.stream;
+    owner.captured_stream = stream.handle;
   } else {
-    PYOPS_TRY(cudaStreamGetId(queue.stream, &owner.id));
+    PYOPS_TRY(cudaStreamGetId(stream.handle, &owner.id));
   }
 
   std::unique_lock lock(pool().mutex);
-  std::vector<uint32_t*>& spare = pool().spare[queue.device];
+  std::vector<uint32_t*>& spare = pool().spare[stream.device];
   if (const auto found = pool().lent.find(owner); found != pool().lent.end()) {
     *counters = found->second;
     return cudaSuccess;

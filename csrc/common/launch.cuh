@@ -5,9 +5,8 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstdlib>
-#include <string_view>
 
+#include "common/config.h"
 #include "common/runtime.h"
 
 #define PYOPS_TRY(call)                                                     \
@@ -16,6 +15,12 @@
   } while (false)
 
 namespace pyops {
+
+#ifdef PYOPS_WITH_HOPPER
+constexpr bool kHasHopperKernels = true;
+#else
+constexpr bool kHasHopperKernels = false;
+#endif
 
 constexpr int kMaxDevices = 128;  // torch numbers them in a signed byte
 
@@ -38,15 +43,14 @@ int device_attribute(int device) {
   return value;
 }
 
-inline bool is_switched_on(const char* variable) {
-  const char* setting = std::getenv(variable);
-  return setting && std::string_view(setting) == "1";
-}
-
 // Whether to go beyond what every GPU has.
 inline bool use_hopper_kernels(int device) {
   static const bool portable = is_switched_on("PYOPS_PORTABLE_KERNELS");
   return !portable && device_attribute<cudaDevAttrComputeCapabilityMajor>(device) == 9;
+}
+
+inline Gpu describe_gpu(int device) {
+  return {device_attribute<cudaDevAttrMultiProcessorCount>(device), kHasHopperKernels && use_hopper_kernels(device)};
 }
 
 // What the code was compiled for decides, not the GPU: sm_80's PTX runs on an H100, but lacks the wait.
@@ -59,8 +63,9 @@ inline bool use_dependent_launch(int compiled_for) {
 struct LaunchConfig : cudaLaunchConfig_t {
   cudaLaunchAttribute attributes[2] = {};
 
-  LaunchConfig(const LaunchShape& shape, Queue queue, bool is_dependent)
-      : cudaLaunchConfig_t{shape.grid, shape.block, static_cast<size_t>(shape.shared_bytes), queue.stream, attributes} {
+  LaunchConfig(const LaunchShape& shape, Stream stream, bool is_dependent)
+      : cudaLaunchConfig_t{shape.grid, shape.block, static_cast<size_t>(shape.shared_bytes), stream.handle,
+                           attributes} {
     if (shape.cluster > 1) {
       attributes[numAttrs].id = cudaLaunchAttributeClusterDimension;
       attributes[numAttrs++].val.clusterDim = {shape.cluster, 1, 1};
@@ -88,24 +93,24 @@ Status prepare_kernel(int device, int* compiled_for) {
   return cudaSuccess;
 }
 
-// The kernel must call wait_for_earlier_kernels(). kMaxSharedBytes bounds shape.shared_bytes over all its launches.
+// The kernel must call pdl_wait(). kMaxSharedBytes bounds shape.shared_bytes over all its launches.
 template <auto kKernel, int kMaxSharedBytes = 0, typename... Arguments>
-Status launch_kernel(const LaunchShape& shape, Queue queue, const Arguments&... arguments) {
+Status launch_kernel(const LaunchShape& shape, Stream stream, const Arguments&... arguments) {
   int compiled_for;
-  PYOPS_TRY((prepare_kernel<kKernel, kMaxSharedBytes>(queue.device, &compiled_for)));
-  const LaunchConfig config(shape, queue, use_dependent_launch(compiled_for));
+  PYOPS_TRY((prepare_kernel<kKernel, kMaxSharedBytes>(stream.device, &compiled_for)));
+  const LaunchConfig config(shape, stream, use_dependent_launch(compiled_for));
   return cudaLaunchKernelEx(&config, kKernel, arguments...);
 }
 
 // How many clusters the GPU holds at once, for a kernel whose launches differ only in their grid and cluster.
 template <auto kKernel, int kSharedBytes>
-Status count_resident_clusters(const LaunchShape& shape, Queue queue, int* count) {
+Status count_resident_clusters(const LaunchShape& shape, Stream stream, int* count) {
   static std::atomic<int> cache[kMaxDevices][8];
-  std::atomic<int>& known = cache[queue.device][shape.cluster - 1];
+  std::atomic<int>& known = cache[stream.device][shape.cluster - 1];
   if ((*count = known) != 0) return cudaSuccess;
   int compiled_for;
-  PYOPS_TRY((prepare_kernel<kKernel, kSharedBytes>(queue.device, &compiled_for)));
-  const LaunchConfig config(shape, {queue.device, nullptr}, false);
+  PYOPS_TRY((prepare_kernel<kKernel, kSharedBytes>(stream.device, &compiled_for)));
+  const LaunchConfig config(shape, {stream.device, nullptr}, false);
   PYOPS_TRY(cudaOccupancyMaxActiveClusters(count, kKernel, &config));
   known = *count;
   return cudaSuccess;

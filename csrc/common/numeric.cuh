@@ -3,18 +3,14 @@
 
 #include <cuda_fp8.h>
 
+#include "common/config.h"
 #include "common/dtype.h"
-#include "common/ptx.cuh"
+#include "ptx/sm80.cuh"
 
 namespace pyops {
 
 constexpr float kLog2e = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
-
-template <typename T>
-constexpr T ceil_div(T a, T b) {
-  return (a + b - 1) / b;
-}
 
 // kCount elements that move as 16-byte words.
 template <typename T, int kCount>
@@ -95,14 +91,14 @@ PYOPS_DEVICE float bits_to_float(uint32_t bits, Dtype dtype) {
 
 // Butterfly reductions over kLanes lanes that lie kSpacing apart. Each of them gets the same bits.
 template <int kLanes, int kSpacing = 1, typename T>
-PYOPS_DEVICE T lanes_sum(T value) {
+PYOPS_DEVICE T warp_reduce_sum(T value) {
 #pragma unroll
   for (int step = 1; step < kLanes; step *= 2) value += __shfl_xor_sync(kAllLanes, value, step * kSpacing);
   return value;
 }
 
 template <int kLanes, int kSpacing = 1, typename T>
-PYOPS_DEVICE T lanes_max(T value) {
+PYOPS_DEVICE T warp_reduce_max(T value) {
   if constexpr (kLanes == 32 && std::is_same_v<T, uint32_t>) {
     return __reduce_max_sync(kAllLanes, value);
   } else if constexpr (kLanes == 32 && std::is_same_v<T, unsigned long long>) {
@@ -116,7 +112,7 @@ PYOPS_DEVICE T lanes_max(T value) {
 }
 
 // The sum over this lane and those below it.
-PYOPS_DEVICE int lanes_running_sum(int value) {
+PYOPS_DEVICE int warp_inclusive_sum(int value) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
     const int below = __shfl_up_sync(kAllLanes, value, distance);

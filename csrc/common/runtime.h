@@ -10,9 +10,9 @@ namespace pyops {
 using Status = int;  // a cudaError_t
 
 // Where a launcher queues its work. The device is current.
-struct Queue {
+struct Stream {
   int device;
-  CUstream_st* stream;
+  CUstream_st* handle;
 };
 
 // Lends device memory, in stream order, for the kernels queued before the next allocation or the end of the call.

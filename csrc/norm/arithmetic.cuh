@@ -78,7 +78,7 @@ PYOPS_DEVICE float inverse_rms(const float4* warp_sums, int num_warps, float inv
 // Warp `warp` of a row's `num_warps` calls this with its lanes' squares.
 PYOPS_DEVICE void store_warp_sum(float4* warp_sums, int warp, int num_warps, float squares) {
   const int lane = threadIdx.x % 32;
-  squares = lanes_sum<32>(squares);
+  squares = warp_reduce_sum<32>(squares);
   if (lane == 0 || (warp == num_warps - 1 && lane < 4 - warp % 4)) {
     reinterpret_cast<float*>(warp_sums)[warp + lane] = lane == 0 ? squares : 0.f;
   }

@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kMaxNormThreads)
     prefetch_l2(x + vector);
     if constexpr (kAdd) prefetch_l2(residual + vector);
   });
-  wait_for_earlier_kernels();
+  pdl_wait(), pdl_trigger();
 
   Values values[kVectorsPerThread], addends[kVectorsPerThread];
   Weights weights[kVectorsPerThread];
@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(kMaxNormThreads, 1)
     }
   };
   const bool adds = p.residual.data != nullptr;
-  wait_for_earlier_kernels();
+  pdl_wait(), pdl_trigger();
 
   for (int64_t index = blockIdx.x; index < p.num_rows; index += gridDim.x) {
     const Row<T> row(p, index);
@@ -133,26 +133,26 @@ __global__ void __launch_bounds__(kMaxNormThreads, 1)
 }
 
 template <typename T, typename Weight>
-Status launch(const NormParams& p, Queue queue) {
+Status launch(const NormParams& p, Stream stream) {
   const LaunchShape shape{.grid = static_cast<unsigned>(std::min<int64_t>(p.num_rows, INT32_MAX)),
                           .block = 32u * norm_warps(p)};
   const float inverse_width = 1.f / static_cast<float>(p.width);
   if (shape.grid.x < p.num_rows || !fits_registers(p)) {
-    return launch_kernel<rms_norm_strided_kernel<T>>(shape, queue, p, inverse_width);
+    return launch_kernel<rms_norm_strided_kernel<T>>(shape, stream, p, inverse_width);
   }
   return visit_bool(p.residual.data != nullptr, [&](auto adds) {
     return visit_bool(p.round_first, [&](auto rounds) {
-      return launch_kernel<rms_norm_kernel<T, Weight, adds, rounds>>(shape, queue, p, inverse_width);
+      return launch_kernel<rms_norm_kernel<T, Weight, adds, rounds>>(shape, stream, p, inverse_width);
     });
   });
 }
 
 }  // namespace
 
-Status launch_rms_norm(const NormParams& params, Queue queue) {
+Status launch_rms_norm(const NormParams& params, Stream stream) {
   if (params.num_rows == 0) return cudaSuccess;
   return visit_type(params.dtype, [&]<typename T>(T) {
-    return params.weight_dtype == Dtype::kFp32 ? launch<T, float>(params, queue) : launch<T, T>(params, queue);
+    return params.weight_dtype == Dtype::kFp32 ? launch<T, float>(params, stream) : launch<T, T>(params, stream);
   });
 }
 

@@ -32,6 +32,6 @@ struct NormParams {
   int64_t row_sizes[kMaxRowDims];
 };
 
-Status launch_rms_norm(const NormParams& params, Queue queue);
+Status launch_rms_norm(const NormParams& params, Stream stream);
 
 }  // namespace pyops

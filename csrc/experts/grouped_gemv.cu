@@ -1,0 +1,70 @@
+// The experts for a few tokens, with a ring that all the threads fill together.
+
+#include "experts/grouped_gemv.cuh"
+
+namespace pyops {
+namespace {
+
+using namespace few_tokens;
+
+class CpAsyncLoader {
+ public:
+  static constexpr int kStages = 3;
+
+  static PYOPS_DEVICE void prepare() {}
+
+  PYOPS_DEVICE CpAsyncLoader(const ExpertsParams& p, const FewPass& pass, const FewPass&, const FewGroups& groups,
+                             const Tiles& tiles, uint32_t ring)
+      : p_(p), pass_(pass), groups_(groups), ring_(ring), tiles_(tiles) {}
+
+  // A slot is free only after the next barrier, so one stays out of use until wait().
+  PYOPS_DEVICE void fill(int count) {
+#pragma unroll 1
+    while (unread_ < min(count, kStages - 1)) load();
+  }
+
+  PYOPS_DEVICE uint32_t wait() {
+    cp_async_wait<kStages - 2>();
+    __syncthreads();
+    load();
+    return ring_ + next_slot_ * tile_bytes(pass_.matrix);  // in a full ring, the oldest
+  }
+
+  PYOPS_DEVICE void release() { --unread_; }
+
+ private:
+  PYOPS_DEVICE void load() {
+    const Projection& matrix = pass_.matrix;
+    if (tiles_.left > 0) {
+      const TileSource source(matrix, tiles_.take(p_, pass_, groups_));
+      const uint32_t tile = ring_ + next_slot_ * tile_bytes(matrix);
+      const int own_byte = 16 * threadIdx.x;
+#pragma unroll
+      for (int i = 0, byte = own_byte; i < 2 * kSteps; ++i, byte += 16 * blockDim.x) {
+        if (byte < block_bytes(matrix)) cp_async(tile + byte, source.blocks + byte);
+      }
+      if (own_byte < scale_bytes(matrix)) cp_async(tile + block_bytes(matrix) + own_byte, source.scales + own_byte);
+    }
+    cp_async_commit();
+    ++unread_;
+    if (++next_slot_ == kStages) next_slot_ = 0;
+  }
+
+  const ExpertsParams& p_;
+  const FewPass& pass_;
+  const FewGroups& groups_;
+  uint32_t ring_;
+  Tiles tiles_;
+  int next_slot_ = 0;
+  int unread_ = 0;
+};
+
+}  // namespace
+
+bool fits_few_tokens(const Projection& matrix) { return warps_for(matrix) <= kMaxWarps; }
+
+Status launch_few_tokens(const ExpertsParams& p, void* activations, float* terms, Stream stream) {
+  return launch<CpAsyncLoader, kPortableSharedBytes>(p, activations, terms, stream);
+}
+
+}  // namespace pyops

@@ -1,0 +1,139 @@
+// How the kernels for many tokens keep their inputs, and what a warp of theirs does with 16 rows of weights.
+//
+// Inputs lie in scratch memory just as the tensor cores want them in shared memory, so that a step's are one contiguous
+// copy. A panel is 64 columns, which is two blocks, of every position: 128 bytes each, in eight 16-byte chunks.
+// - Chunk i of a block holds its columns i, i + 4, ... i + 28, which is the order that decoding gives the weights.
+// - Chunks are swizzled by the position's place among its expert's.
+#pragma once
+
+#include "experts/expert_kernels.cuh"
+
+namespace pyops {
+
+constexpr int kPanelBlocks = 2;
+constexpr int kPanelRowBytes = 128;
+
+// The offset of a chunk, counted along the whole row.
+PYOPS_DEVICE int64_t chunk_offset(const ExpertsParams& p, int position, int place, int chunk) {
+  return (int64_t{chunk >> 3} * p.num_slots + position) * kPanelRowBytes + ((chunk ^ place) & 7) * 16;
+}
+
+PYOPS_DEVICE int64_t column_offset(const ExpertsParams& p, const Group& group, int place, int column) {
+  const int chunk = column / kBlockValues * 4 + column % 4;
+  return chunk_offset(p, group.first + place, place, chunk) + column % kBlockValues / 4 * 2;
+}
+
+// Four warps share a band of 64 rows, and each has a strip of it: eight pairs of rows. In the first projection a
+// strip's pairs lie four apart, so that their activations make one chunk.
+constexpr int kBandRows = 64;
+constexpr int kStripBytes = 16 * kPanelBlocks * kBlockBytes;  // of a step, in shared memory
+
+PYOPS_DEVICE int strip_row(const Pass& pass, int strip, int pair) {
+  return pass.is_gate_up ? strip / 4 * kBandRows + 2 * (4 * pair + strip % 4) : 16 * strip + 2 * pair;
+}
+
+// A warp copies a strip's step with one instruction. It lands as four matrices, by block and then by row of the pair.
+struct StripCopy {
+  const uint8_t* source;
+
+  static PYOPS_DEVICE int block() { return threadIdx.x % 2; }
+  static PYOPS_DEVICE int destination() {
+    return (block() * 2 + threadIdx.x % 32 / 16) * 128 + threadIdx.x % 16 / 2 * 16;
+  }
+
+  // Rows past the matrix repeat its last.
+  PYOPS_DEVICE void aim(const Pass& pass, int expert, int strip) {
+    const Projection& matrix = pass.matrix;
+    const int row = min(strip_row(pass, strip, threadIdx.x % 16 / 2) + int(threadIdx.x % 32 / 16), matrix.num_rows - 1);
+    source = matrix.blocks + ((int64_t{expert} * matrix.num_rows + row) * matrix.num_blocks + block()) * kBlockBytes;
+  }
+
+  PYOPS_DEVICE void copy(const Pass& pass, int first_block, uint32_t strip_address) const {
+    if (first_block + block() >= pass.matrix.num_blocks) return;
+    cp_async_l2_256b(strip_address + destination(), source + first_block * kBlockBytes);
+  }
+};
+
+template <typename T>
+class Strip {
+ public:
+  PYOPS_DEVICE Strip(const Pass& pass, const Group& group, int strip)
+      : group_(group), strip_(strip), row_(strip_row(pass, strip, threadIdx.x % 32 / 4)) {
+    if (exists(pass)) biases_.load(pass.matrix, int64_t{group.expert} * pass.matrix.num_rows + row_);
+  }
+
+  PYOPS_DEVICE int row() const { return row_; }  // the first of this thread's two
+  PYOPS_DEVICE bool exists(const Pass& pass) const { return row_ < pass.matrix.num_rows; }
+
+  // Whether all its blocks decode exactly. `scales` are those of this thread's two rows, and start on two bytes.
+  PYOPS_DEVICE bool fits(const Projection& matrix, const uint8_t* scales) const {
+    constexpr uint32_t kLeast = Mxfp4<T>::kLeastScale, kRange = Mxfp4<T>::kMostScale - kLeast;
+    uint32_t furthest = 0;
+#pragma unroll 8
+    for (int i = threadIdx.x % 4; i < matrix.num_blocks; i += 4) {
+      const uchar2 two = reinterpret_cast<const uchar2*>(scales)[i];
+      furthest = max(furthest, max(two.x - kLeast, two.y - kLeast));
+    }
+    if (__all_sync(kAllLanes, furthest <= kRange)) return true;
+
+    const int64_t first = (int64_t{group_.expert} * matrix.num_rows + row_) * matrix.num_blocks;
+    bool all = true;
+#pragma unroll 1
+    for (int i = threadIdx.x % 4; i < 2 * matrix.num_blocks; i += 4) {
+      if (scales[i] - kLeast > kRange)
+        all &= Mxfp4<T>::fits(scales[i], reinterpret_cast<const uint4*>(matrix.blocks)[first + i]);
+    }
+    return __all_sync(kAllLanes, all);
+  }
+
+  // `targets` are the group's, for the second projection.
+  template <int kOctets>
+  PYOPS_DEVICE void finish(const ExpertsParams& p, const Pass& pass, const float (&sums)[kOctets][4],
+                           const Target* targets) const {
+    const int lane = threadIdx.x % 32;
+    const float2 bias = biases_.values(pass.matrix);
+    const auto first = [&](int octet, int i) { return fmaf(sums[octet][i], Mxfp4<T>::kUnit, bias.x); };
+    const auto second = [&](int octet, int i) { return fmaf(sums[octet][i + 2], Mxfp4<T>::kUnit, bias.y); };
+    if (pass.is_gate_up) {
+      char* chunk = static_cast<char*>(pass.outputs) + chunk_offset(p, group_.first + lane / 4, lane / 4, strip_);
+#pragma unroll
+      for (int octet = 0; octet < kOctets; ++octet) {
+        const uint32_t pair = movmatrix_trans(
+            pack<T>(swiglu(p, first(octet, 0), second(octet, 0)), swiglu(p, first(octet, 1), second(octet, 1))));
+        if (8 * octet + lane / 4 < group_.count) st_global(chunk + 8 * octet * kPanelRowBytes + lane % 4 * 4, pair);
+      }
+    } else {
+#pragma unroll
+      for (int octet = 0; octet < kOctets; ++octet) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const int place = 8 * octet + lane % 4 * 2 + i;
+          const auto [slot, weight] = targets[place];
+          if (place < group_.count) store_terms(pass, slot, row_, first(octet, i) * weight, second(octet, i) * weight);
+        }
+      }
+    }
+  }
+
+  PYOPS_DEVICE void finish_exactly(const ExpertsParams& p, const Pass& pass) const {
+#pragma unroll 1
+    for (int place = threadIdx.x % 4; place < group_.count; place += 4) {
+      const auto input = [&](int column) {
+        return *reinterpret_cast<const T*>(static_cast<const char*>(pass.inputs) +
+                                           column_offset(p, group_, place, column));
+      };
+      char* activation = static_cast<char*>(pass.outputs) + column_offset(p, group_, place, row_ / 2);
+      pyops::finish_exactly(p, pass, group_.expert, row_, group_.first + place, input,
+                            reinterpret_cast<T*>(activation));
+    }
+    __syncwarp();
+  }
+
+ private:
+  Group group_;
+  int strip_;
+  int row_;
+  BiasPair biases_;
+};
+
+}  // namespace pyops

@@ -1,0 +1,110 @@
+// Warpgroup matrix products, which need sm_90a.
+#pragma once
+
+#include "ptx/sm90.cuh"
+
+namespace pyops {
+
+// Before a wgmma whose registers other instructions have touched.
+PYOPS_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+PYOPS_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+PYOPS_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// The compiler does not know that wgmma is asynchronous. This keeps uses of its registers on their side of a wait.
+template <int kOctets>
+PYOPS_DEVICE void fence_operand(float (&accumulator)[kOctets][4]) {
+#pragma unroll
+  for (auto& c : accumulator) asm volatile("" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])::"memory");
+}
+
+template <int kCount>
+PYOPS_DEVICE void fence_operand(uint32_t (&operands)[kCount][4]) {
+#pragma unroll
+  for (auto& a : operands) asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])::"memory");
+}
+
+// Describes a shared matrix of 128-byte rows with the 128-byte swizzle, whose panel starts on 1024 bytes.
+// Groups of eight rows lie 1024 bytes apart.
+struct GmmaDesc {
+  uint32_t low;
+
+  PYOPS_DEVICE static GmmaDesc at(uint32_t address) { return {(address & 0x3ffff) >> 4}; }
+  PYOPS_DEVICE GmmaDesc operator+(int bytes) const { return {low + (bytes >> 4)}; }
+  PYOPS_DEVICE uint64_t descriptor() const { return low | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62; }
+};
+
+// clang-format off
+// The first n columns of an accumulator, as PTX names them and as operands.
+#define PYOPS_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define PYOPS_NAMES_32 PYOPS_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define PYOPS_NAMES_48 PYOPS_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define PYOPS_NAMES_64 PYOPS_NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define PYOPS_NAMES_80 PYOPS_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define PYOPS_NAMES_96 PYOPS_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define PYOPS_NAMES_112 PYOPS_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define PYOPS_NAMES_128 PYOPS_NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define PYOPS_NAMES_144 PYOPS_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define PYOPS_NAMES_160 PYOPS_NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define PYOPS_NAMES_176 PYOPS_NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define PYOPS_NAMES_192 PYOPS_NAMES_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define PYOPS_OCTET(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+#define PYOPS_SUMS_16 PYOPS_OCTET(0), PYOPS_OCTET(1)
+#define PYOPS_SUMS_32 PYOPS_SUMS_16, PYOPS_OCTET(2), PYOPS_OCTET(3)
+#define PYOPS_SUMS_48 PYOPS_SUMS_32, PYOPS_OCTET(4), PYOPS_OCTET(5)
+#define PYOPS_SUMS_64 PYOPS_SUMS_48, PYOPS_OCTET(6), PYOPS_OCTET(7)
+#define PYOPS_SUMS_80 PYOPS_SUMS_64, PYOPS_OCTET(8), PYOPS_OCTET(9)
+#define PYOPS_SUMS_96 PYOPS_SUMS_80, PYOPS_OCTET(10), PYOPS_OCTET(11)
+#define PYOPS_SUMS_112 PYOPS_SUMS_96, PYOPS_OCTET(12), PYOPS_OCTET(13)
+#define PYOPS_SUMS_128 PYOPS_SUMS_112, PYOPS_OCTET(14), PYOPS_OCTET(15)
+#define PYOPS_SUMS_144 PYOPS_SUMS_128, PYOPS_OCTET(16), PYOPS_OCTET(17)
+#define PYOPS_SUMS_160 PYOPS_SUMS_144, PYOPS_OCTET(18), PYOPS_OCTET(19)
+#define PYOPS_SUMS_176 PYOPS_SUMS_160, PYOPS_OCTET(20), PYOPS_OCTET(21)
+#define PYOPS_SUMS_192 PYOPS_SUMS_176, PYOPS_OCTET(22), PYOPS_OCTET(23)
+#define PYOPS_WGMMA(n, type, inputs)                                                                             \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" PYOPS_NAMES_##n "}, " inputs \
+               : PYOPS_SUMS_##n                                                                                  \
+               : PYOPS_INPUTS)
+#define PYOPS_WIDTH(n, inputs)                                                       \
+  if constexpr (kN == n && std::is_same_v<T, __half>) PYOPS_WGMMA(n, "f16", inputs); \
+  else if constexpr (kN == n) PYOPS_WGMMA(n, "bf16", inputs)
+
+// wgmma.m64nNk16: c[64 x kN] = a[64 x 16] * b[16 x kN], plus c if kAdd. Each warp holds 16 rows of a and c, laid out
+// as for mma. The rows of b in shared memory run over N, or with kRowsAreK over the 16.
+template <typename T, int kN, bool kAdd, bool kRowsAreK>
+PYOPS_DEVICE void wgmma(float (*c)[4], const uint32_t (&a)[4], GmmaDesc b) {
+  static_assert(kN % 16 == 0 && kN <= 192);
+#define PYOPS_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(int{kAdd}), "n"(int{kRowsAreK})
+  PYOPS_WIDTH(16, "{%8, %9, %10, %11}, %12, %13, 1, 1, %14;");
+  PYOPS_WIDTH(32, "{%16, %17, %18, %19}, %20, %21, 1, 1, %22;");
+  PYOPS_WIDTH(48, "{%24, %25, %26, %27}, %28, %29, 1, 1, %30;");
+  PYOPS_WIDTH(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38;");
+  PYOPS_WIDTH(80, "{%40, %41, %42, %43}, %44, %45, 1, 1, %46;");
+  PYOPS_WIDTH(96, "{%48, %49, %50, %51}, %52, %53, 1, 1, %54;");
+  PYOPS_WIDTH(112, "{%56, %57, %58, %59}, %60, %61, 1, 1, %62;");
+  PYOPS_WIDTH(128, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70;");
+  PYOPS_WIDTH(144, "{%72, %73, %74, %75}, %76, %77, 1, 1, %78;");
+  PYOPS_WIDTH(160, "{%80, %81, %82, %83}, %84, %85, 1, 1, %86;");
+  PYOPS_WIDTH(176, "{%88, %89, %90, %91}, %92, %93, 1, 1, %94;");
+  PYOPS_WIDTH(192, "{%96, %97, %98, %99}, %100, %101, 1, 1, %102;");
+#undef PYOPS_INPUTS
+}
+
+// c += a * b, with a in shared memory too.
+template <typename T, int kN>
+PYOPS_DEVICE void wgmma(float (*c)[4], GmmaDesc a, GmmaDesc b) {
+  static_assert(kN == 16 || kN == 32 || kN == 64 || kN == 128);
+#define PYOPS_INPUTS "l"(a.descriptor()), "l"(b.descriptor())
+  PYOPS_WIDTH(16, "%8, %9, 1, 1, 1, 0, 0;");
+  PYOPS_WIDTH(32, "%16, %17, 1, 1, 1, 0, 0;");
+  PYOPS_WIDTH(64, "%32, %33, 1, 1, 1, 0, 0;");
+  PYOPS_WIDTH(128, "%64, %65, 1, 1, 1, 0, 0;");
+#undef PYOPS_INPUTS
+}
+// clang-format on
+
+}  // namespace pyops

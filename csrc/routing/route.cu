@@ -1,0 +1,133 @@
+// Chooses the fused router's kernel, and holds the one that takes any dtype, size and strides.
+
+#include "routing/route_tile.cuh"
+#include "routing/sort.cuh"
+
+namespace pyops {
+namespace {
+
+constexpr int kTokens = 4;   // of a block
+constexpr int kExperts = 4;  // that a warp takes at once
+
+// Our warps stand in for those that rms_norm would give each row.
+template <typename T>
+PYOPS_DEVICE void add_and_normalize(const NormParams& p, int num_warps, int64_t first_token, int count) {
+  __shared__ float4 warp_sums[kTokens][kMaxNormThreads / 32 / 4];
+  constexpr int kSize = kVectorSize<T>;
+  const auto at = [&](const NormTensor& tensor, int row, int64_t column) -> T& {
+    return static_cast<T*>(tensor.data)[(first_token + row) * tensor.row_strides[0] + column * tensor.column_stride];
+  };
+  for (int item = threadIdx.x / 32; item < count * num_warps; item += kRouteWarps) {
+    const int row = item / num_warps, warp = item % num_warps;
+    float squares = 0;
+    for (int64_t first = (32 * warp + threadIdx.x % 32) * kSize; first < p.width; first += 32 * num_warps * kSize) {
+#pragma unroll 1
+      for (int64_t column = first; column < min(first + kSize, p.width); ++column) {
+        const T sum = at(p.residual, row, column) = add(at(p.x, row, column), at(p.residual, row, column));
+        squares = fmaf(sum, sum, squares);
+      }
+    }
+    store_warp_sum(warp_sums[row], warp, num_warps, squares);
+  }
+  __syncthreads();
+  for (int row = 0; row < count; ++row) {
+    const float factor = inverse_rms(warp_sums[row], num_warps, 1.f / static_cast<float>(p.width), p.eps);
+#pragma unroll 1
+    for (int64_t column = threadIdx.x; column < p.width; column += kRouteThreads) {
+      const float weight = bits_to_float(load_bits(p.weight, p.weight_dtype, column * p.weight_stride), p.weight_dtype);
+      at(p.out, row, column) = normalize<T>(at(p.residual, row, column), factor, weight, false);
+    }
+  }
+  __syncthreads();
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kRouteThreads)
+    route_strided_kernel(const __grid_constant__ RouteParams p, int norm_warps,
+                         const __grid_constant__ Sorting sorting) {
+  __shared__ float logits[kTokens][kMaxExperts];
+  __shared__ TokenSets sets;
+  const Routing& r = p.routing;
+  const int64_t first_token = int64_t{blockIdx.x} * kTokens;
+  const int count = min(int64_t{kTokens}, r.num_tokens - first_token), lane = threadIdx.x % 32;
+  sets.clear();
+  pdl_wait(), pdl_trigger();
+
+  Matrix x = p.x;
+  if (p.norm.num_rows > 0) {
+    add_and_normalize<T>(p.norm, norm_warps, first_token, count);
+    x = {p.norm.out.data, p.norm.out.row_strides[0], p.norm.out.column_stride};
+  }
+  const auto load = [](const Matrix& matrix, int64_t row, int64_t column) -> float {
+    return static_cast<const T*>(matrix.data)[row * matrix.row_stride + column * matrix.column_stride];
+  };
+  for (int first = threadIdx.x / 32 * kExperts; first < r.num_experts; first += kRouteWarps * kExperts) {
+    float sums[kTokens][kExperts] = {};
+#pragma unroll 2
+    for (int64_t column = lane; column < p.hidden; column += 32) {
+      float weights[kExperts];
+#pragma unroll
+      for (int j = 0; j < kExperts; ++j) weights[j] = load(p.weight, min(first + j, r.num_experts - 1), column);
+#pragma unroll
+      for (int i = 0; i < kTokens; ++i) {
+        const float value = load(x, first_token + min(i, count - 1), column);
+#pragma unroll
+        for (int j = 0; j < kExperts; ++j) sums[i][j] = fmaf(value, weights[j], sums[i][j]);
+      }
+    }
+    float own = 0;
+#pragma unroll
+    for (int i = 0; i < kTokens * kExperts; ++i) {
+      const float sum = warp_reduce_sum<32>(sums[i / kExperts][i % kExperts]);
+      if (i == lane) own = sum;
+    }
+    if (const int expert = first + lane % kExperts; lane < kTokens * kExperts && expert < r.num_experts) {
+      const uint32_t bias = p.bias ? load_bits(p.bias, p.bias_dtype, expert * p.bias_stride) : 0;
+      logits[lane / kExperts][expert] = own + bits_to_float(bias, p.bias_dtype);
+    }
+  }
+  __syncthreads();
+  if (const int token = threadIdx.x / 32; token < count)
+    select_token<kMaxExperts / 32>(r, logits[token], first_token + token, sorting.observer(sets));
+  sorting.finish_block(r, sets);
+}
+
+Status launch_route_strided(const RouteParams& p, ScratchAllocator& scratch, Stream stream) {
+  const auto num_blocks = static_cast<unsigned>(ceil_div<int64_t>(p.routing.num_tokens, kTokens));
+  Sorting sorting{};
+  PYOPS_TRY(sorting.prepare(p.routing, num_blocks, stream));
+  PYOPS_TRY(visit_type(p.dtype, [&]<typename T>(T) {
+    return launch_kernel<route_strided_kernel<T>>({num_blocks, kRouteThreads}, stream, p, norm_warps(p.norm), sorting);
+  }));
+  return sorting.finish_launch(p.routing, scratch, stream);
+}
+
+Status launch_route_many(const RouteParams& p, ScratchAllocator& scratch, Stream stream) {
+  const bool has_norm = p.norm.num_rows > 0;
+#ifdef PYOPS_WITH_HOPPER
+  if (use_hopper_kernels(stream.device)) {
+    if (!has_norm) return launch_route_streaming_hopper(p, scratch, stream);
+    if (fits_route_cluster_hopper(p)) return launch_route_cluster_hopper(p, scratch, stream);
+  }
+#endif
+  return has_norm ? launch_route_resident(p, scratch, stream) : launch_route_streaming(p, scratch, stream);
+}
+
+bool suits_tensor_cores(const RouteParams& p) {
+  for (const Matrix& matrix : {p.x, p.weight}) {
+    if (!is_vectorized(matrix.data, matrix.column_stride) || matrix.row_stride % 8 != 0) return false;
+  }
+  if (p.norm.num_rows > 0 && (p.hidden > kMaxNormHidden || !fits_registers(p.norm))) return false;
+  return p.dtype != Dtype::kFp32 && p.hidden > 0 && p.hidden % kStepColumns == 0 && p.hidden < 1 << 29;
+}
+
+}  // namespace
+
+Status launch_route(const RouteParams& p, ScratchAllocator& scratch, Stream stream) {
+  if (p.routing.num_tokens == 0) return launch_sort_routing(p.routing, scratch, stream);
+  if (!suits_tensor_cores(p)) return launch_route_strided(p, scratch, stream);
+  const int num_sms = device_attribute<cudaDevAttrMultiProcessorCount>(stream.device);
+  return fits_route_few(p, num_sms) ? launch_route_few(p, scratch, stream) : launch_route_many(p, scratch, stream);
+}
+
+}  // namespace pyops

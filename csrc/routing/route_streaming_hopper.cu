@@ -1,0 +1,139 @@
+// The router for many tokens, with wgmma. Two warpgroups fill a ring with panels of 64 columns: the tile's tokens, then
+// its experts. One multiplies, and the fourth is there to share the selection.
+
+#include "ptx/wgmma.cuh"
+#include "routing/route_tile.cuh"
+
+namespace pyops {
+namespace {
+
+constexpr int kThreads = 512;
+constexpr int kCopiers = 2 * kWarpgroupThreads;
+constexpr int kTileTokens = 64;
+constexpr int kRowBytes = 128;     // of a panel
+constexpr int kPanels = 2;         // in a stage
+constexpr int kBytesAhead = 1024;  // of each token, which go to L2 while the last kernel ends
+constexpr int kCopiedRows = kCopiers * 16 / (kPanels * kRowBytes);  // by one instruction
+
+template <int kExperts>
+struct Shape {
+  static constexpr int kRows = kTileTokens + kExperts;
+  static constexpr int kPanelBytes = kRows * kRowBytes;
+  static constexpr int kStageBytes = kPanels * kPanelBytes;
+  static constexpr int kStages = kExperts == 32 ? 6 : kExperts == 64 ? 5 : 4;
+  static constexpr int kSharedBytes = kStages * kStageBytes + kExperts * sizeof(float);  // and the biases
+};
+
+// The limit leaves registers for the sort's blocks to start beside this one.
+template <typename T, int kExperts>
+__global__ void PYOPS_MAX_REGISTERS(kThreads, 112)
+    route_streaming_hopper_kernel(const __grid_constant__ RouteParams p, const __grid_constant__ Tiling tiling) {
+  using S = Shape<kExperts>;
+  extern __shared__ __align__(1024) char memory[];
+  TileOfLogits tile(p, tiling);
+  const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  const int num_vectors = static_cast<int>(p.hidden) / 8, stage_vectors = kPanels * kRowBytes / 16;
+  const int num_stages = ceil_div(num_vectors, stage_vectors);
+
+  const auto stage_address = [&](int stage) { return shared_address(memory) + stage % S::kStages * S::kStageBytes; };
+  const auto meet = [] {
+    named_barrier_sync(1, kCopiers + kWarpgroupThreads);
+  };  // one stage has landed, and the last is free
+  constexpr int kPitch = kExperts + 8;
+  float* logits = reinterpret_cast<float*>(memory);
+  float* biases = reinterpret_cast<float*>(memory + S::kStages * S::kStageBytes);
+
+  warm_up(p, p.x.data), warm_up(tiling, p.x.data);
+  tile.prefetch_weights();
+#pragma unroll 1
+  for (int row = warp; row < tile.count && blockIdx.y == 0; row += kThreads / 32)
+    prefetch_l2_range(vectors_of(p.x, tile.first_token + row), min(kBytesAhead, 16 * num_vectors));
+  pdl_wait(), pdl_trigger();
+
+  if (warp >= (kThreads - kCopiers) / 32) {
+    const int own_row = threadIdx.x % kCopiers / stage_vectors, own_vector = threadIdx.x % stage_vectors;
+    const uint4* sources[S::kRows / kCopiedRows];
+#pragma unroll
+    for (int i = 0, row = own_row; i < S::kRows / kCopiedRows; ++i, row += kCopiedRows) {
+      const int expert = row - kTileTokens;
+      sources[i] = i < kTileTokens / kCopiedRows
+                       ? (row < tile.count ? vectors_of(p.x, tile.first_token + row) : nullptr)
+                       : (expert < tile.num_experts ? tile.weight_row(expert) : nullptr);
+    }
+#pragma unroll 1
+    for (int stage = 0; stage < num_stages + S::kStages - 1; ++stage) {
+      if (stage >= S::kStages - 1) cp_async_wait<S::kStages - 2>(), meet();
+      const int vector = stage * stage_vectors + own_vector;
+      const uint32_t target = stage_address(stage) + own_vector / 8 * S::kPanelBytes + own_row * kRowBytes +
+                              (own_vector ^ own_row) % 8 * 16;
+      if (vector < num_vectors) {
+#pragma unroll
+        for (int i = 0; i < S::kRows / kCopiedRows; ++i) {
+          if (sources[i]) cp_async_l2_256b(target + i * kCopiedRows * kRowBytes, sources[i] + vector);
+        }
+      } else if (stage < num_stages) {
+#pragma unroll
+        for (int row = 0; row < S::kRows; row += kCopiedRows) st_shared_v4(target + row * kRowBytes, {});
+      }
+      cp_async_commit();
+    }
+  } else if (warp < kWarpgroupThreads / 32) {
+    tile.load_bias();
+    if (threadIdx.x < kExperts) biases[threadIdx.x] = tile.bias();
+    float sums[kExperts / 8][4] = {};
+    int stage = 0;
+#pragma unroll 1
+    do {
+      meet();
+      fence_proxy_async();
+      fence_operand(sums);
+      wgmma_fence();
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const uint32_t address = stage_address(stage) + panel * S::kPanelBytes;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          wgmma<T, kExperts>(sums, GmmaDesc::at(address) + 32 * i,
+                             GmmaDesc::at(address + kTileTokens * kRowBytes) + 32 * i);
+        }
+      }
+      wgmma_commit();
+      wgmma_wait<0>();
+      fence_operand(sums);
+    } while (++stage < num_stages);
+    named_barrier_sync(2, kWarpgroupThreads);
+#pragma unroll
+    for (int i = 0; i < kExperts / 2; ++i) sums[i / 4][i % 4] += biases[i / 4 * 8 + lane % 4 * 2 + i % 2];
+    const auto store = [&](float* target, int pitch, bool is_padded) {
+#pragma unroll
+      for (int i = 0; i < kExperts / 2; ++i) {
+        const int token = 16 * warp + lane / 4 + i % 4 / 2 * 8, expert = i / 4 * 8 + lane % 4 * 2 + i % 2;
+        if (is_padded || (token < tile.count && expert < tile.num_experts))
+          target[token * pitch + expert] = sums[i / 4][i % 4];
+      }
+    };
+    gridDim.y == 1 ? store(logits, kPitch, true) : store(tile.logits(logits), tile.logits_pitch(kPitch), false);
+  }
+  tile.select(logits, kPitch);
+}
+
+template <typename T, int kExperts>
+Status launch(const RouteParams& p, const Tiling& tiling, dim3 grid, Stream stream) {
+  constexpr int kBytes = Shape<kExperts>::kSharedBytes;
+  return launch_kernel<route_streaming_hopper_kernel<T, kExperts>, kBytes>({grid, kThreads, kBytes}, stream, p, tiling);
+}
+
+}  // namespace
+
+Status launch_route_streaming_hopper(const RouteParams& p, ScratchAllocator& scratch, Stream stream) {
+  const int num_sms = device_attribute<cudaDevAttrMultiProcessorCount>(stream.device);
+  const TileSize size = choose_tile(p.routing, {kTileTokens, 128}, 1, num_sms);
+  return launch_tiles(p.routing, size, scratch, stream, [&](dim3 grid, const Tiling& tiling) {
+    return visit_16_bit_type(p.dtype, [&]<typename T>(T) {
+      if (size.experts == 32) return launch<T, 32>(p, tiling, grid, stream);
+      return size.experts == 64 ? launch<T, 64>(p, tiling, grid, stream) : launch<T, 128>(p, tiling, grid, stream);
+    });
+  });
+}
+
+}  // namespace pyops

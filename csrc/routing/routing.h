@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+
+#include "common/dtype.h"
+#include "common/runtime.h"
+#include "norm/rms_norm.h"
+
+namespace pyops {
+
+constexpr int kMaxExperts = 512;
+constexpr int kMaxTopK = 16;
+constexpr int kMaxSlots = 1 << 30;  // a sort numbers them in 32 bits
+
+// What a router writes, all of it contiguous.
+struct Routing {
+  float* weights;           // [num_tokens, top_k]
+  int32_t* ids;             // likewise
+  int32_t* order;           // [num_tokens * top_k], fewer than kMaxSlots
+  int32_t* expert_offsets;  // [num_experts + 1]; null for no sort
+  int64_t num_tokens;
+  int num_experts;
+  int top_k;
+  bool renormalize;
+};
+
+struct Matrix {
+  const void* data;
+  int64_t row_stride;  // in elements
+  int64_t column_stride;
+};
+
+struct TopkParams {
+  Routing routing;
+  Matrix logits;  // [num_tokens, num_experts]
+  Dtype dtype;
+};
+
+struct RouteParams {
+  Routing routing;
+  Matrix x;          // [num_tokens, hidden]
+  Matrix weight;     // [num_experts, hidden]
+  const void* bias;  // [num_experts], or null
+  int64_t bias_stride;
+  int64_t hidden;
+  Dtype dtype;
+  Dtype bias_dtype;
+  NormParams norm;  // of x, with a residual; or of no rows, to route x itself
+};
+
+// Sorts the ids, if the routing has a place for that.
+Status launch_sort_routing(const Routing& routing, ScratchAllocator& scratch, Stream stream);
+Status launch_topk_route(const TopkParams& params, ScratchAllocator& scratch, Stream stream);
+Status launch_route(const RouteParams& params, ScratchAllocator& scratch, Stream stream);
+
+}  // namespace pyops

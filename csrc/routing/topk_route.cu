@@ -1,0 +1,74 @@
+// Routing from logits that the caller has.
+
+#include "routing/select.cuh"
+#include "routing/sort.cuh"
+
+namespace pyops {
+namespace {
+
+// To sort in passing, a block takes all the tokens if its registers allow: one alone need not wait for others.
+template <int kLanes, bool kSorts>
+constexpr int kMostThreads = !kSorts       ? 128
+                             : kLanes < 32 ? kFewTokens * kLanes
+                                           : 512;
+
+template <typename T, int kLanes, int kPerLane, bool kSorts>
+__global__ void __launch_bounds__(kMostThreads<kLanes, kSorts>, kSorts ? 1 : 0)
+    topk_route_kernel(const __grid_constant__ TopkParams p, const __grid_constant__ Sorting sorting) {
+  const Routing& r = p.routing;
+  const int64_t token = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) / kLanes;
+  const T* row = static_cast<const T*>(p.logits.data) + min(token, r.num_tokens - 1) * p.logits.row_stride;
+  const T* sources[kPerLane];
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) sources[i] = row + held_expert<kLanes>(r, i) * p.logits.column_stride;
+  prefetch_l2(row + min(static_cast<int>(threadIdx.x % kLanes) * kPerLane, r.num_experts - 1) * p.logits.column_stride);
+  const auto select = [&](auto observer) {
+    T logits[kPerLane];
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) logits[i] = *sources[i];
+    select_experts<kLanes, (kLanes < 32)>(r, logits, token, token < r.num_tokens, observer);
+  };
+
+  if constexpr (kSorts) {
+    __shared__ TokenSets sets;
+    sets.clear();
+    __syncthreads();
+    pdl_wait(), pdl_trigger();
+    if (token - threadIdx.x % 32 / kLanes < r.num_tokens) select(sorting.observer(sets));
+    sorting.finish_block(r, sets);
+  } else {
+    pdl_wait(), pdl_trigger();
+    select(NoObserver());
+  }
+}
+
+template <typename T, int kLanes, int kPerLane>
+Status launch(const TopkParams& p, ScratchAllocator& scratch, Stream stream) {
+  const int64_t num_threads = p.routing.num_tokens * kLanes;
+  Sorting sorting{};
+  PYOPS_TRY(sorting.prepare(p.routing, ceil_div<int64_t>(num_threads, kMostThreads<kLanes, true>), stream));
+  PYOPS_TRY(visit_bool(sorting.in_passing, [&](auto sorts) {
+    const unsigned block = std::min<int64_t>(ceil_div<int64_t>(num_threads, 128) * 128, kMostThreads<kLanes, sorts>);
+    const auto grid = static_cast<unsigned>(ceil_div<int64_t>(num_threads, block));
+    return launch_kernel<topk_route_kernel<T, kLanes, kPerLane, sorts>>({grid, block}, stream, p, sorting);
+  }));
+  return sorting.finish_launch(p.routing, scratch, stream);
+}
+
+}  // namespace
+
+Status launch_topk_route(const TopkParams& params, ScratchAllocator& scratch, Stream stream) {
+  const Routing& r = params.routing;
+  if (r.num_tokens == 0) return launch_sort_routing(r, scratch, stream);
+  return visit_type(params.dtype, [&]<typename T>(T) {
+    static_assert(kMaxExperts == 32 * 16);
+    if (r.num_experts <= 32) return launch<T, 8, 4>(params, scratch, stream);
+    // Fewer lanes are less work and a longer wait. The sum of up to eight chosen terms has the same bits either way.
+    if (sizeof(T) == 2 && r.num_experts <= 128 && r.num_tokens > 32 && r.renormalize && r.top_k <= 8)
+      return launch<T, sizeof(T) == 2 ? 8 : 16, sizeof(T) == 2 ? 16 : 8>(params, scratch, stream);
+    if (r.num_experts <= 128) return launch<T, 16, 8>(params, scratch, stream);
+    return launch<T, 32, 16>(params, scratch, stream);
+  });
+}
+
+}  // namespace pyops
