@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from pyops._utils.limits import FLOAT_DTYPES
 from pyops.gpt_oss import _device
 from pyops.gpt_oss._config import GptOssConfig, is_original_layout, stop_ids_of, with_harmony_stops
 from pyops.gpt_oss._names import Piece, Recipes
@@ -20,7 +21,6 @@ from pyops.loader._parameters import why_unfit
 from pyops.loader._slices import Part, part_of
 from pyops.loader._stream import Reading, _resolve
 from pyops.loader._targets import unwrapped
-from pyops.ops._limits import FLOAT_DTYPES
 
 _READING_OPTIONS = ("backend", "progress", "direct_io")
 _SEARCH_OPTIONS = ("subfolder", "variant", "revision", "cache_dir", "token", "allow_pickle")

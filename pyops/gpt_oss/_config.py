@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from pyops._utils.limits import HEAD_DIMS, MAX_EXPERTS, MAX_TOP_K
 from pyops.gpt_oss._rope import Rope
 from pyops.gpt_oss._values import expect_integer, expect_number, is_integer
-from pyops.ops._limits import HEAD_DIMS, MAX_EXPERTS, MAX_TOP_K
 
 _WINDOW, _FULL = "sliding_attention", "full_attention"
 _SIZES = (

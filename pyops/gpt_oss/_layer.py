@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pyops import ops
+from pyops._utils.checks import expect, expect_device
 from pyops.gpt_oss import _names
 from pyops.gpt_oss._batch import PagedBatch
 from pyops.gpt_oss._checkpoint import Checkpoint
@@ -17,7 +18,6 @@ from pyops.gpt_oss._ranks import Group, Share
 from pyops.gpt_oss._rope import cos_sin_table
 from pyops.gpt_oss._values import is_integer
 from pyops.loader._files import StrPath
-from pyops.ops._checks import expect, expect_device
 
 _PACKED = ("_blocks", "_scales")
 

@@ -8,9 +8,10 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
+from pyops._utils.checks import expect_tensor
 from pyops.ops._autograd import forbid_backward
 from pyops.ops._kv_cache import split_scales
-from pyops.ops._registration import expect_tensor, register, register_shortcut
+from pyops.ops._registration import register, register_shortcut
 from pyops.reference import _attention as reference
 
 _INTEGERS = int, torch.SymInt, Integral  # the last for NumPy's

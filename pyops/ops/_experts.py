@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pyops._utils.checks import expect, expect_device, expect_tensor
+from pyops._utils.limits import FLOAT_DTYPES, GPU_DTYPES, MAX_EXPERTS, MAX_TOP_K
 from pyops.ops._autograd import forbid_backward
-from pyops.ops._checks import expect, expect_device
-from pyops.ops._limits import FLOAT_DTYPES, GPU_DTYPES, MAX_EXPERTS, MAX_TOP_K
-from pyops.ops._registration import expect_tensor, register, register_composite
+from pyops.ops._registration import register, register_composite
 from pyops.ops._routing import Routing, sort_routing
 from pyops.reference import _experts as reference
 

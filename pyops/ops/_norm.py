@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from pyops._utils.checks import expect_tensor
 from pyops.ops._autograd import forbid_backward
-from pyops.ops._registration import expect_tensor, register
+from pyops.ops._registration import register
 from pyops.reference import _norm as reference
 
 _rms_norm = register("rms_norm", reference.rms_norm)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 import pyops._library  # noqa: F401 (loads the schemas)
+from pyops._utils.checks import expect_tensor
 
 _IMPLEMENTATIONS = torch.library.Library("pyops", "FRAGMENT")
 
@@ -77,9 +78,3 @@ def _check_tensors(schema: torch.FunctionSchema, arguments: tuple[Any, ...]) -> 
     for parameter, value in zip(schema.arguments, arguments, strict=True):
         if isinstance(parameter.type, torch.TensorType):
             expect_tensor(parameter.name, value)
-
-
-def expect_tensor(name: str, value: object) -> torch.Tensor:
-    if not isinstance(value, torch.Tensor):
-        raise TypeError(f"pyops: {name} must be a tensor, got {type(value).__name__}") from None
-    return value

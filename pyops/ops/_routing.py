@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pyops._utils.checks import expect_tensor
+from pyops._utils.limits import MAX_EXPERTS, MAX_TOP_K
 from pyops.ops._autograd import forbid_backward
-from pyops.ops._limits import MAX_EXPERTS, MAX_TOP_K
-from pyops.ops._registration import expect_tensor, register, register_shortcut
+from pyops.ops._registration import register, register_shortcut
 from pyops.reference import _routing as reference
 
 _topk_route = register("topk_route", reference.topk_route)

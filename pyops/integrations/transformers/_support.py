@@ -7,8 +7,8 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssAttention
 from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeAttention
 from transformers.models.llama.modeling_llama import LlamaAttention
 
+from pyops._utils.limits import HEAD_DIMS, MAX_EXPERTS, MAX_TOP_K
 from pyops.integrations.transformers._modules import REPLACEMENTS, SUPPORTS_GRANITE
-from pyops.ops._limits import HEAD_DIMS, MAX_EXPERTS, MAX_TOP_K
 
 _MODEL_TYPES = ("gpt_oss", "granitemoe", "llama")
 _FAMILY_NAMES = "GPT-OSS, Granite MoE and Llama"

@@ -5,7 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pyops.ops._registration import expect_tensor
+
+def expect_tensor(name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"pyops: {name} must be a tensor, got {type(value).__name__}") from None
+    return value
 
 
 def expect(name: str, value: object, dtypes: Sequence[torch.dtype], shape: Sequence[int | str]) -> torch.Size:
