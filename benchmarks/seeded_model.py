@@ -65,7 +65,7 @@ def write_checkpoint(model: GptOss, size: str, folder: Path) -> None:
     """In the Hugging Face layout, with a file for each layer, so that the host holds little at a time."""
     weights = model.state_dict()
     shards: dict[str, dict[str, torch.Tensor]] = {}
-    for name, pieces in _names.model_recipes(model.config, model._share, is_original=False, has_head=True).items():
+    for name, pieces in _names.model_recipes(model.config, model._parallel, is_original=False, has_head=True).items():
         file = f"model-{name.split('.')[1] if name.startswith('layers.') else name}.safetensors"
         parts = weights[name].split([piece.num_rows for piece in pieces])
         shards.setdefault(file, {}).update({piece.name: part for piece, part in zip(pieces, parts, strict=True)})

@@ -1,6 +1,6 @@
 """GPT-OSS built from the ops: the decoder layer that an engine imports, and a compact model. See docs/gpt-oss.md."""
 
-from pyops.gpt_oss._batch import PagedBatch
+from pyops._runtime.batch import PagedBatch
 from pyops.gpt_oss._config import GptOssConfig
 from pyops.gpt_oss._layer import GptOssLayer
 from pyops.gpt_oss._model import GptOss

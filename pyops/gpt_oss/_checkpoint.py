@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from pyops._runtime import device as _device
 from pyops._utils.limits import FLOAT_DTYPES
-from pyops.gpt_oss import _device
 from pyops.gpt_oss._config import GptOssConfig, is_original_layout, stop_ids_of, with_harmony_stops
 from pyops.gpt_oss._names import Piece, Recipes
 from pyops.gpt_oss._settings import read_settings

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from pyops._utils.limits import HEAD_DIMS, MAX_EXPERTS, MAX_TOP_K
+from pyops._utils.values import expect_integer, expect_number, is_integer
 from pyops.gpt_oss._rope import Rope
-from pyops.gpt_oss._values import expect_integer, expect_number, is_integer
 
 _WINDOW, _FULL = "sliding_attention", "full_attention"
 _SIZES = (

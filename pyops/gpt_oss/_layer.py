@@ -8,15 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pyops import ops
+from pyops._runtime.batch import PagedBatch
+from pyops._runtime.device import without_autocast
+from pyops._runtime.parallel import Group, ParallelState
 from pyops._utils.checks import expect, expect_device
+from pyops._utils.values import is_integer
 from pyops.gpt_oss import _names
-from pyops.gpt_oss._batch import PagedBatch
 from pyops.gpt_oss._checkpoint import Checkpoint
 from pyops.gpt_oss._config import as_config
-from pyops.gpt_oss._device import without_autocast
-from pyops.gpt_oss._ranks import Group, Share
 from pyops.gpt_oss._rope import cos_sin_table
-from pyops.gpt_oss._values import is_integer
 from pyops.loader._files import StrPath
 
 _PACKED = ("_blocks", "_scales")
@@ -59,10 +59,10 @@ class GptOssLayer(nn.Module):
         self.config = config = as_config(config)
         if not is_integer(index) or not 0 <= index < config.num_hidden_layers:
             raise ValueError(f"index must be 0 to {config.num_hidden_layers - 1}, got {index!r}")
-        self._share = share = Share.of(config, group)
+        self._parallel = parallel = ParallelState.of(config, group)
         self.window: int | None = config.window_of(index)
-        self.num_kv_heads = len(share.kv_heads)
-        self._num_q_heads = len(share.q_heads)
+        self.num_kv_heads = len(parallel.kv_heads)
+        self._num_q_heads = len(parallel.q_heads)
 
         hidden, qkv_size = config.hidden_size, (self._num_q_heads + 2 * self.num_kv_heads) * config.head_dim
         self.attention_norm = new_weight(hidden, dtype=dtype)
@@ -75,7 +75,7 @@ class GptOssLayer(nn.Module):
         self.router_weight = new_weight(config.num_local_experts, hidden, dtype=dtype)
         self.router_bias = new_weight(config.num_local_experts, dtype=dtype)
         tensors = {
-            name: new_weight(len(share.experts), *shape, dtype=torch.uint8 if name.endswith(_PACKED) else dtype)
+            name: new_weight(len(parallel.experts), *shape, dtype=torch.uint8 if name.endswith(_PACKED) else dtype)
             for name, shape in _names.expert_shapes(config).items()
         }
         experts = ops.Mxfp4Experts if config.mxfp4 else ops.DenseExperts
@@ -105,7 +105,7 @@ class GptOssLayer(nn.Module):
         checkpoint = Checkpoint(source, device, dtype, options)
         prefix = _names.layer_prefix(index, checkpoint.is_original)
         layer = checkpoint.prepare(lambda config: cls(config, index, group=group, dtype=dtype), prefix)
-        which = layer.config, layer._share, index, checkpoint.is_original
+        which = layer.config, layer._parallel, index, checkpoint.is_original
         checkpoint.fill(layer, _names.layer_recipes(*which) | _names.scale_recipes(*which, checkpoint.entries))
         return layer
 
@@ -125,22 +125,22 @@ class GptOssLayer(nn.Module):
         self._check(x, residual, batch, k_cache, v_cache)
         if self._cos_sin.device != x.device:
             self._place_cos_sin()
-        eps, share = self.config.rms_norm_eps, self._share
+        eps, parallel = self.config.rms_norm_eps, self._parallel
 
         if residual is None:
             normed, residual = ops.rms_norm(x, self.attention_norm, eps), x.clone()
         else:
             normed = ops.add_rms_norm(x, residual, self.attention_norm, eps)
         with without_autocast(x.device):
-            attended = share.sum(self._attend(normed, batch, k_cache, v_cache))
+            attended = parallel.sum(self._attend(normed, batch, k_cache, v_cache))
 
         router = self.router_weight, self.router_bias, self.config.num_experts_per_tok
         normed, routing = ops.add_norm_route(
-            attended, residual, self.experts_norm, eps, *router, sort=share.num_ranks == 1, out=attended
+            attended, residual, self.experts_norm, eps, *router, sort=parallel.num_ranks == 1, out=attended
         )
-        if share.num_ranks > 1:  # The other ranks' experts fall out of range, and add nothing.
-            routing = ops.Routing(routing.weights, routing.ids - share.experts.start)
-        return share.sum(self.experts(normed, routing)), residual
+        if parallel.num_ranks > 1:  # The other ranks' experts fall out of range, and add nothing.
+            routing = ops.Routing(routing.weights, routing.ids - parallel.experts.start)
+        return parallel.sum(self.experts(normed, routing)), residual
 
     def extra_repr(self) -> str:
         return f"window={self.window}, num_kv_heads={self.num_kv_heads}"
@@ -167,7 +167,7 @@ class GptOssLayer(nn.Module):
             k_scale=k_scale,
             v_scale=v_scale,
         )
-        return F.linear(out.flatten(1), self.out_weight, self.out_bias if self._share.rank == 0 else None)
+        return F.linear(out.flatten(1), self.out_weight, self.out_bias if self._parallel.rank == 0 else None)
 
     def _check(self, x: Tensor, residual: Tensor | None, batch: PagedBatch, k_cache: Tensor, v_cache: Tensor) -> None:
         """The ops check all this and more, but by then `residual` has been written."""

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from pyops._runtime.parallel import ParallelState
 from pyops.gpt_oss._config import GptOssConfig
-from pyops.gpt_oss._ranks import Share
 from pyops.loader._files import Entry
 
 # A layer's weights: our name, the Hugging Face layout's and the original/ layout's.
@@ -67,7 +67,7 @@ def expert_shapes(config: GptOssConfig) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def layer_recipes(config: GptOssConfig, share: Share, index: int, is_original: bool) -> Recipes:
+def layer_recipes(config: GptOssConfig, share: ParallelState, index: int, is_original: bool) -> Recipes:
     prefix = layer_prefix(index, is_original)
     hidden, num_experts = config.hidden_size, config.num_local_experts
     q_size, kv_size = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
@@ -104,7 +104,7 @@ def layer_recipes(config: GptOssConfig, share: Share, index: int, is_original: b
 
 
 def scale_recipes(
-    config: GptOssConfig, share: Share, index: int, is_original: bool, stored: Mapping[str, Entry]
+    config: GptOssConfig, share: ParallelState, index: int, is_original: bool, stored: Mapping[str, Entry]
 ) -> Recipes:
     """For those of a layer's scales that are stored: as one number, or as one for each KV head."""
     attention = layer_prefix(index, is_original) + ("attn." if is_original else "self_attn.")
@@ -117,7 +117,7 @@ def scale_recipes(
     return recipes
 
 
-def model_recipes(config: GptOssConfig, share: Share, is_original: bool, has_head: bool) -> Recipes:
+def model_recipes(config: GptOssConfig, share: ParallelState, is_original: bool, has_head: bool) -> Recipes:
     """`has_head` says whether the output projection is stored apart from the embedding."""
     table = config.vocab_size, config.hidden_size
     embedding = Piece("embedding.weight" if is_original else "model.embed_tokens.weight", table, share.vocabulary)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pyops.gpt_oss._values import expect_number
+from pyops._utils.values import expect_number
 
 
 @dataclass(frozen=True, kw_only=True)

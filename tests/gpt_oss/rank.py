@@ -50,7 +50,7 @@ def results(root, group):
     seen["layer"] = GptOssLayer.from_pretrained(root / "dense", 1, dtype=torch.float32, group=group).state_dict()
     seen["models_layer"] = model.layers[1].state_dict()
     scaled = load(root / "scaled", group).layers[0]
-    seen["scales"] = scaled.k_scale.tolist(), scaled.v_scale.tolist(), list(scaled._share.kv_heads)
+    seen["scales"] = scaled.k_scale.tolist(), scaled.v_scale.tolist(), list(scaled._parallel.kv_heads)
     seen["too_many_ranks"] = error_of(load, root / "one_expert", group)
     is_short = group is not None and group.rank() == 1
     with mock.patch.object(memory, "available_memory_bytes", lambda: 1000 if is_short else None):

@@ -8,8 +8,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from pyops._runtime.graphs import Graphs
+from pyops._runtime.model import _STEPS_AHEAD
+from pyops._runtime.runner import ModelRunner
 from pyops._utils import memory
-from pyops.gpt_oss import GptOss, _decoder, _graphs, _model
+from pyops.gpt_oss import GptOss
 from tests.ops.support import grid
 
 from .checkpoints import LAYOUTS, VOCAB_SIZE, WINDOW, random_ids, write_checkpoint
@@ -23,7 +26,7 @@ SAMPLING = {"temperature": 1.0, "seed": 0}
 @pytest.fixture
 def captures(monkeypatch, device):
     """The number of rows in each graph that is captured."""
-    sizes, capture = [], _graphs.Graphs._capture
+    sizes, capture = [], Graphs._capture
 
     def counted(self, size, step):
         sizes.append(size)
@@ -31,7 +34,7 @@ def captures(monkeypatch, device):
             return capture(self, size, step)
         self._graphs[size] = SimpleNamespace(replay=step)
 
-    monkeypatch.setattr(_graphs.Graphs, "_capture", counted)
+    monkeypatch.setattr(Graphs, "_capture", counted)
     if device == "cpu":
         monkeypatch.setattr(GptOss, "_is_graphed", lambda self: True)
     return sizes
@@ -124,7 +127,7 @@ def test_steps_write_only_their_own_slots(graphed, monkeypatch, device):
     graphed.release_memory()
     replies = graphed.generate(PROMPTS, 12, stop_ids=[whole[0][0], whole[3][1]], **SAMPLING)
     assert device == "cuda" or sum(len(reply) == 12 for reply in replies) == 3  # bf16 may sample others
-    num_run = [min(len(reply) + _model._STEPS_AHEAD, 12) - 1 for reply in replies]
+    num_run = [min(len(reply) + _STEPS_AHEAD, 12) - 1 for reply in replies]
     for cache in graphed._spare._held[0].caches[1]:  # the full layer's
         assert cache.flatten(2).any(dim=2).sum() == sum(map(len, PROMPTS)) + sum(num_run)
 
@@ -231,6 +234,6 @@ def test_memory_that_is_reused_is_not_asked_for_again(graphed, monkeypatch):
     for name in "available_memory_bytes", "available_gpu_memory_bytes":
         monkeypatch.setattr(memory, name, lambda *_: 10**6)
     assert graphed.generate([[1]], 4) == expected
-    monkeypatch.delattr(_decoder.Decoder, "__init__")
+    monkeypatch.delattr(ModelRunner, "__init__")
     with pytest.raises(torch.OutOfMemoryError, match=f"more than is available on {graphed.norm.device}"):
         graphed.stream([1], 20_000)

@@ -106,7 +106,8 @@ def _without_collection() -> Iterator[None]:
 def _describe_weights(model: nn.Module) -> list[object] | None:
     """What a graph assumes of the model's tensors; None if it has hooks, which a replay would skip.
 
-    This runs at every step, and `parameters()` and `buffers()` would take several times as long.
+    This runs at every step, and `parameters()` and `buffers()` would take several times as long. RoPE's table is
+    neither: layers share it as the plain attribute `_cos_sin`.
     """
     facts: list[object] = []
     modules = [model]

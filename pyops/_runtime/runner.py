@@ -1,22 +1,21 @@
 """The state that decoding keeps on the device, and queueing one step after another without waiting for any."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
-from pyops.gpt_oss._batch import PagedBatch
-from pyops.gpt_oss._cache import CachePlan, CacheShape, Integers
-from pyops.gpt_oss._device import Download, staged, upload, without_autocast
-from pyops.gpt_oss._graphs import Graphs
-from pyops.gpt_oss._sampling import Sampler
+from pyops._runtime.batch import PagedBatch
+from pyops._runtime.cache import Batches, CachePlan, Caches, CacheShape, Integers
+from pyops._runtime.device import Download, staged, upload, without_autocast
+from pyops._runtime.graphs import Graphs
+from pyops._runtime.sampling import Sampler
 
-if TYPE_CHECKING:
-    from pyops.gpt_oss._model import GptOss
+Forward = Callable[[Tensor, Batches, Caches], Tensor]  # from tokens to their logits
 
 # A step's inputs are the rows of one int32 matrix, so that one copy brings them all. The first two hold float64 draws,
 # and each window has a row of slots.
@@ -24,7 +23,7 @@ _POSITIONS, _KV_LENS, _SLOTS = 2, 3, 4
 
 
 class Setup(NamedTuple):
-    """All that a decoder's buffers and graphs depend on, other than the weights."""
+    """All that a runner's buffers and graphs depend on, other than the weights."""
 
     cache: CacheShape
     sampler: Sampler
@@ -32,7 +31,7 @@ class Setup(NamedTuple):
     stream: torch.cuda.Stream | None
 
 
-class Decoder:
+class ModelRunner:
     """Serves one request at a time. Each step reads the tokens that the last left here, and puts its own over them.
 
     It does not hold its model, so that a model which keeps a spare one is still freed at once.
@@ -40,9 +39,9 @@ class Decoder:
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        self._device = device = setup.cache.device
+        self._device = device = setup.cache.spec.device
         self.caches = setup.cache.allocate()
-        self._max_rows, windows = setup.cache.table[0], setup.cache.windows
+        self._max_rows, windows = setup.cache.table[0], setup.cache.num_pages
         self._tables = {window: torch.empty(setup.cache.table, dtype=torch.int32, device=device) for window in windows}
         self._num_inputs = _SLOTS + len(windows)
         self._inputs = torch.empty(self._num_inputs * self._max_rows, dtype=torch.int32, device=device)
@@ -67,7 +66,13 @@ class Decoder:
         return Download(self._tokens)
 
     def advance(
-        self, model: "GptOss", plan: CachePlan, sequences: Integers, positions: Integers, draws: NDArray[np.float64]
+        self,
+        model: nn.Module,
+        forward: Forward,
+        plan: CachePlan,
+        sequences: Integers,
+        positions: Integers,
+        draws: NDArray[np.float64],
     ) -> Download:
         """Runs the last token of each of these sequences, which are some of the last step's, and samples the next."""
         count = len(sequences)
@@ -86,9 +91,9 @@ class Decoder:
         self._inputs[: inputs.size].copy_(staged(inputs.reshape(-1), self._device), non_blocking=True)
 
         if self._graphs is None:
-            self._step(model, rows)
+            self._step(forward, rows)
         else:
-            self._graphs.run(rows, lambda: self._step(model, rows), model)
+            self._graphs.run(rows, lambda: self._step(forward, rows), model)
         return Download(self._tokens[:count])
 
     def _seat(self, plan: CachePlan, sequences: Integers) -> None:
@@ -96,7 +101,7 @@ class Decoder:
         for window, table in self._tables.items():
             table[: len(sequences)].copy_(staged(plan.tables[window][sequences], self._device), non_blocking=True)
 
-    def _step(self, model: "GptOss", rows: int) -> None:
+    def _step(self, forward: Forward, rows: int) -> None:
         """What a graph holds."""
         inputs = self._inputs[: self._num_inputs * rows].view(-1, rows)
         draws = self._inputs[: _POSITIONS * rows].view(torch.float64)
@@ -105,26 +110,25 @@ class Decoder:
             for (window, table), slots in zip(self._tables.items(), inputs[_SLOTS:], strict=True)
         }
         tokens = self._tokens[:rows]
-        logits = model._unembed(*model._run_layers(tokens, batches, self.caches))
-        tokens.copy_(self.setup.sampler(logits, draws))
+        tokens.copy_(self.setup.sampler(forward(tokens, batches, self.caches), draws))
 
 
 class Spare:
-    """Holds the decoder of the last request to end. Threads may share it. A copy or a pickle of it is empty."""
+    """Holds the runner of the last request to end. Threads may share it. A copy or a pickle of it is empty."""
 
     def __init__(self) -> None:
-        self._held: list[Decoder] = []
+        self._held: list[ModelRunner] = []
 
     def __reduce__(self) -> tuple[type["Spare"], tuple[()]]:
         return Spare, ()
 
-    def put(self, decoder: Decoder) -> None:
-        self._held = [decoder]
+    def put(self, runner: ModelRunner) -> None:
+        self._held = [runner]
 
-    def take(self, setup: Setup | None) -> Decoder | None:
-        """The decoder if it has this setup. Otherwise it is freed."""
+    def take(self, setup: Setup | None) -> ModelRunner | None:
+        """The runner if it has this setup. Otherwise it is freed."""
         try:
-            decoder = self._held.pop()
+            runner = self._held.pop()
         except IndexError:
             return None
-        return decoder if decoder.setup == setup else None
+        return runner if runner.setup == setup else None

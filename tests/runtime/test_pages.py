@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyops.gpt_oss._pages import PAGE_SIZE, Span, cut_prompts, plan_pages
+from pyops._runtime.pages import PAGE_SIZE, Span, cut_prompts, plan_pages
 from tests.ops.support import grid
 
 LENGTHS = st.lists(st.integers(1, 150), min_size=1, max_size=4)

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from pyops.gpt_oss._sampling import NO_TOKEN, Sampler, draw_uniform
+from pyops._runtime.sampling import NO_TOKEN, Sampler, draw_uniform
 from tests.ops.support import FLOAT_DTYPES, grid
 
 NUM_DRAWS = 4000

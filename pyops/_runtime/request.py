@@ -3,16 +3,16 @@
 from collections.abc import Iterable
 from typing import Any
 
-from pyops.gpt_oss._config import GptOssConfig
-from pyops.gpt_oss._sampling import Sampler
-from pyops.gpt_oss._values import expect_integer, expect_number, is_integer
+from pyops._runtime.config import ModelConfig
+from pyops._runtime.sampling import Sampler
+from pyops._utils.values import expect_integer, expect_number, is_integer
 from pyops.loader._errors import quoted
 
 
 class Request:
     def __init__(
         self,
-        config: GptOssConfig,
+        config: ModelConfig,
         prompts: Iterable[Iterable[int]],
         max_new_tokens: int,
         temperature: float,
@@ -38,7 +38,7 @@ class Request:
         self.chunk_size = expect_integer("chunk_size", chunk_size)
 
 
-def check_prompt(name: str, prompt: Iterable[int], config: GptOssConfig, *, may_be_empty: bool = False) -> list[int]:
+def check_prompt(name: str, prompt: Iterable[int], config: ModelConfig, *, may_be_empty: bool = False) -> list[int]:
     ids = _check_ids(name, prompt, config)
     if not (ids or may_be_empty):
         raise ValueError(f"{name} is empty, and needs at least one token")
@@ -47,7 +47,7 @@ def check_prompt(name: str, prompt: Iterable[int], config: GptOssConfig, *, may_
     return ids
 
 
-def _check_ids(name: str, ids: Iterable[int], config: GptOssConfig) -> list[int]:
+def _check_ids(name: str, ids: Iterable[int], config: ModelConfig) -> list[int]:
     listed = _as_list(name, ids, "token ids")
     if set(map(type, listed)) == {int} and min(listed) >= 0 and max(listed) < config.vocab_size:
         return listed  # ten times as fast as the search for a fault

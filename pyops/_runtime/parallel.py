@@ -8,13 +8,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyops.gpt_oss._config import GptOssConfig
+from pyops._runtime.config import ModelConfig
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 
 
 @dataclass(frozen=True)
-class Share:
+class ParallelState:
     """What one rank holds. Sizes need not divide evenly."""
 
     group: Group
@@ -26,7 +26,7 @@ class Share:
     vocabulary: range
 
     @classmethod
-    def of(cls, config: GptOssConfig, group: Group) -> "Share":
+    def of(cls, config: ModelConfig, group: Group) -> "ParallelState":
         if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
             raise TypeError(f"group must be a torch.distributed group that this process is in, or None, got {group!r}")
         rank, num_ranks = (0, 1) if group is None else (group.rank(), group.size())
@@ -68,7 +68,7 @@ def _part(size: int, num_parts: int, index: int) -> range:
     return range(size * index // num_parts, size * (index + 1) // num_parts)
 
 
-def _heads(config: GptOssConfig, num_ranks: int, rank: int) -> tuple[range, range]:
+def _heads(config: ModelConfig, num_ranks: int, rank: int) -> tuple[range, range]:
     """A rank takes whole KV heads with all their queries. With more ranks than that, several divide one's queries."""
     num_kv_heads = config.num_key_value_heads
     per_kv_head = config.num_attention_heads // num_kv_heads
