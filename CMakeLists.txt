@@ -82,8 +82,8 @@ message(STATUS "Building pyops with CUDA ${CUDAToolkit_VERSION} for: ${architect
 # Kernels and launchers: no torch.
 add_library(kernels OBJECT
   csrc/attention/attention.cu
-  csrc/attention/decode.cu
-  csrc/attention/prefill.cu
+  csrc/attention/decode/decode.cu
+  csrc/attention/prefill/prefill.cu
   csrc/attention/rope_append_kv.cu
   csrc/common/counters.cu
   csrc/experts/experts.cu
@@ -109,7 +109,7 @@ set_source_files_properties(${portable_sources} PROPERTIES COMPILE_OPTIONS "${ar
 
 if(architectures MATCHES "90a")
   set(hopper_sources
-    csrc/attention/prefill_hopper.cu
+    csrc/attention/prefill/prefill_hopper.cu
     csrc/experts/grouped_gemv_hopper.cu
     csrc/experts/grouped_gemm_hopper.cu
     csrc/routing/route_cluster_hopper.cu

@@ -196,7 +196,7 @@ def test_a_rebuild_compiles_what_changed_and_nothing_else(project):
     ids=["spill", "wgmma"],
 )
 def test_a_strict_build_refuses_slow_code(project, kernel, complaint):
-    (project.root / "csrc/attention/prefill_hopper.cu").write_text(kernel)
+    (project.root / "csrc/attention/prefill/prefill_hopper.cu").write_text(kernel)
     result = project.build(TORCH_CUDA_ARCH_LIST="9.0a", CMAKE_ARGS="-DPYOPS_STRICT=ON")
     assert result.returncode != 0
     assert complaint in result.stdout

@@ -26,8 +26,8 @@ PYOPS_DEVICE uint2 quantize(const float (&values)[8], float scale) {
 template <typename T, int kHeadDim, bool kRotates>
 __global__ void __launch_bounds__(kThreads)
     rope_append_kv_kernel(const __grid_constant__ RopeParams p, FastDivmod num_heads) {
-  constexpr int kOctets = kHeadDim / 16;  // in half a head
-  const int row = blockIdx.x * (kThreads / kOctets) + threadIdx.x / kOctets, octet = threadIdx.x % kOctets;
+  constexpr int kChunks = kHeadDim / 16;  // in half a head
+  const int row = blockIdx.x * (kThreads / kChunks) + threadIdx.x / kChunks, chunk = threadIdx.x % kChunks;
   const int token = num_heads.quotient(row), number = num_heads.remainder(row);
   const bool is_q = number < p.num_q_heads, is_v = number >= p.num_q_heads + p.cache.num_heads;
   const int head = is_q ? number : number - p.num_q_heads - (is_v ? p.cache.num_heads : 0);
@@ -37,8 +37,8 @@ __global__ void __launch_bounds__(kThreads)
 
   using Values = Vector<T, 8>;
   const int64_t position = kRotates ? p.positions[token] : 0, slot = p.slots[token];
-  const Values a = load_vector(reinterpret_cast<const Values*>(source) + octet);
-  const Values b = load_vector(reinterpret_cast<const Values*>(source) + octet + kOctets);
+  const Values a = load_vector(reinterpret_cast<const Values*>(source) + chunk);
+  const Values b = load_vector(reinterpret_cast<const Values*>(source) + chunk + kChunks);
   const int page_size = p.cache.page_size.value;
   if (slot < 0 || slot >= int64_t{p.cache.num_pages} * page_size) return;
 
@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kThreads)
   if constexpr (kRotates) {
     if (position < 0 || position >= p.num_positions) return;
     const auto* angles = reinterpret_cast<const Vector<float, 8>*>(p.cos_sin + position * p.cos_sin_stride);
-    cos = load_vector(angles + octet), sin = load_vector(angles + octet + kOctets);
+    cos = load_vector(angles + chunk), sin = load_vector(angles + chunk + kChunks);
   }
   float halves[2][8];
 #pragma unroll
@@ -60,10 +60,10 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (is_q || !p.cache.is_fp8) {
-      store_vector(reinterpret_cast<Values*>(target) + octet + half * kOctets, round_to<T>(halves[half]));
+      store_vector(reinterpret_cast<Values*>(target) + chunk + half * kChunks, round_to<T>(halves[half]));
     } else {
       const float scale = (is_v ? p.cache.v_scale : p.cache.k_scale)[head];
-      reinterpret_cast<uint2*>(target)[octet + half * kOctets] = quantize(halves[half], scale);
+      reinterpret_cast<uint2*>(target)[chunk + half * kChunks] = quantize(halves[half], scale);
     }
   }
 }

@@ -1,7 +1,7 @@
 // The arithmetic of a streaming softmax with a sink, in base 2.
 //
-// A row keeps a `peak`, and sums 2^(score - peak) and those terms times V. The peak follows the largest score only
-// when that has risen by more than kPeakSlack, so after the first keys the sums are almost never rescaled.
+// A row keeps a `row_max`, and sums 2^(score - row_max) and those terms times V. The row_max follows the largest score
+// only when that has risen by more than kRescaleThreshold, so after the first keys the sums are almost never rescaled.
 #pragma once
 
 #include <cfloat>
@@ -10,16 +10,17 @@
 
 namespace pyops {
 
-constexpr float kPeakSlack = 2;
+constexpr float kRescaleThreshold = 2;
 
-// The peak of a row that has seen no key. It is finite, so that a masked score minus it is -inf and not NaN.
-constexpr float kNoPeak = -FLT_MAX;
+// The row_max of a row that has seen no key. It is finite, so that a masked score minus it is -inf and not NaN.
+constexpr float kInitialMax = -FLT_MAX;
 
-// Moves a row's peak up to `top` if it has to, and returns the factor for the row's sums: exactly 1 if it has not.
-PYOPS_DEVICE float raise_peak(float& peak, float top) {
-  const float raised = top > peak + kPeakSlack ? top : peak;
-  const float factor = ex2_approx(peak - raised);
-  peak = raised;
+// Moves a row's row_max up to `step_max` if it has to, and returns the factor for the row's sums: exactly 1 if it has
+// not.
+PYOPS_DEVICE float raise_max(float& row_max, float step_max) {
+  const float raised = step_max > row_max + kRescaleThreshold ? step_max : row_max;
+  const float factor = ex2_approx(row_max - raised);
+  row_max = raised;
   return factor;
 }
 
@@ -44,13 +45,13 @@ struct Normalizer {
   float factor;  // for the weighted sum of V
   float lse;
 
-  PYOPS_DEVICE Normalizer(float peak, float sum, float sink) {
+  PYOPS_DEVICE Normalizer(float row_max, float sum, float sink) {
     const float sink_score = sink * kLog2e;
-    const bool sink_leads = sink_score > peak;
-    const float lesser = ex2_approx(-fabsf(sink_score - peak));
+    const bool sink_leads = sink_score > row_max;
+    const float lesser = ex2_approx(-fabsf(sink_score - row_max));
     const float total = sink_leads ? fmaf(sum, lesser, 1.f) : sum + lesser;
     factor = total == 0 ? 0.f : (sink_leads ? lesser : 1.f) * rcp_approx(total);
-    lse = fmaf(lg2_approx(total), kLn2, sink_leads ? sink : peak * kLn2);
+    lse = fmaf(lg2_approx(total), kLn2, sink_leads ? sink : row_max * kLn2);
   }
 };
 

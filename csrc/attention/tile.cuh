@@ -124,13 +124,13 @@ struct alignas(16) RowTarget {
 // Numbers the prefill tiles of a batch without knowing its lengths. Packed sequence b starts at number
 // q_offsets[b] * group_size / kRows + b, which leaves each enough room and wastes at most one number on each.
 template <int kRows>
-struct TileOrder {
+struct PrefillTileScheduler {
   FastDivmod num_kv_heads;
   FastDivmod tiles_per_sequence;  // without q_offsets
   int count;
   int decoded_q_len;  // sequences of at most this many queries are left out
 
-  TileOrder(const AttentionParams& p, int decoded_q_len)
+  PrefillTileScheduler(const AttentionParams& p, int decoded_q_len)
       : num_kv_heads(p.cache.num_heads),
         tiles_per_sequence(ceil_div(p.max_q_len * p.group_size.value, kRows)),
         decoded_q_len(decoded_q_len) {

@@ -53,20 +53,20 @@ struct RowTable {
   }
 };
 
-// `staging` is the address of the rows in a shared tile whose panels lie kPanelBytes apart: Q on the way in, and the
+// `staging` is the address of the rows in a shared tile whose atoms lie kAtomBytes apart: Q on the way in, and the
 // result on the way out.
-template <typename T, int kHeadDim, int kPanelBytes>
-struct PrefillRows {
+template <typename T, int kHeadDim, int kAtomBytes>
+struct M16Tile {
   uint32_t q[kHeadDim / 16][4];
   float out[kHeadDim / 8][4] = {};
-  float peaks[2] = {kNoPeak, kNoPeak};
-  float sums[2] = {};  // of this lane's columns
+  float row_max[2] = {kInitialMax, kInitialMax};
+  float row_sum[2] = {};  // of this lane's columns
 
   static PYOPS_DEVICE int lane() { return threadIdx.x % 32; }
 
   // For ldmatrix and stmatrix, of the 16 columns from 16 * slice.
   static PYOPS_DEVICE uint32_t slice_address(uint32_t staging, int slice) {
-    return skip_chunks(chunk_address(staging, lane() % 16, lane() / 16), slice % 4 * 2) + slice / 4 * kPanelBytes;
+    return skip_chunks(chunk_address(staging, lane() % 16, lane() / 16), slice % 4 * 2) + slice / 4 * kAtomBytes;
   }
 
   PYOPS_DEVICE void load_q(uint32_t staging, bool negate) {
@@ -77,8 +77,8 @@ struct PrefillRows {
     for (int i = 0; i < kHeadDim / 4; ++i) q[i / 4][i % 4] ^= 0x80008000;
   }
 
-  template <int kOctets>
-  static PYOPS_DEVICE void mask(float (&scores)[kOctets][4], const int* positions, int first_key, int window) {
+  template <int kN8Tiles>
+  static PYOPS_DEVICE void mask(float (&scores)[kN8Tiles][4], const int* positions, int first_key, int window) {
     const int all_see_up_to = positions[0] - first_key, all_see_from = positions[15] - first_key - window + 1;
     const int lane_key = first_key + lane() % 4 * 2;
     const int last_seen[2] = {positions[lane() / 4] - lane_key, positions[lane() / 4 + 8] - lane_key};
@@ -88,48 +88,50 @@ struct PrefillRows {
         if (is_hidden(i / 4 * 8 + i % 2, last_seen[i / 2 % 2])) scores[i / 4][i % 4] = -INFINITY;
       }
     };
-    for_masked_groups<kOctets / 2>(
+    for_masked_groups<kN8Tiles / 2>(
         all_see_from, all_see_up_to + 1,
         [&](int group) { hide(group, [&](int key, int last) { return key <= max(last, -1) - window; }); },
         [&](int group) { hide(group, [&](int key, int last) { return key > last; }); });
   }
 
-  // Looks at the scores from octet `from` on. Before the first keys there are no sums to rescale.
-  template <int kOctets>
-  PYOPS_DEVICE void raise_peaks(const float (&scores)[kOctets][4], float scale, bool is_first, int from = 0) {
-    float tops[2];
+  // Looks at the scores from n8 tile `from` on. Before the first keys there are no sums to rescale.
+  template <int kN8Tiles>
+  PYOPS_DEVICE void update_row_max(const float (&scores)[kN8Tiles][4], float scale, bool is_first, int from = 0) {
+    float step_max[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       float even = scores[from][row * 2], odd = scores[from][row * 2 + 1];
 #pragma unroll
-      for (int i = from + 1; i < kOctets; ++i)
+      for (int i = from + 1; i < kN8Tiles; ++i)
         even = fmaxf(even, scores[i][row * 2]), odd = fmaxf(odd, scores[i][row * 2 + 1]);
-      tops[row] = fmaxf(even, odd) * scale;
+      step_max[row] = fmaxf(even, odd) * scale;
     }
     if (is_first) {
-      peaks[0] = fmaxf(warp_reduce_max<4>(tops[0]), kNoPeak), peaks[1] = fmaxf(warp_reduce_max<4>(tops[1]), kNoPeak);
-    } else if (__any_sync(kAllLanes, tops[0] > peaks[0] + kPeakSlack || tops[1] > peaks[1] + kPeakSlack)) {
+      row_max[0] = fmaxf(warp_reduce_max<4>(step_max[0]), kInitialMax),
+      row_max[1] = fmaxf(warp_reduce_max<4>(step_max[1]), kInitialMax);
+    } else if (__any_sync(kAllLanes, step_max[0] > row_max[0] + kRescaleThreshold ||
+                                         step_max[1] > row_max[1] + kRescaleThreshold)) {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        const float factor = raise_peak(peaks[row], warp_reduce_max<4>(tops[row]));
-        sums[row] *= factor;
+        const float factor = raise_max(row_max[row], warp_reduce_max<4>(step_max[row]));
+        row_sum[row] *= factor;
 #pragma unroll
-        for (auto& octet : out) octet[row * 2] *= factor, octet[row * 2 + 1] *= factor;
+        for (auto& n8_tile : out) n8_tile[row * 2] *= factor, n8_tile[row * 2 + 1] *= factor;
       }
     }
   }
 
-  // Turns one group of 16 scores into the left operand of the product with V, and adds them to `totals`.
-  template <int kOctets>
-  PYOPS_DEVICE void exponentiate(const float (&scores)[kOctets][4], int group, float scale, uint32_t (&terms)[4],
-                                 float (&totals)[2]) const {
+  // Turns one group of 16 scores into the left operand of the product with V, and adds them to `step_sum`.
+  template <int kN8Tiles>
+  PYOPS_DEVICE void exponentiate(const float (&scores)[kN8Tiles][4], int group, float scale, uint32_t (&p_frag)[4],
+                                 float (&step_sum)[2]) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float* pair = &scores[group * 2 + i / 2][i % 2 * 2];
-      const float first = ex2_approx(fmaf(pair[0], scale, -peaks[i % 2]));
-      const float second = ex2_approx(fmaf(pair[1], scale, -peaks[i % 2]));
-      totals[i % 2] += first + second;
-      terms[i] = pack<T>(first, second);
+      const float first = ex2_approx(fmaf(pair[0], scale, -row_max[i % 2]));
+      const float second = ex2_approx(fmaf(pair[1], scale, -row_max[i % 2]));
+      step_sum[i % 2] += first + second;
+      p_frag[i] = pack<T>(first, second);
     }
   }
 
@@ -138,7 +140,7 @@ struct PrefillRows {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t chunk = chunk_address(staging, lane() / 4 + i % 2 * 8, slice % 4 * 2 + i / 2);
-      st_shared(chunk + slice / 4 * kPanelBytes + lane() % 4 * 4, quarters[i]);
+      st_shared(chunk + slice / 4 * kAtomBytes + lane() % 4 * 4, quarters[i]);
     }
   }
 
@@ -149,7 +151,7 @@ struct PrefillRows {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const RowTarget& target = targets[lane() / 4 + half * 8];
-      const Normalizer normalizer(peaks[half], warp_reduce_sum<4>(sums[half]), target.sink);
+      const Normalizer normalizer(row_max[half], warp_reduce_sum<4>(row_sum[half]), target.sink);
       factors[half] = normalizer.factor * v_scale;
       if (lse && lane() % 4 == 0 && target.out) lse[target.lse_index] = normalizer.lse;
     }
@@ -165,19 +167,19 @@ struct PrefillRows {
     }
     __syncwarp();
 
-    using Deal = RowDeal<16, 32>;
+    using Copy = RowCopy<16, 32>;
 #pragma unroll
-    for (int panel = 0; panel < kHeadDim / 64; ++panel) {
-      uint4 chunks[Deal::kRounds];
-      char* rows[Deal::kRounds];
+    for (int atom = 0; atom < kHeadDim / 64; ++atom) {
+      uint4 chunks[Copy::kRounds];
+      char* rows[Copy::kRounds];
 #pragma unroll
-      for (int round = 0; round < Deal::kRounds; ++round) {
-        rows[round] = targets[Deal::row(round)].out;
-        chunks[round] = ld_shared_v4(Deal::address(staging, round, Deal::chunk()) + panel * kPanelBytes);
+      for (int round = 0; round < Copy::kRounds; ++round) {
+        rows[round] = targets[Copy::row(round)].out;
+        chunks[round] = ld_shared_v4(Copy::address(staging, round, Copy::chunk()) + atom * kAtomBytes);
       }
 #pragma unroll
-      for (int round = 0; round < Deal::kRounds; ++round) {
-        if (rows[round]) st_global(rows[round] + panel * kPanelRowBytes + Deal::chunk() * 16, chunks[round]);
+      for (int round = 0; round < Copy::kRounds; ++round) {
+        if (rows[round]) st_global(rows[round] + atom * kAtomRowBytes + Copy::chunk() * 16, chunks[round]);
       }
     }
   }

@@ -6,7 +6,7 @@
 // single step. Three consumer warpgroups own 64 rows each, so that one's exponentials overlap the others' products.
 
 #include "attention/kernels.cuh"
-#include "attention/prefill_rows.cuh"
+#include "attention/prefill/m16_tile.cuh"
 #include "common/counters.h"
 #include "common/pipeline.cuh"
 #include "ptx/wgmma.cuh"
@@ -20,14 +20,14 @@ constexpr int kRows = kHopperTileRows;
 constexpr int kProducerBarrier = 1;
 static_assert(kRows == kConsumerThreads / 32 * 16);
 
-// While a lane's terms of a row add up to no more than this, they are safe in fp16 and the peak can stay as it is.
-constexpr float kMaxTotal = 512;
+// While a lane's terms of a row add up to no more than this, they are safe in fp16 and the row_max can stay as it is.
+constexpr float kMaxStepSum = 512;
 
 // A block's shared memory, for steps of kKeys keys.
 template <int kHeadDim_, int kKeys_>
 struct Shared {
   static constexpr int kHeadDim = kHeadDim_, kKeys = kKeys_;
-  using Loader = KeyLoader<kHeadDim, kKeys, kWarpgroupThreads>;
+  using Loader = KvLoader<kHeadDim, kKeys, kWarpgroupThreads>;
   static constexpr int kQStages = kHeadDim == 64 ? 3 : 2;
   static constexpr int kKvStages = kHeadDim == 64 && kKeys == 128 ? 4 : 3;
 
@@ -41,7 +41,8 @@ struct Shared {
 };
 
 template <typename S>
-PYOPS_DEVICE void produce(const AttentionParams& p, const TileOrder<kRows>& order, uint32_t* counter, S& shared) {
+PYOPS_DEVICE void produce(const AttentionParams& p, const PrefillTileScheduler<kRows>& scheduler, uint32_t* counter,
+                          S& shared) {
   const int thread = threadIdx.x % kWarpgroupThreads;
   PipelineState<S::kQStages> q_state;
   PipelineState<S::kKvStages> kv_state;
@@ -52,8 +53,8 @@ PYOPS_DEVICE void produce(const AttentionParams& p, const TileOrder<kRows>& orde
     q_state.advance();
   };
 
-  for (int index = blockIdx.x, turn = 0; index < order.count; turn ^= 1) {
-    const Tile tile = order(p, index);
+  for (int index = blockIdx.x, turn = 0; index < scheduler.count; turn ^= 1) {
+    const Tile tile = scheduler(p, index);
     const int key_end = tile.num_rows > 0 ? tile.key_end : tile.key_begin;
 
     // Each tile draws the index of another, along with its last step: late, so that blocks which are free sooner come
@@ -62,7 +63,7 @@ PYOPS_DEVICE void produce(const AttentionParams& p, const TileOrder<kRows>& orde
     uint32_t ticket;
     const auto look_up = [&](int key) {
       if (key < key_end) loader.look_up(p, tile, key);
-      if (thread == 0 && key_end - key <= S::kKeys) ticket = atom_inc(counter, order.count);
+      if (thread == 0 && key_end - key <= S::kKeys) ticket = atom_inc(counter, scheduler.count);
     };
     look_up(tile.key_begin);
 
@@ -95,12 +96,12 @@ PYOPS_DEVICE void produce(const AttentionParams& p, const TileOrder<kRows>& orde
 
 // A consumer warp's rows, and the two products of its warpgroup.
 template <typename T, typename S>
-struct Consumer : PrefillRows<T, S::kHeadDim, kRows * kPanelRowBytes> {
+struct Consumer : M16Tile<T, S::kHeadDim, kRows * kAtomRowBytes> {
   using Scores = float[S::kKeys / 8][4];
-  static constexpr int kPanelBytes = S::Loader::kPanelBytes;
+  static constexpr int kAtomBytes = S::Loader::kAtomBytes;
 
-  // Finding the largest score is a sixth of a step's instructions, and it seldom moves the peak. So long runs of keys
-  // skip it, and go back only if the terms turn out large. That keeps the scores alive, so 128 go in halves.
+  // Finding the largest score is a sixth of a step's instructions, and it seldom moves the row_max. So long runs of
+  // keys skip it, and go back only if the terms turn out large. That keeps the scores alive, so 128 go in halves.
   static constexpr bool kOptimistic = S::kKeys != 160;
   static constexpr int kParts = S::kKeys == 128 ? 2 : 1;
   static constexpr int kGroups = S::kKeys / 16 / kParts;
@@ -110,11 +111,11 @@ struct Consumer : PrefillRows<T, S::kHeadDim, kRows * kPanelRowBytes> {
     wgmma_fence();
 #pragma unroll
     for (int first = 0; first < S::kKeys; first += kColumns) {
-      const GmmaDesc part = keys + first * kPanelRowBytes;
+      const GmmaDesc part = keys + first * kAtomRowBytes;
       wgmma<T, kColumns, false, false>(&scores[first / 8], this->q[0], part);
 #pragma unroll
       for (int i = 1; i < S::kHeadDim / 16; ++i) {
-        wgmma<T, kColumns, true, false>(&scores[first / 8], this->q[i], part + (i % 4 * 32 + i / 4 * kPanelBytes));
+        wgmma<T, kColumns, true, false>(&scores[first / 8], this->q[i], part + (i % 4 * 32 + i / 4 * kAtomBytes));
       }
     }
     wgmma_commit();
@@ -130,30 +131,30 @@ struct Consumer : PrefillRows<T, S::kHeadDim, kRows * kPanelRowBytes> {
   // Starts out += 2^scores V for one part of a step.
   template <int kPart>
   PYOPS_DEVICE void multiply_values(GmmaDesc values, const Scores& scores, float scale) {
-    uint32_t terms[kGroups][4];
-    float totals[2];
+    uint32_t p_frag[kGroups][4];
+    float step_sum[2];
     const auto exponentiate = [&] {
-      totals[0] = totals[1] = -0.f;
+      step_sum[0] = step_sum[1] = -0.f;
 #pragma unroll
-      for (int i = 0; i < kGroups; ++i) this->exponentiate(scores, kPart * kGroups + i, scale, terms[i], totals);
+      for (int i = 0; i < kGroups; ++i) this->exponentiate(scores, kPart * kGroups + i, scale, p_frag[i], step_sum);
     };
     exponentiate();
-    if (kPart > 0) fence_operand(terms), wait_for_out();  // not in the branch: a whole warpgroup must wait alike
-    if (kOptimistic && __any_sync(kAllLanes, fmaxf(totals[0], totals[1]) > kMaxTotal)) {
-      this->raise_peaks(scores, scale, false, kPart * kGroups * 2);
+    if (kPart > 0) fence_operand(p_frag), wait_for_out();  // not in the branch: a whole warpgroup must wait alike
+    if (kOptimistic && __any_sync(kAllLanes, fmaxf(step_sum[0], step_sum[1]) > kMaxStepSum)) {
+      this->update_row_max(scores, scale, false, kPart * kGroups * 2);
       exponentiate();
     }
-    this->sums[0] += totals[0], this->sums[1] += totals[1];
+    this->row_sum[0] += step_sum[0], this->row_sum[1] += step_sum[1];
 
     fence_operand(this->out);
-    fence_operand(terms);
+    fence_operand(p_frag);
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kGroups; ++i) {
-      const GmmaDesc group = values + (kPart * kGroups + i) * 16 * kPanelRowBytes;
+      const GmmaDesc group = values + (kPart * kGroups + i) * 16 * kAtomRowBytes;
 #pragma unroll
-      for (int panel = 0; panel < S::kHeadDim / 64; ++panel) {
-        wgmma<T, 64, true, true>(&this->out[panel * 8], terms[i], group + panel * kPanelBytes);
+      for (int atom = 0; atom < S::kHeadDim / 64; ++atom) {
+        wgmma<T, 64, true, true>(&this->out[atom * 8], p_frag[i], group + atom * kAtomBytes);
       }
     }
     wgmma_commit();
@@ -172,7 +173,7 @@ PYOPS_DEVICE void consume(const AttentionParams& p, S& shared) {
     const TilePlan plan = shared.plans[q_state.stage];
     if (!plan.exists) return;
     const RowTable<kRows>& table = shared.tables[q_state.stage];
-    const uint32_t staging = shared_address(shared.q[q_state.stage]) + first_row * kPanelRowBytes;
+    const uint32_t staging = shared_address(shared.q[q_state.stage]) + first_row * kAtomRowBytes;
     Rows rows;
     if constexpr (kQStays) rows.load_q(staging, plan.negate_q);
 
@@ -189,7 +190,7 @@ PYOPS_DEVICE void consume(const AttentionParams& p, S& shared) {
       rows.multiply_keys(keys, scores);
       if (!Rows::kOptimistic || is_first || needs_mask) {
         if (needs_mask) Rows::mask(scores, table.positions + first_row, key, p.window);
-        rows.raise_peaks(scores, plan.scale, is_first);
+        rows.update_row_max(scores, plan.scale, is_first);
       }
       rows.template multiply_values<0>(values, scores, plan.scale);
       if constexpr (Rows::kParts == 2) rows.template multiply_values<1>(values, scores, plan.scale);
@@ -207,13 +208,13 @@ PYOPS_DEVICE void consume(const AttentionParams& p, S& shared) {
 // A block's first tile takes two dependent loads to find. Meanwhile, this brings in the queries that it has if the
 // batch's last sequence fills the first wave, and otherwise most likely a neighbour's.
 template <int kHeadDim>
-PYOPS_DEVICE void prefetch_queries(const AttentionParams& p, const TileOrder<kRows>& order) {
-  const int number = order.number_of(blockIdx.x);
-  const int sequence = p.q_offsets ? 0 : order.tiles_per_sequence.quotient(number);
-  const int within = number - (p.q_offsets ? p.batch - 1 : sequence * order.tiles_per_sequence.value);
+PYOPS_DEVICE void prefetch_queries(const AttentionParams& p, const PrefillTileScheduler<kRows>& scheduler) {
+  const int number = scheduler.number_of(blockIdx.x);
+  const int sequence = p.q_offsets ? 0 : scheduler.tiles_per_sequence.quotient(number);
+  const int within = number - (p.q_offsets ? p.batch - 1 : sequence * scheduler.tiles_per_sequence.value);
   const int row = within * kRows + threadIdx.x;
   if (threadIdx.x >= kRows || row < 0 || row >= (p.q_offsets ? p.num_tokens : p.q_len) * p.group_size.value) return;
-  const int head = order.num_kv_heads.remainder(blockIdx.x) * p.group_size.value + p.group_size.remainder(row);
+  const int head = scheduler.num_kv_heads.remainder(blockIdx.x) * p.group_size.value + p.group_size.remainder(row);
   const char* query = p.q.at(sequence, p.group_size.quotient(row), head);
 #pragma unroll
   for (int offset = 0; offset < kHeadDim * 2; offset += 64) prefetch_l2(query + offset);
@@ -221,22 +222,22 @@ PYOPS_DEVICE void prefetch_queries(const AttentionParams& p, const TileOrder<kRo
 
 template <typename T, typename S>
 __global__ void __launch_bounds__(kThreads, 1)
-    prefill_hopper_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ TileOrder<kRows> order,
-                          uint32_t* counter) {
+    prefill_hopper_kernel(const __grid_constant__ AttentionParams p,
+                          const __grid_constant__ PrefillTileScheduler<kRows> scheduler, uint32_t* counter) {
   extern __shared__ __align__(1024) char memory[];
   S& shared = *reinterpret_cast<S*>(memory);
   if (threadIdx.x == 0) {
     shared.q_pipeline.init(2 * kWarpgroupThreads, kConsumerThreads);  // a thread's copies, and its part of the table
     shared.kv_pipeline.init(kWarpgroupThreads, kConsumerThreads);
   }
-  prefetch_queries<S::kHeadDim>(p, order);
+  prefetch_queries<S::kHeadDim>(p, scheduler);
   warm_up(p, p.q.data);
   __syncthreads();
   pdl_wait(), pdl_trigger();
 
   if (__shfl_sync(kAllLanes, threadIdx.x, 0) >= kConsumerThreads) {
     setmaxnreg_dec<32>();
-    produce(p, order, counter, shared);
+    produce(p, scheduler, counter, shared);
   } else {
     setmaxnreg_inc<160>();
     Padding(p).clear<S::kHeadDim>(p, kConsumerThreads);
@@ -249,10 +250,11 @@ Status launch(const AttentionParams& params, int decoded_q_len, Stream stream) {
   static_assert(sizeof(S) <= 227 * 1024);
   uint32_t* counter;
   PYOPS_TRY(find_counters(stream, &counter));
-  const TileOrder<kRows> order(params, decoded_q_len);
-  const unsigned num_blocks = std::min(order.count, device_attribute<cudaDevAttrMultiProcessorCount>(stream.device));
-  return launch_kernel<prefill_hopper_kernel<T, S>, sizeof(S)>({num_blocks, kThreads, sizeof(S)}, stream, params, order,
-                                                               counter);
+  const PrefillTileScheduler<kRows> scheduler(params, decoded_q_len);
+  const unsigned num_blocks =
+      std::min(scheduler.count, device_attribute<cudaDevAttrMultiProcessorCount>(stream.device));
+  return launch_kernel<prefill_hopper_kernel<T, S>, sizeof(S)>({num_blocks, kThreads, sizeof(S)}, stream, params,
+                                                               scheduler, counter);
 }
 
 }  // namespace

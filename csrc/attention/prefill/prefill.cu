@@ -5,7 +5,7 @@
 // can see, so a window's cost does not depend on the context.
 
 #include "attention/kernels.cuh"
-#include "attention/prefill_rows.cuh"
+#include "attention/prefill/m16_tile.cuh"
 
 namespace pyops {
 namespace {
@@ -17,10 +17,10 @@ constexpr int kStages = 3;
 
 template <int kHeadDim>
 struct Shape {
-  static constexpr int kSlabs = 128 / kHeadDim;  // of 16 rows, in a warp
-  static constexpr int kWarpRows = 16 * kSlabs;
+  static constexpr int kM16Tiles = 128 / kHeadDim;  // of 16 rows, in a warp
+  static constexpr int kWarpRows = 16 * kM16Tiles;
   static constexpr int kRows = kWarpRows * kThreads / 32;
-  using Loader = KeyLoader<kHeadDim, kKeys, kThreads>;
+  using Loader = KvLoader<kHeadDim, kKeys, kThreads>;
   static constexpr int kStageBytes = 2 * Loader::kTileBytes;
   static constexpr int kWarpQBytes = kWarpRows * kHeadDim * 2;
   static constexpr int kSharedBytes = kStages * kStageBytes + kThreads / 32 * kWarpQBytes;
@@ -29,20 +29,21 @@ struct Shape {
 
 template <typename T, int kHeadDim, bool kFp8, typename S = Shape<kHeadDim>>
 __global__ void __launch_bounds__(kThreads, 2)
-    prefill_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ TileOrder<S::kRows> order) {
+    prefill_kernel(const __grid_constant__ AttentionParams p,
+                   const __grid_constant__ PrefillTileScheduler<S::kRows> scheduler) {
   using Loader = typename S::Loader;
-  using Rows = PrefillRows<T, kHeadDim, S::kWarpRows * kPanelRowBytes>;
+  using Rows = M16Tile<T, kHeadDim, S::kWarpRows * kAtomRowBytes>;
   extern __shared__ __align__(128) char shared[];
   const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
   const int first_row = warp * S::kWarpRows;
-  const uint32_t ring = shared_address(shared);
-  const uint32_t staging = ring + kStages * S::kStageBytes + warp * S::kWarpQBytes;
-  constexpr int kSlabBytes = 16 * kPanelRowBytes;
+  const uint32_t stages = shared_address(shared);
+  const uint32_t staging = stages + kStages * S::kStageBytes + warp * S::kWarpQBytes;
+  constexpr int kM16TileBytes = 16 * kAtomRowBytes;
 
   warm_up(p, p.q.data);
   pdl_wait(), pdl_trigger();
   const Padding padding(p);
-  const Tile tile = blockIdx.x < order.count ? order(p, blockIdx.x) : Tile{};
+  const Tile tile = blockIdx.x < scheduler.count ? scheduler(p, blockIdx.x) : Tile{};
   padding.clear<kHeadDim>(p, kThreads);
   if (tile.num_rows == 0) return;
 
@@ -53,7 +54,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     if (step < num_steps) loader.look_up(p, tile, first_key + step * kKeys);
   };
   const auto load = [&](const Loader& loader, int step, int stage) {
-    const uint32_t destination = ring + stage * S::kStageBytes;
+    const uint32_t destination = stages + stage * S::kStageBytes;
     if (step < num_steps) kFp8 ? loader.load_fp8_spread(p, tile, destination) : loader.load(p, tile, destination);
     cp_async_commit();
   };
@@ -71,16 +72,16 @@ __global__ void __launch_bounds__(kThreads, 2)
   __shared__ RowTable<S::kRows> table;
   if (lane < S::kWarpRows) table.describe(p, tile, first_row + lane);
   const TilePlan plan(p, tile);
-  Rows rows[S::kSlabs];
+  Rows rows[S::kM16Tiles];
   cp_async_wait<kStages - 1>();
   __syncwarp();
 #pragma unroll
-  for (int slab = 0; slab < S::kSlabs; ++slab) rows[slab].load_q(staging + slab * kSlabBytes, plan.negate_q);
+  for (int m = 0; m < S::kM16Tiles; ++m) rows[m].load_q(staging + m * kM16TileBytes, plan.negate_q);
 
   int stage = 0;
 #pragma unroll 1
   for (int step = 0; step < num_steps; ++step) {
-    const uint32_t keys = ring + stage * S::kStageBytes;
+    const uint32_t keys = stages + stage * S::kStageBytes;
     cp_async_wait<kStages - 2>();
     if constexpr (kFp8) Loader::template widen<T>(keys);
     __syncthreads();  // this step has landed, and every warp has left the last one's stage
@@ -92,9 +93,9 @@ __global__ void __launch_bounds__(kThreads, 2)
     // scores = Q K^T. One ldmatrix brings 16 keys by 16 columns.
     const uint32_t fragment = chunk_address(keys, lane % 16, lane / 16);
     const auto fragment_address = [&](int group, int columns) {
-      return skip_chunks(fragment, columns % 4 * 2) + columns / 4 * Loader::kPanelBytes + group * kSlabBytes;
+      return skip_chunks(fragment, columns % 4 * 2) + columns / 4 * Loader::kAtomBytes + group * kM16TileBytes;
     };
-    float scores[S::kSlabs][kKeys / 8][4] = {};
+    float scores[S::kM16Tiles][kKeys / 8][4] = {};
 #pragma unroll
     for (int columns = 0; columns < kHeadDim / 16; ++columns) {
 #pragma unroll
@@ -102,36 +103,35 @@ __global__ void __launch_bounds__(kThreads, 2)
         uint32_t k[4];
         ldmatrix_x4(k, fragment_address(group, columns));
 #pragma unroll
-        for (int slab = 0; slab < S::kSlabs; ++slab) {
-          mma<T>(scores[slab][group * 2], rows[slab].q[columns], k[0], k[2]);
-          mma<T>(scores[slab][group * 2 + 1], rows[slab].q[columns], k[1], k[3]);
+        for (int m = 0; m < S::kM16Tiles; ++m) {
+          mma<T>(scores[m][group * 2], rows[m].q[columns], k[0], k[2]);
+          mma<T>(scores[m][group * 2 + 1], rows[m].q[columns], k[1], k[3]);
         }
       }
     }
 
     if (const int key = first_key + step * kKeys; plan.needs_mask(key, kKeys)) {
 #pragma unroll
-      for (int slab = 0; slab < S::kSlabs; ++slab)
-        Rows::mask(scores[slab], table.positions + first_row + slab * 16, key, p.window);
+      for (int m = 0; m < S::kM16Tiles; ++m) Rows::mask(scores[m], table.positions + first_row + m * 16, key, p.window);
     }
 #pragma unroll
-    for (int slab = 0; slab < S::kSlabs; ++slab) rows[slab].raise_peaks(scores[slab], plan.scale, step == 0);
+    for (int m = 0; m < S::kM16Tiles; ++m) rows[m].update_row_max(scores[m], plan.scale, step == 0);
 
     // out += 2^scores V. A group's exponentials overlap the products of the group before.
 #pragma unroll
     for (int group = 0; group < kKeys / 16; ++group) {
-      uint32_t terms[S::kSlabs][4];
+      uint32_t p_frag[S::kM16Tiles][4];
 #pragma unroll
-      for (int slab = 0; slab < S::kSlabs; ++slab)
-        rows[slab].exponentiate(scores[slab], group, plan.scale, terms[slab], rows[slab].sums);
+      for (int m = 0; m < S::kM16Tiles; ++m)
+        rows[m].exponentiate(scores[m], group, plan.scale, p_frag[m], rows[m].row_sum);
 #pragma unroll
       for (int columns = 0; columns < kHeadDim / 16; ++columns) {
         uint32_t v[4];
         ldmatrix_x4_trans(v, fragment_address(group, columns) + Loader::kTileBytes);
 #pragma unroll
-        for (int slab = 0; slab < S::kSlabs; ++slab) {
-          mma<T>(rows[slab].out[columns * 2], terms[slab], v[0], v[1]);
-          mma<T>(rows[slab].out[columns * 2 + 1], terms[slab], v[2], v[3]);
+        for (int m = 0; m < S::kM16Tiles; ++m) {
+          mma<T>(rows[m].out[columns * 2], p_frag[m], v[0], v[1]);
+          mma<T>(rows[m].out[columns * 2 + 1], p_frag[m], v[2], v[3]);
         }
       }
     }
@@ -139,19 +139,19 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   __syncwarp();
 #pragma unroll
-  for (int slab = 0; slab < S::kSlabs; ++slab) {
-    const uint32_t slab_staging = staging + slab * kSlabBytes;
-    rows[slab].store(table.targets + first_row + slab * 16, plan.v_scale, p.lse, slab_staging,
-                     [&](int slice, const auto& quarters) { Rows::stage_by_words(slab_staging, slice, quarters); });
+  for (int m = 0; m < S::kM16Tiles; ++m) {
+    const uint32_t m16_staging = staging + m * kM16TileBytes;
+    rows[m].store(table.targets + first_row + m * 16, plan.v_scale, p.lse, m16_staging,
+                  [&](int slice, const auto& quarters) { Rows::stage_by_words(m16_staging, slice, quarters); });
   }
 }
 
 template <typename T, int kHeadDim, bool kFp8>
 Status launch(const AttentionParams& params, int decoded_q_len, Stream stream) {
   using S = Shape<kHeadDim>;
-  const TileOrder<S::kRows> order(params, decoded_q_len);
-  const LaunchShape shape{static_cast<unsigned>(std::max(order.count, 1)), kThreads, S::kSharedBytes};
-  return launch_kernel<prefill_kernel<T, kHeadDim, kFp8>, S::kSharedBytes>(shape, stream, params, order);
+  const PrefillTileScheduler<S::kRows> scheduler(params, decoded_q_len);
+  const LaunchShape shape{static_cast<unsigned>(std::max(scheduler.count, 1)), kThreads, S::kSharedBytes};
+  return launch_kernel<prefill_kernel<T, kHeadDim, kFp8>, S::kSharedBytes>(shape, stream, params, scheduler);
 }
 
 }  // namespace

@@ -7,7 +7,7 @@
 // the host needs to know no lengths. Only a worker's first and last sequences can be shared with others, so scratch
 // memory depends on the GPU and not on the cache.
 
-#include "attention/decode_block.cuh"
+#include "attention/decode/block.cuh"
 #include "attention/kernels.cuh"
 #include "common/counters.h"
 
@@ -21,15 +21,15 @@ constexpr int kMinShareUnits = 2;  // below this, merging costs more than sharin
 struct Schedule {
   FastDivmod num_columns;
   FastDivmod num_kv_heads;
-  FastDivmod num_workers;  // in a column
+  FastDivmod column_blocks;  // in a column
   int max_q_len;
-  int ring_bytes;
-  void* partials;      // [columns][2 * workers][rows] of PartialRow
+  int pipeline_bytes;
+  void* partials;      // [columns][2 * workers][rows] of SoftmaxState
   uint32_t* counters;  // [columns][workers]
 };
 
 template <typename Shape>
-struct Worker {
+struct DecodeTileScheduler {
   const AttentionParams& p;
   const Schedule& schedule;
   const int index = schedule.num_columns.quotient(blockIdx.x);
@@ -84,65 +84,65 @@ struct Worker {
   }
 
   // For the sequence that has the units first..last, when each worker has `share`. Its parts lie from slot
-  // 2 * first_worker on, short of the next split sequence's, which starts at this one's last worker or later.
+  // 2 * first_block on, short of the next split sequence's, which starts at this one's last worker or later.
   PYOPS_DEVICE Split split_of(unsigned first, unsigned last, unsigned share) const {
-    const int first_worker = first / share, last_worker = last / share;
-    const int slot = column * schedule.num_workers.value + first_worker;
-    return {.part = index - first_worker,
-            .num_parts = last_worker - first_worker + 1,
-            .parts = static_cast<PartialRow<Shape::kHeadDim>*>(schedule.partials) + slot * 2 * Shape::kRows,
+    const int first_block = first / share, last_block = last / share;
+    const int slot = column * schedule.column_blocks.value + first_block;
+    return {.part = index - first_block,
+            .num_parts = last_block - first_block + 1,
+            .parts = static_cast<SoftmaxState<Shape::kHeadDim>*>(schedule.partials) + slot * 2 * Shape::kRows,
             .counter = schedule.counters + slot};
   }
 };
 
 template <typename T, typename Shape>
 __global__ void __launch_bounds__(Shape::kThreads, 1)
-    short_decode_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ Schedule schedule) {
-  const Worker<Shape> worker{p, schedule};
+    decode_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ Schedule schedule) {
+  const DecodeTileScheduler<Shape> scheduler{p, schedule};
   warm_up(p, p.q.data);
-  worker.prefetch_queries();
-  const SequenceSource source = SequenceSource(p, worker.index).settle();
+  scheduler.prefetch_queries();
+  const SequenceSource source = SequenceSource(p, scheduler.index).settle();
   pdl_wait(), pdl_trigger();
 
   const Padding padding(p);
   const Sequence sequence(p, source);
-  const Tile tile = worker.tile_of(sequence);
+  const Tile tile = scheduler.tile_of(sequence);
   if (tile.num_rows > 0) {
-    decode_tile<T, Shape, 1>(p, tile, tile.key_begin, tile.key_end, schedule.ring_bytes, [] { return Split{}; });
+    decode_tile<T, Shape, 1>(p, tile, tile.key_begin, tile.key_end, schedule.pipeline_bytes, [] { return Split{}; });
   } else {
-    worker.poison_if_too_long(sequence);
+    scheduler.poison_if_too_long(sequence);
   }
-  worker.clear(padding);
+  scheduler.clear(padding);
 }
 
-// An SM has room for kRoom blocks: twice its share of the grid, so that the next launch's blocks can wait beside these,
-// or else just its share. Anything between would let them start unevenly spread, and stay so.
-template <typename T, typename Shape, int kRoom>
-__global__ void __launch_bounds__(Shape::kThreads, kRoom)
-    long_decode_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ Schedule schedule) {
-  constexpr int kMergeLoads = Shape::kThreads * kRoom > 256 ? 8 : 17;  // by the registers that a thread may have
+// An SM has room for kBlocksPerSm blocks: twice its share of the grid, so that the next launch's blocks can wait beside
+// these, or else just its share. Anything between would let them start unevenly spread, and stay so.
+template <typename T, typename Shape, int kBlocksPerSm>
+__global__ void __launch_bounds__(Shape::kThreads, kBlocksPerSm)
+    split_kv_decode_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ Schedule schedule) {
+  constexpr int kMergeLoads = Shape::kThreads * kBlocksPerSm > 256 ? 8 : 17;  // by the registers that a thread may have
   static_assert(kUnitKeys % Shape::kStepKeys == 0);
-  const Worker<Shape> worker{p, schedule};
+  const DecodeTileScheduler<Shape> scheduler{p, schedule};
   const int lane = threadIdx.x % 32;
   warm_up(p, p.q.data);
   warm_up(schedule, p.q.data);
-  const SequenceSource first_source = worker.source_of(lane).settle();
+  const SequenceSource first_source = scheduler.source_of(lane).settle();
   pdl_wait(), pdl_trigger();
 
   // Every warp works out the same schedule, 32 sequences at a time, which spares a barrier.
   const Padding padding(p);
-  auto own = worker.candidate(lane, first_source);
+  auto own = scheduler.candidate(lane, first_source);
   int total = own.units;
 #pragma unroll 2
-  for (int next = 32; next < p.batch; next += 32) total += worker.candidate(next + lane).units;
-  worker.clear(padding);
+  for (int next = 32; next < p.batch; next += 32) total += scheduler.candidate(next + lane).units;
+  scheduler.clear(padding);
   total = __reduce_add_sync(kAllLanes, total);
-  const int share = max(kMinShareUnits, schedule.num_workers.quotient(total + schedule.num_workers.value - 1));
-  const int begin = worker.index * share, end = min(begin + share, total);
+  const int share = max(kMinShareUnits, schedule.column_blocks.quotient(total + schedule.column_blocks.value - 1));
+  const int begin = scheduler.index * share, end = min(begin + share, total);
   if (begin >= end) return;
 
   // The lanes hold the sequences from `next`, and `passed` counts the units before those.
-  for (int next = 0, passed = 0; next < p.batch; own = worker.candidate(next + lane)) {
+  for (int next = 0, passed = 0; next < p.batch; own = scheduler.candidate(next + lane)) {
     const int own_end = warp_inclusive_sum(own.units);
     const unsigned in_share = __ballot_sync(kAllLanes, own.units > 0 && passed + own_end > begin);
     const int chosen = in_share ? __ffs(in_share) - 1 : 31;
@@ -159,10 +159,10 @@ __global__ void __launch_bounds__(Shape::kThreads, kRoom)
     const auto key_at = [&](int unit) { return min(tile.key_begin + (unit - first_unit) * kUnitKeys, tile.key_end); };
     if (tile.num_rows > 0) {
       decode_tile<T, Shape, kMergeLoads>(p, tile, key_at(max(begin, first_unit)), key_at(min(end, passed)),
-                                         schedule.ring_bytes,
-                                         [&] { return worker.split_of(first_unit, passed - 1, share); });
+                                         schedule.pipeline_bytes,
+                                         [&] { return scheduler.split_of(first_unit, passed - 1, share); });
     } else {
-      worker.poison_if_too_long(Sequence(p, tile.sequence));
+      scheduler.poison_if_too_long(Sequence(p, tile.sequence));
     }
     if (passed >= end) return;
     __syncthreads();  // shared memory is free again
@@ -178,45 +178,45 @@ struct Launcher {
   Stream stream;
 
   template <typename Shape>
-  static constexpr int ring_bytes(int num_stages) {
-    constexpr int kPartialBytes = Shape::kRows * sizeof(PartialRow<Shape::kHeadDim>);
-    return std::max(num_stages * Shape::kStepBytes, ceil_div(kPartialBytes, kPanelRowBytes) * kPanelRowBytes);
+  static constexpr int pipeline_bytes(int num_stages) {
+    constexpr int kPartialBytes = Shape::kRows * sizeof(SoftmaxState<Shape::kHeadDim>);
+    return std::max(num_stages * Shape::kStepBytes, ceil_div(kPartialBytes, kAtomRowBytes) * kAtomRowBytes);
   }
 
   template <auto kKernel, typename Shape>
-  Status run(int num_workers) const {
-    constexpr int kMaxSharedBytes = Shape::kRings * ring_bytes<Shape>(Shape::kStages);
+  Status run(int column_blocks) const {
+    constexpr int kMaxSharedBytes = Shape::kPipelines * pipeline_bytes<Shape>(Shape::kStages);
     static_assert(kMaxSharedBytes + Shape::kRows * sizeof(RowTarget) <= kPortableSharedBytes);
-    if (int64_t{num_workers} * num_columns > INT32_MAX) return cudaErrorInvalidConfiguration;
-    const unsigned num_blocks = num_workers * num_columns;
-    const int max_steps = ceil_div(max_visible_keys(p, max_q_len), Shape::kRings * Shape::kStepKeys);
+    if (int64_t{column_blocks} * num_columns > INT32_MAX) return cudaErrorInvalidConfiguration;
+    const unsigned num_blocks = column_blocks * num_columns;
+    const int max_steps = ceil_div(max_visible_keys(p, max_q_len), Shape::kPipelines * Shape::kStepKeys);
     Schedule schedule{.num_columns = FastDivmod(num_columns),
                       .num_kv_heads = FastDivmod(p.cache.num_heads),
-                      .num_workers = FastDivmod(num_workers),
+                      .column_blocks = FastDivmod(column_blocks),
                       .max_q_len = max_q_len,
-                      .ring_bytes = ring_bytes<Shape>(std::min(Shape::kStages, max_steps))};
-    if (Shape::kLong) {
-      schedule.partials = scratch.allocate(num_blocks * 2 * Shape::kRows * sizeof(PartialRow<Shape::kHeadDim>));
+                      .pipeline_bytes = pipeline_bytes<Shape>(std::min(Shape::kStages, max_steps))};
+    if (Shape::kSplitKv) {
+      schedule.partials = scratch.allocate(num_blocks * 2 * Shape::kRows * sizeof(SoftmaxState<Shape::kHeadDim>));
       PYOPS_TRY(find_counters(stream, &schedule.counters));
     }
-    return launch_kernel<kKernel, kMaxSharedBytes>({num_blocks, Shape::kThreads, Shape::kRings * schedule.ring_bytes},
-                                                   stream, p, schedule);
+    return launch_kernel<kKernel, kMaxSharedBytes>(
+        {num_blocks, Shape::kThreads, Shape::kPipelines * schedule.pipeline_bytes}, stream, p, schedule);
   }
 
   template <int kWarps, int kStepKeys, int kStages>
-  Status run_short() const {
+  Status run_unsplit() const {
     using Shape = DecodeShape<kHeadDim, kFp8, kRows, false, kWarps, kStepKeys, kStages>;
-    return run<short_decode_kernel<T, Shape>, Shape>(p.batch);
+    return run<decode_kernel<T, Shape>, Shape>(p.batch);
   }
 
-  template <int kWarps, int kStepKeys, int kStages, int kRoom>
-  Status run_long(int max_blocks) const {
+  template <int kWarps, int kStepKeys, int kStages, int kBlocksPerSm>
+  Status run_split_kv(int max_blocks) const {
     using Shape = DecodeShape<kHeadDim, kFp8, kRows, true, kWarps, kStepKeys, kStages>;
     // Memory is the limit, so a few workers fewer cost nothing, and can spare sequences of one length their splits.
     const int most = max_blocks / num_columns;
     int even = most;
     while (p.batch % even != 0 && even % p.batch != 0) --even;
-    return run<long_decode_kernel<T, Shape, kRoom>, Shape>(even * 8 >= most * 7 ? even : most);
+    return run<split_kv_decode_kernel<T, Shape, kBlocksPerSm>, Shape>(even * 8 >= most * 7 ? even : most);
   }
 };
 
@@ -228,31 +228,31 @@ Status launch(const AttentionParams& p, int max_q_len, ScratchAllocator& scratch
   const int num_sms = std::min(device_attribute<cudaDevAttrMultiProcessorCount>(stream.device), kNumCounters / 2);
   const int max_keys = max_visible_keys(p, max_q_len);
   const bool units_fit = int64_t{p.batch} * (max_keys / kUnitKeys + 1) <= kMaxLength;
-  const bool is_long = max_keys > kMaxShortKeys && num_columns <= num_sms && units_fit;
+  const bool split_kv = max_keys > kMaxShortKeys && num_columns <= num_sms && units_fit;
   const bool few_tiles = int64_t{p.batch} * num_columns * (kRows == 8 ? 1 : 8) <= num_sms;
   const Launcher<T, kHeadDim, kFp8, kRows> launcher{p, max_q_len, num_columns, scratch, stream};
 
   // The arguments are warps, keys in a step, and stages; then the blocks that an SM has room for.
   if constexpr (kRows == 8) {
     constexpr int kKeys = 2048 / kHeadDim;
-    if (!is_long) return launcher.template run_short<4, kKeys, 2>();
+    if (!split_kv) return launcher.template run_unsplit<4, kKeys, 2>();
     if constexpr (kFp8) {
-      return launcher.template run_long<8, kKeys, 2, 2>(num_sms);  // twice the warps, to widen twice the values
+      return launcher.template run_split_kv<8, kKeys, 2, 2>(num_sms);  // twice the warps, to widen twice the values
     } else {
-      return few_tiles ? launcher.template run_long<4, kKeys, 2, 2>(num_sms)
-                       : launcher.template run_long<4, kKeys, 1, 4>(2 * num_sms);
+      return few_tiles ? launcher.template run_split_kv<4, kKeys, 2, 2>(num_sms)
+                       : launcher.template run_split_kv<4, kKeys, 1, 4>(2 * num_sms);
     }
   } else if constexpr (kRows == 32) {
     // 144 keys cover a window of 128: in one step, unless widening needs the registers.
-    if (!is_long) return launcher.template run_short<4, kFp8 ? 48 : 144, kFp8 ? 3 : 1>();
+    if (!split_kv) return launcher.template run_unsplit<4, kFp8 ? 48 : 144, kFp8 ? 3 : 1>();
     constexpr int kStages = kFp8 ? 4 : 2;
     if constexpr (kHeadDim == 64) {
-      if (!few_tiles) return launcher.template run_long<4, 64, kStages, 4>(2 * num_sms);
+      if (!few_tiles) return launcher.template run_split_kv<4, 64, kStages, 4>(2 * num_sms);
     }
-    return launcher.template run_long<4, 8192 / kHeadDim, kStages, 2>(num_sms);
+    return launcher.template run_split_kv<4, 8192 / kHeadDim, kStages, 2>(num_sms);
   } else {
-    if (!is_long) return launch<T, kHeadDim, kFp8, 32>(p, max_q_len, scratch, stream);
-    return launcher.template run_long<4, 128, 2, 2>(few_tiles ? num_sms : 2 * num_sms);
+    if (!split_kv) return launch<T, kHeadDim, kFp8, 32>(p, max_q_len, scratch, stream);
+    return launcher.template run_split_kv<4, 128, 2, 2>(few_tiles ? num_sms : 2 * num_sms);
   }
 }
 

@@ -14,16 +14,16 @@ namespace pyops {
 
 // A row's softmax over some of its keys. The padding also spreads a warp's stores over all banks.
 template <int kHeadDim>
-struct alignas(16) PartialRow {
+struct alignas(16) SoftmaxState {
   float out[kHeadDim];
-  float peak;
+  float row_max;
   float sum;
 };
 
 // Reads 16 keys from a shared tile as left operands, a slice of 16 columns at a time. `fragment` is this lane's
 // ldmatrix address: of key lane % 16, at chunk lane / 16.
-template <typename T, int kHeadDim, bool kFp8, int kPanelBytes>
-struct KeyOperands {
+template <typename T, int kHeadDim, bool kFp8, int kAtomBytes>
+struct KvFragments {
   using ValueType = std::conditional_t<kFp8, __half, T>;  // e4m3 widens to fp16 in one instruction
   static constexpr int kSlices = kHeadDim / 16;
 
@@ -36,7 +36,7 @@ struct KeyOperands {
 #pragma unroll
     for (int slice = 0; slice < kSlices; slice += kFp8 ? 2 : 1) {
       uint32_t m[4];
-      ldmatrix_x4(m, skip_chunks(fragment, slice % 4 * (kFp8 ? 1 : 2)) + slice / 4 * kPanelBytes);
+      ldmatrix_x4(m, skip_chunks(fragment, slice % 4 * (kFp8 ? 1 : 2)) + slice / 4 * kAtomBytes);
       if constexpr (kFp8) {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
@@ -60,9 +60,9 @@ struct KeyOperands {
 #pragma unroll
     for (int slice = 0; slice < kSlices; slice += kFp8 ? 2 : 1) {
       uint32_t m[4];
-      const uint32_t panel = fragment + slice / 4 * kPanelBytes;
+      const uint32_t atom = fragment + slice / 4 * kAtomBytes;
       if constexpr (kFp8) {
-        ldmatrix_x4_trans(m, skip_chunks(panel, 4 + slice % 4));
+        ldmatrix_x4_trans(m, skip_chunks(atom, 4 + slice % 4));
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const uint32_t early = __byte_perm(m[i * 2], 0, 0x3120), late = __byte_perm(m[i * 2 + 1], 0, 0x3120);
@@ -71,7 +71,7 @@ struct KeyOperands {
           use(slice + i, v);
         }
       } else {
-        ldmatrix_x4_trans(m, skip_chunks(panel, slice % 4 * 2) + kHeadDim / 64 * kPanelBytes);
+        ldmatrix_x4_trans(m, skip_chunks(atom, slice % 4 * 2) + kHeadDim / 64 * kAtomBytes);
         const uint32_t v[4] = {m[0], m[2], m[1], m[3]};
         use(slice, v);
       }
@@ -79,22 +79,22 @@ struct KeyOperands {
   }
 };
 
-template <typename Operands>
-struct DecodeRows {
-  static constexpr int kSlices = Operands::kSlices;
+template <typename Fragments>
+struct N8Tile {
+  static constexpr int kSlices = Fragments::kSlices;
 
   uint32_t q[kSlices][2];
   int positions[2];  // less the place of this lane's first key in a group
   float out[kSlices][4] = {};
-  float peaks[2] = {kNoPeak, kNoPeak};
-  float sums[2] = {};  // of this lane's keys
+  float row_max[2] = {kInitialMax, kInitialMax};
+  float row_sum[2] = {};  // of this lane's keys
 
   static PYOPS_DEVICE int lane() { return threadIdx.x % 32; }
 
   PYOPS_DEVICE void load_q(const AttentionParams& p, const Tile& tile, int first_row) {
     const auto* pairs = reinterpret_cast<const uint32_t*>(tile.address(p.q, tile.query(p, first_row + lane() / 4)));
 #pragma unroll
-    for (int i = 0; i < kSlices * 2; ++i) q[i / 2][i % 2] = pairs[i / 2 * 8 + Operands::q_pair(lane(), i % 2)];
+    for (int i = 0; i < kSlices * 2; ++i) q[i / 2][i % 2] = pairs[i / 2 * 8 + Fragments::q_pair(lane(), i % 2)];
   }
 
   PYOPS_DEVICE void find_positions(const AttentionParams& p, const Tile& tile, int first_row) {
@@ -111,39 +111,41 @@ struct DecodeRows {
   }
 
   template <int kGroups>
-  PYOPS_DEVICE void raise_peaks(const float (&scores)[kGroups][4]) {
-    float tops[2] = {scores[0][0], scores[0][1]};
+  PYOPS_DEVICE void update_row_max(const float (&scores)[kGroups][4]) {
+    float step_max[2] = {scores[0][0], scores[0][1]};
 #pragma unroll
-    for (int i = 2; i < kGroups * 4; ++i) tops[i % 2] = fmaxf(tops[i % 2], scores[i / 4][i % 4]);
-    if (!__any_sync(kAllLanes, tops[0] > peaks[0] + kPeakSlack || tops[1] > peaks[1] + kPeakSlack)) return;
+    for (int i = 2; i < kGroups * 4; ++i) step_max[i % 2] = fmaxf(step_max[i % 2], scores[i / 4][i % 4]);
+    if (!__any_sync(kAllLanes,
+                    step_max[0] > row_max[0] + kRescaleThreshold || step_max[1] > row_max[1] + kRescaleThreshold))
+      return;
 #pragma unroll
     for (int odd = 0; odd < 2; ++odd) {
-      const float factor = raise_peak(peaks[odd], warp_reduce_max<8, 4>(tops[odd]));
-      sums[odd] *= factor;
+      const float factor = raise_max(row_max[odd], warp_reduce_max<8, 4>(step_max[odd]));
+      row_sum[odd] *= factor;
 #pragma unroll
       for (auto& slice : out) slice[odd] *= factor, slice[odd + 2] *= factor;
     }
   }
 
   // Turns one group's scores into the right operand of the product with V.
-  PYOPS_DEVICE void exponentiate(const float (&scores)[4], uint32_t (&terms)[2]) {
+  PYOPS_DEVICE void exponentiate(const float (&scores)[4], uint32_t (&p_frag)[2]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float even = ex2_approx(scores[half * 2] - peaks[0]), odd = ex2_approx(scores[half * 2 + 1] - peaks[1]);
-      sums[0] += even, sums[1] += odd;
-      terms[half] = movmatrix_trans(pack<typename Operands::ValueType>(even, odd));
+      const float even = ex2_approx(scores[half * 2] - row_max[0]), odd = ex2_approx(scores[half * 2 + 1] - row_max[1]);
+      row_sum[0] += even, row_sum[1] += odd;
+      p_frag[half] = movmatrix_trans(pack<typename Fragments::ValueType>(even, odd));
     }
   }
 
-  PYOPS_DEVICE void store(PartialRow<kSlices * 16>* partials) const {
+  PYOPS_DEVICE void store(SoftmaxState<kSlices * 16>* partials) const {
 #pragma unroll
     for (int odd = 0; odd < 2; ++odd) {
       auto& row = partials[lane() % 4 * 2 + odd];
 #pragma unroll
       for (int i = 0; i < kSlices * 2; ++i)
-        row.out[i / 2 * 16 + Operands::out_column(lane(), i % 2)] = out[i / 2][i % 2 * 2 + odd];
-      const float sum = warp_reduce_sum<8, 4>(sums[odd]);
-      if (lane() < 4) row.peak = peaks[odd], row.sum = sum;
+        row.out[i / 2 * 16 + Fragments::out_column(lane(), i % 2)] = out[i / 2][i % 2 * 2 + odd];
+      const float sum = warp_reduce_sum<8, 4>(row_sum[odd]);
+      if (lane() < 4) row.row_max = row_max[odd], row.sum = sum;
     }
   }
 };

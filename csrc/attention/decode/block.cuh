@@ -1,7 +1,7 @@
 // One block's part of a decode tile: its warps' results merged, and then stored or merged with other blocks'.
 #pragma once
 
-#include "attention/decode_warp.cuh"
+#include "attention/decode/warp.cuh"
 
 namespace pyops {
 
@@ -10,30 +10,30 @@ namespace pyops {
 struct Split {
   int part = 0;
   int num_parts = 1;
-  void* parts;  // [num_parts][rows] of PartialRow
+  void* parts;  // [num_parts][rows] of SoftmaxState
   uint32_t* counter;
 };
 
-// Four columns of a PartialRow.
-struct Piece {
+// Four columns of a SoftmaxState.
+struct SoftmaxSlice {
   float4 out = {};
-  float peak = kNoPeak;
+  float row_max = kInitialMax;
   float sum = 0;
 
   template <int kHeadDim>
-  static PYOPS_DEVICE Piece of(const PartialRow<kHeadDim>& row, int index) {
-    return {reinterpret_cast<const float4*>(row.out)[index], row.peak, row.sum};
+  static PYOPS_DEVICE SoftmaxSlice of(const SoftmaxState<kHeadDim>& row, int index) {
+    return {reinterpret_cast<const float4*>(row.out)[index], row.row_max, row.sum};
   }
 };
 
 template <int kCount>
-PYOPS_DEVICE Piece merge(const Piece (&pieces)[kCount]) {
-  Piece total;
+PYOPS_DEVICE SoftmaxSlice merge(const SoftmaxSlice (&pieces)[kCount]) {
+  SoftmaxSlice total;
 #pragma unroll
-  for (const Piece& piece : pieces) total.peak = fmaxf(total.peak, piece.peak);
+  for (const SoftmaxSlice& piece : pieces) total.row_max = fmaxf(total.row_max, piece.row_max);
 #pragma unroll
-  for (const Piece& piece : pieces) {
-    const float factor = ex2_approx(piece.peak - total.peak);
+  for (const SoftmaxSlice& piece : pieces) {
+    const float factor = ex2_approx(piece.row_max - total.row_max);
     total.out = {fmaf(piece.out.x, factor, total.out.x), fmaf(piece.out.y, factor, total.out.y),
                  fmaf(piece.out.z, factor, total.out.z), fmaf(piece.out.w, factor, total.out.w)};
     total.sum = fmaf(piece.sum, factor, total.sum);
@@ -42,19 +42,20 @@ PYOPS_DEVICE Piece merge(const Piece (&pieces)[kCount]) {
 }
 
 // Attends to the keys begin..end of a tile. `find_split()` is called while the first loads are in flight.
-// Shared memory holds the rings, `ring_bytes` apart; once they are drained, the warps' partial rows take their place.
-// kMergeLoads is how many parts a thread has registers to load at once.
+// Shared memory holds the rings, `pipeline_bytes` apart; once they are drained, the warps' partial rows take their
+// place. kMergeLoads is how many parts a thread has registers to load at once.
 template <typename T, typename Shape, int kMergeLoads, typename FindSplit>
-PYOPS_DEVICE void decode_tile(const AttentionParams& p, const Tile& tile, int begin, int end, int ring_bytes,
+PYOPS_DEVICE void decode_tile(const AttentionParams& p, const Tile& tile, int begin, int end, int pipeline_bytes,
                               FindSplit find_split) {
   using Warp = DecodeWarp<T, Shape>;
-  using Row = PartialRow<Shape::kHeadDim>;
+  using Row = SoftmaxState<Shape::kHeadDim>;
   constexpr int kPieces = Shape::kHeadDim / 4, kRowsAtOnce = Shape::kThreads / kPieces;
   extern __shared__ __align__(128) char shared[];
   __shared__ RowTarget targets[Shape::kRows];
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
   const auto rows_of = [&](int warp) {
-    return reinterpret_cast<Row*>(shared + warp * (Shape::kRings > 1 ? ring_bytes : Shape::kWarpRows * sizeof(Row)));
+    return reinterpret_cast<Row*>(shared +
+                                  warp * (Shape::kPipelines > 1 ? pipeline_bytes : Shape::kWarpRows * sizeof(Row)));
   };
 
   Split split;
@@ -65,20 +66,20 @@ PYOPS_DEVICE void decode_tile(const AttentionParams& p, const Tile& tile, int be
     if (threadIdx.x < Shape::kRows) sink_bits = load_sink_bits(p, tile, threadIdx.x);
     v_scale = p.cache.v_scale[tile.kv_head];
   };
-  share.attend(p, tile, begin, end, warp, shared_address(shared + warp % Shape::kRings * ring_bytes), ask, [&] {
+  share.attend(p, tile, begin, end, warp, shared_address(shared + warp % Shape::kPipelines * pipeline_bytes), ask, [&] {
     split = find_split();
     if (threadIdx.x < Shape::kRows) targets[threadIdx.x] = RowTarget(p, tile, threadIdx.x, sink_bits);
   });
-  Warp::sync_ring();
+  Warp::sync_pipeline();
   share.store(rows_of(warp));
   __syncthreads();
 
   // From here on a thread owns one piece of a row.
   const int index = threadIdx.x % kPieces;
   Row* const parts = static_cast<Row*>(split.parts);
-  const auto finish = [&](int row, const Piece& piece) {
+  const auto finish = [&](int row, const SoftmaxSlice& piece) {
     const RowTarget target = targets[row];
-    const Normalizer normalizer(piece.peak, piece.sum, target.sink);
+    const Normalizer normalizer(piece.row_max, piece.sum, target.sink);
     const float factor = normalizer.factor * v_scale;
     const uint2 rounded{pack<T>(piece.out.x * factor, piece.out.y * factor),
                         pack<T>(piece.out.z * factor, piece.out.w * factor)};
@@ -90,11 +91,11 @@ PYOPS_DEVICE void decode_tile(const AttentionParams& p, const Tile& tile, int be
   for (int first = 0; first < Shape::kRows; first += kRowsAtOnce) {
     const int row = first + threadIdx.x / kPieces;
     if (kRowsAtOnce > Shape::kRows && row >= Shape::kRows) break;
-    Piece piece = Piece::of(rows_of(0)[row], index);
+    SoftmaxSlice piece = SoftmaxSlice::of(rows_of(0)[row], index);
     if (first < Shape::kWarpRows && Warp::divides_keys(tile)) {
-      Piece pieces[Shape::kWarps] = {piece};
+      SoftmaxSlice pieces[Shape::kWarps] = {piece};
 #pragma unroll
-      for (int i = 1; i < Shape::kWarps; ++i) pieces[i] = Piece::of(rows_of(i)[row], index);
+      for (int i = 1; i < Shape::kWarps; ++i) pieces[i] = SoftmaxSlice::of(rows_of(i)[row], index);
       piece = merge(pieces);
     }
     if (split.num_parts == 1) {
@@ -102,7 +103,7 @@ PYOPS_DEVICE void decode_tile(const AttentionParams& p, const Tile& tile, int be
     } else if (row < tile.num_rows) {
       Row& part = parts[split.part * Shape::kRows + row];
       reinterpret_cast<float4*>(part.out)[index] = piece.out;
-      if (index == 0) part.peak = piece.peak, part.sum = piece.sum;
+      if (index == 0) part.row_max = piece.row_max, part.sum = piece.sum;
     }
   }
   if (split.num_parts == 1) return;
@@ -111,14 +112,14 @@ PYOPS_DEVICE void decode_tile(const AttentionParams& p, const Tile& tile, int be
   if (!__syncthreads_or(threadIdx.x == 0 && arrive_last(split.counter, split.num_parts))) return;
 #pragma unroll 1
   for (int row = threadIdx.x / kPieces; row < tile.num_rows; row += kRowsAtOnce) {
-    Piece pieces[1 + kMergeLoads];  // the first is all those before
+    SoftmaxSlice pieces[1 + kMergeLoads];  // the first is all those before
 #pragma unroll 1
     for (int first = 0; first < split.num_parts; first += kMergeLoads) {
       const Row* rows = parts + first * Shape::kRows + row;
 #pragma unroll
       for (int i = 0; i < kMergeLoads; ++i) {
         pieces[1 + i] = {};
-        if (first + i < split.num_parts) pieces[1 + i] = Piece::of(rows[i * Shape::kRows], index);
+        if (first + i < split.num_parts) pieces[1 + i] = SoftmaxSlice::of(rows[i * Shape::kRows], index);
       }
       pieces[0] = merge(pieces);
     }

@@ -1,22 +1,22 @@
 // One warp's share of a decode tile: its rows, over steps of keys that arrive through a ring in shared memory.
 #pragma once
 
-#include "attention/decode_rows.cuh"
+#include "attention/decode/n8_tile.cuh"
 
 namespace pyops {
 
 // How a decode block is built. One of 8 rows gives each warp a ring of its own, and has no barrier in its loop.
 // One of more rows has a single ring.
-template <int kHeadDim_, bool kFp8_, int kRows_, bool kLong_, int kWarps_, int kStepKeys_, int kStages_>
+template <int kHeadDim_, bool kFp8_, int kRows_, bool kSplitKv_, int kWarps_, int kStepKeys_, int kStages_>
 struct DecodeShape {
   static constexpr int kHeadDim = kHeadDim_, kRows = kRows_, kWarps = kWarps_, kStepKeys = kStepKeys_,
                        kStages = kStages_;
   static constexpr bool kFp8 = kFp8_;
-  static constexpr bool kLong = kLong_;  // a sequence may be shared among blocks
+  static constexpr bool kSplitKv = kSplitKv_;  // a sequence may be shared among blocks
   static constexpr int kThreads = kWarps * 32;
-  static constexpr int kRings = kRows == 8 ? kWarps : 1;
-  static constexpr int kWarpRows = kRows * kRings / kWarps;
-  static constexpr int kRingThreads = kThreads / kRings;
+  static constexpr int kPipelines = kRows == 8 ? kWarps : 1;
+  static constexpr int kWarpRows = kRows * kPipelines / kWarps;
+  static constexpr int kPipelineThreads = kThreads / kPipelines;
   static constexpr int kStepBytes = kStepKeys * kHeadDim * (kFp8 ? 2 : 4);
 };
 
@@ -24,36 +24,36 @@ template <typename T, typename Shape>
 class DecodeWarp {
   static constexpr int kHeadDim = Shape::kHeadDim, kStages = Shape::kStages;
   static constexpr bool kFp8 = Shape::kFp8;
-  using Loader = KeyLoader<kHeadDim, Shape::kStepKeys, Shape::kRingThreads>;
-  using Operands = KeyOperands<T, kHeadDim, kFp8, Loader::kPanelBytes>;
-  static constexpr int kOctets = Shape::kWarpRows / 8;
+  using Loader = KvLoader<kHeadDim, Shape::kStepKeys, Shape::kPipelineThreads>;
+  using Fragments = KvFragments<T, kHeadDim, kFp8, Loader::kAtomBytes>;
+  static constexpr int kN8Tiles = Shape::kWarpRows / 8;
   static constexpr int kGroups = Shape::kStepKeys / 16;
-  static constexpr int kGroupBytes = 16 * kPanelRowBytes;
+  static constexpr int kGroupBytes = 16 * kAtomRowBytes;
   // A short decode waits for K and V apart, so that its softmax is done by the time that V has come.
-  static constexpr int kWaitsPerStep = Shape::kLong || kFp8 ? 1 : 2;
+  static constexpr int kWaitsPerStep = Shape::kSplitKv || kFp8 ? 1 : 2;
 
  public:
   // Whether the warps have the same rows and divide the keys. Otherwise each has rows of its own, and every key.
   static PYOPS_DEVICE bool divides_keys(const Tile& tile) {
-    return Shape::kRings > 1 || (kGroups == Shape::kWarps && tile.num_rows <= Shape::kWarpRows);
+    return Shape::kPipelines > 1 || (kGroups == Shape::kWarps && tile.num_rows <= Shape::kWarpRows);
   }
 
-  static PYOPS_DEVICE void sync_ring() { Shape::kRings > 1 ? __syncwarp() : __syncthreads(); }
+  static PYOPS_DEVICE void sync_pipeline() { Shape::kPipelines > 1 ? __syncwarp() : __syncthreads(); }
 
   // Attends to this warp's part of the keys begin..end. `ask()` may add small loads to the first ones, and
   // `meanwhile()` runs once all those are on their way.
   template <typename Ask, typename Meanwhile>
-  PYOPS_DEVICE void attend(const AttentionParams& p, const Tile& tile, int begin, int end, int warp, uint32_t ring,
+  PYOPS_DEVICE void attend(const AttentionParams& p, const Tile& tile, int begin, int end, int warp, uint32_t stages,
                            Ask ask, Meanwhile meanwhile) {
-    constexpr int kKeyStride = Shape::kRings * Shape::kStepKeys;
+    constexpr int kKeyStride = Shape::kPipelines * Shape::kStepKeys;
     const int first_row = divides_keys(tile) ? 0 : warp * Shape::kWarpRows;
-    int key = begin + warp % Shape::kRings * Shape::kStepKeys;
+    int key = begin + warp % Shape::kPipelines * Shape::kStepKeys;
     const auto exists = [&](int steps_ahead) { return key + steps_ahead * kKeyStride < end; };
     const auto look_up = [&](Loader& loader, int steps_ahead) {
       if (exists(steps_ahead)) loader.look_up(p, tile, key + steps_ahead * kKeyStride);
     };
     const auto load = [&](const Loader& loader, int steps_ahead, int stage, auto between) {
-      const uint32_t destination = ring + stage * Shape::kStepBytes;
+      const uint32_t destination = stages + stage * Shape::kStepBytes;
       if (exists(steps_ahead)) kFp8 ? loader.load_fp8(p, tile, destination) : loader.load_keys(p, tile, destination);
       if (kWaitsPerStep == 2) cp_async_commit();
       between();
@@ -64,10 +64,10 @@ class DecodeWarp {
     // Loads return in order. Page ids go ahead of any keys, here and in the loop; Q is needed with the first keys.
     Loader loaders[kStages + 1];
 #pragma unroll
-    for (int step = 0; step < kStages + Shape::kLong; ++step) look_up(loaders[step], step);
+    for (int step = 0; step < kStages + Shape::kSplitKv; ++step) look_up(loaders[step], step);
     load(loaders[0], 0, 0, [&] {
       const int q_row = settled(first_row);
-      for_each_octet([&](int i) { rows_[i].load_q(p, tile, q_row + i * 8); });
+      for_each_n8_tile([&](int i) { rows_[i].load_q(p, tile, q_row + i * 8); });
       scale_ = p.cache.k_scale[tile.kv_head];
       ask();
       __syncwarp();  // or the compiler moves those loads down to their first use
@@ -75,80 +75,80 @@ class DecodeWarp {
 #pragma unroll
     for (int step = 1; step < kStages; ++step) load(loaders[step], step, step, [] {});
     Loader& next = loaders[kStages];
-    for_each_octet([&](int i) { rows_[i].find_positions(p, tile, first_row + i * 8); });
+    for_each_n8_tile([&](int i) { rows_[i].find_positions(p, tile, first_row + i * 8); });
     meanwhile();
     scale_ *= p.scale * kLog2e;
 
 #pragma unroll 1
     for (int stage = 0; key < end; key += kKeyStride, stage = stage == kStages - 1 ? 0 : stage + 1) {
-      if (!Shape::kLong) look_up(next, kStages);
+      if (!Shape::kSplitKv) look_up(next, kStages);
       cp_async_wait<kWaitsPerStep * kStages - 1>();
-      sync_ring();
+      sync_pipeline();
 
       const uint32_t fragment =
-          chunk_address(ring + stage * Shape::kStepBytes, threadIdx.x % 16, threadIdx.x % 32 / 16);
-      if (Shape::kRings == 1 && divides_keys(tile)) {
+          chunk_address(stages + stage * Shape::kStepBytes, threadIdx.x % 16, threadIdx.x % 32 / 16);
+      if (Shape::kPipelines == 1 && divides_keys(tile)) {
         take<1>(p, tile, key + warp * 16, fragment + warp * kGroupBytes);
       } else if (kWaitsPerStep == 2 || first_row < tile.num_rows) {  // take() may have a barrier
         take<kGroups>(p, tile, key, fragment);
       }
 
-      if (exists(kStages)) sync_ring();  // everyone has read the stage
+      if (exists(kStages)) sync_pipeline();  // everyone has read the stage
       const Loader current = next;
-      if (Shape::kLong) look_up(next, kStages + 1);
+      if (Shape::kSplitKv) look_up(next, kStages + 1);
       load(current, kStages, stage, [] {});
     }
   }
 
-  PYOPS_DEVICE void store(PartialRow<kHeadDim>* partials) const {
-    for_each_octet([&](int i) { rows_[i].store(partials + i * 8); });
+  PYOPS_DEVICE void store(SoftmaxState<kHeadDim>* partials) const {
+    for_each_n8_tile([&](int i) { rows_[i].store(partials + i * 8); });
   }
 
  private:
   template <typename Body>
-  static PYOPS_DEVICE void for_each_octet(Body body) {
+  static PYOPS_DEVICE void for_each_n8_tile(Body body) {
 #pragma unroll
-    for (int i = 0; i < kOctets; ++i) body(i);
+    for (int i = 0; i < kN8Tiles; ++i) body(i);
   }
 
   // Adds kCount groups of 16 keys to the sums.
   template <int kCount>
   PYOPS_DEVICE void take(const AttentionParams& p, const Tile& tile, int first_key, uint32_t fragment) {
-    float scores[kOctets][kCount][4] = {};
+    float scores[kN8Tiles][kCount][4] = {};
 #pragma unroll
     for (int group = 0; group < kCount; ++group) {
-      Operands::for_each_k(fragment + group * kGroupBytes, [&](int slice, const uint32_t (&k)[4]) {
-        for_each_octet([&](int i) { mma<T>(scores[i][group], k, rows_[i].q[slice][0], rows_[i].q[slice][1]); });
+      Fragments::for_each_k(fragment + group * kGroupBytes, [&](int slice, const uint32_t (&k)[4]) {
+        for_each_n8_tile([&](int i) { mma<T>(scores[i][group], k, rows_[i].q[slice][0], rows_[i].q[slice][1]); });
       });
 #pragma unroll
-      for (int i = 0; i < kOctets * 4; ++i) scores[i / 4][group][i % 4] *= scale_;
+      for (int i = 0; i < kN8Tiles * 4; ++i) scores[i / 4][group][i % 4] *= scale_;
     }
     const auto mask = [&](int group) {
-      for_each_octet([&](int i) { rows_[i].mask(scores[i][group], first_key + group * 16, p.window); });
+      for_each_n8_tile([&](int i) { rows_[i].mask(scores[i][group], first_key + group * 16, p.window); });
     };
     for_masked_groups<kCount>(max(tile.unmasked_begin(p), 0) - first_key, tile.unmasked_end(p) - first_key, mask, mask);
-    for_each_octet([&](int i) { rows_[i].raise_peaks(scores[i]); });
+    for_each_n8_tile([&](int i) { rows_[i].update_row_max(scores[i]); });
 
-    uint32_t terms[kCount][kOctets][2];
+    uint32_t p_frag[kCount][kN8Tiles][2];
 #pragma unroll
     for (int group = 0; group < kCount; ++group) {
-      for_each_octet([&](int i) { rows_[i].exponentiate(scores[i][group], terms[group][i]); });
+      for_each_n8_tile([&](int i) { rows_[i].exponentiate(scores[i][group], p_frag[group][i]); });
     }
     if constexpr (kWaitsPerStep == 2) {
       cp_async_wait<2 * kStages - 2>();
-      sync_ring();
+      sync_pipeline();
     }
 #pragma unroll
     for (int group = 0; group < kCount; ++group) {
-      Operands::for_each_v(fragment + group * kGroupBytes, [&](int slice, const uint32_t (&v)[4]) {
-        for_each_octet([&](int i) {
-          mma<typename Operands::ValueType>(rows_[i].out[slice], v, terms[group][i][0], terms[group][i][1]);
+      Fragments::for_each_v(fragment + group * kGroupBytes, [&](int slice, const uint32_t (&v)[4]) {
+        for_each_n8_tile([&](int i) {
+          mma<typename Fragments::ValueType>(rows_[i].out[slice], v, p_frag[group][i][0], p_frag[group][i][1]);
         });
       });
     }
   }
 
-  DecodeRows<Operands> rows_[kOctets];
+  N8Tile<Fragments> rows_[kN8Tiles];
   float scale_;
 };
 
