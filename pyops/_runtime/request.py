@@ -5,8 +5,8 @@ from typing import Any
 
 from pyops._runtime.config import ModelConfig
 from pyops._runtime.sampling import Sampler
+from pyops._utils.messages import quoted
 from pyops._utils.values import expect_integer, expect_number, is_integer
-from pyops.loader._errors import quoted
 
 
 class Request:

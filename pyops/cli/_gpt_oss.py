@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from pyops.gpt_oss import GptOss, GptOssConfig
-from pyops.gpt_oss._settings import Settings
+from pyops.loader import Settings
 
 
 class GptOssModel:

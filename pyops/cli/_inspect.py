@@ -5,13 +5,9 @@ import itertools
 import re
 from collections.abc import Sequence
 
+from pyops._utils.messages import count
 from pyops.cli._errors import CommandError, printable
-from pyops.loader import CheckpointError
-from pyops.loader._checkpoint import Search
-from pyops.loader._checksum import checksum_in_order
-from pyops.loader._errors import count
-from pyops.loader._files import Entry
-from pyops.loader._stream import Reading
+from pyops.loader import Checkpoint, CheckpointError, Streamer, TensorInfo, checksum_in_order
 
 
 def _size(size_bytes: float) -> str:
@@ -22,16 +18,16 @@ def _size(size_bytes: float) -> str:
     return f"{size_bytes:.3g} TB"
 
 
-def _summary(entries: Sequence[Entry]) -> str:
-    return f"{count(len(entries), 'tensor')}, {_size(sum(entry.size_bytes for entry in entries))}"
+def _summary(infos: Sequence[TensorInfo]) -> str:
+    return f"{count(len(infos), 'tensor')}, {_size(sum(info.size_bytes for info in infos))}"
 
 
-def _list(entries: Sequence[Entry]) -> None:
+def _list(infos: Sequence[TensorInfo]) -> None:
     num_files = 0
-    for shard, group in itertools.groupby(entries, lambda entry: entry.shard):
-        its_entries = list(group)
+    for shard, group in itertools.groupby(infos, lambda info: info.shard):
+        its_infos = list(group)
         num_files += 1
-        print(f"{printable(str(shard.path))}: {_summary(its_entries)}")
+        print(f"{printable(str(shard.path))}: {_summary(its_infos)}")
         rows = [
             (
                 printable(each.name),
@@ -39,17 +35,18 @@ def _list(entries: Sequence[Entry]) -> None:
                 str(list(each.shape)),
                 _size(each.size_bytes),
             )
-            for each in its_entries
+            for each in its_infos
         ]
         widths = [min(max(map(len, column)), 100) for column in zip(*rows, strict=True)]
         for name, dtype, shape, size in rows:
             print(f"  {name:<{widths[0]}}  {dtype:<{widths[1]}}  {shape:<{widths[2]}}  {size:>{widths[3]}}")
-    total_bytes = sum(entry.size_bytes for entry in entries)
-    print(f"{count(num_files, 'file')}, {_summary(entries)} ({count(total_bytes, 'byte')})")
+    total_bytes = sum(info.size_bytes for info in infos)
+    print(f"{count(num_files, 'file')}, {_summary(infos)} ({count(total_bytes, 'byte')})")
 
 
 def run(args: argparse.Namespace) -> None:
-    search = Search(
+    checkpoint = Checkpoint(
+        args.source[0] if len(args.source) == 1 else args.source,
         variant=args.variant,
         subfolder=args.subfolder,
         revision=args.revision,
@@ -57,12 +54,12 @@ def run(args: argparse.Namespace) -> None:
         allow_pickle=args.allow_pickle,
     )
     try:
-        entries = search.find(args.source[0] if len(args.source) == 1 else args.source)
-        _list(entries)
+        infos = checkpoint.find()
+        _list(infos)
         if args.checksum:
-            reading = Reading()
-            parts = reading.plan(sorted(entries, key=lambda entry: entry.name))
-            print(f"SHA-256 {checksum_in_order(reading.stream(parts))}")
+            streamer = Streamer()
+            parts = streamer.plan(sorted(infos, key=lambda info: info.name))
+            print(f"SHA-256 {checksum_in_order(streamer.stream(parts))}")
     except BrokenPipeError:
         raise
     except (CheckpointError, OSError, ImportError) as error:

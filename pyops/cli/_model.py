@@ -9,8 +9,7 @@ import torch
 
 from pyops._utils import hub, memory
 from pyops.cli._errors import CommandError, note, reported_as
-from pyops.gpt_oss._settings import Settings, read_settings
-from pyops.loader._checkpoint import Search
+from pyops.loader import Checkpoint, Settings
 
 # Beside fp32 weights there must be room for the checkpoint being converted, and then for activations.
 _FLOAT32_HEADROOM = 1.5
@@ -34,7 +33,7 @@ def find_settings(source: str) -> Settings:
     with reported_as(f"cannot load {source}"):
         if not (source and Path(source).exists()) and not hub.is_repository_id(source):
             raise CommandError(f"{source!r} is neither a folder nor a hub id such as owner/name")
-        return read_settings(Search().place_of(source))
+        return Checkpoint(source).read_settings()
 
 
 def choose_dtype(requested: str, device: torch.device, model: Model) -> torch.dtype:

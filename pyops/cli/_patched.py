@@ -12,11 +12,9 @@ from transformers.generation.streamers import BaseStreamer
 
 from pyops.cli._errors import CommandError
 from pyops.gpt_oss._config import stop_ids_of
-from pyops.gpt_oss._settings import Settings
 from pyops.integrations.transformers import patch_transformers
 from pyops.integrations.transformers._support import check_config
-from pyops.loader import stream_weights
-from pyops.loader._targets import unwrapped
+from pyops.loader import Settings, stream_weights, unwrapped
 
 
 class PatchedModel:

@@ -17,7 +17,7 @@ from pyops.gpt_oss import _names
 from pyops.gpt_oss._checkpoint import Checkpoint
 from pyops.gpt_oss._config import as_config
 from pyops.gpt_oss._rope import cos_sin_table
-from pyops.loader._files import StrPath
+from pyops.loader import StrPath
 
 _PACKED = ("_blocks", "_scales")
 
@@ -106,7 +106,8 @@ class GptOssLayer(nn.Module):
         prefix = _names.layer_prefix(index, checkpoint.is_original)
         layer = checkpoint.prepare(lambda config: cls(config, index, group=group, dtype=dtype), prefix)
         which = layer.config, layer._parallel, index, checkpoint.is_original
-        checkpoint.fill(layer, _names.layer_recipes(*which) | _names.scale_recipes(*which, checkpoint.entries))
+        checkpoint.fill(layer, _names.layer_recipes(*which) | _names.scale_recipes(*which, checkpoint.tensors))
+        layer._place_cos_sin()
         return layer
 
     def forward(

@@ -15,7 +15,7 @@ from pyops.gpt_oss import _names
 from pyops.gpt_oss._checkpoint import Checkpoint
 from pyops.gpt_oss._config import GptOssConfig, as_config
 from pyops.gpt_oss._layer import GptOssLayer, new_weight
-from pyops.loader._files import StrPath
+from pyops.loader import StrPath
 
 
 class GptOss(CausalLM):
@@ -65,12 +65,16 @@ class GptOss(CausalLM):
         """
         checkpoint = Checkpoint(source, device, dtype, options)
         model = checkpoint.prepare(lambda config: cls(config, group=group, dtype=dtype))
-        config, share, is_original, stored = model.config, model._parallel, checkpoint.is_original, checkpoint.entries
+        config, share, is_original, stored = model.config, model._parallel, checkpoint.is_original, checkpoint.tensors
         recipes = _names.model_recipes(config, share, is_original, has_head="lm_head.weight" in stored)
         for index in range(config.num_hidden_layers):
             scales = _names.scale_recipes(config, share, index, is_original, stored)
             recipes |= {f"layers.{index}.{name}": pieces for name, pieces in scales.items()}
         checkpoint.fill(model, recipes)
+        if "unembedding" not in recipes:
+            model.unembedding = nn.Parameter(model.embedding.data, requires_grad=False)
+        for layer in model.layers:
+            layer._place_cos_sin()
         return model
 
     def _run_layers(self, tokens: Tensor, batches: Batches, caches: Caches) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pyops._runtime.parallel import ParallelState
 from pyops.gpt_oss._config import GptOssConfig
-from pyops.loader._files import Entry
+from pyops.loader import TensorInfo
 
 # A layer's weights: our name, the Hugging Face layout's and the original/ layout's.
 _LAYER_NAMES = {
@@ -42,8 +42,8 @@ class Piece(NamedTuple):
     dim: int = 0
 
     @property
-    def num_rows(self) -> int:
-        return self.shape[0] if self.part is None or self.dim else len(self.part)
+    def slices(self) -> tuple[slice, ...] | None:
+        return None if self.part is None else (*[slice(None)] * self.dim, slice(self.part.start, self.part.stop))
 
 
 # Each weight is its pieces' rows, one after another.
@@ -104,7 +104,7 @@ def layer_recipes(config: GptOssConfig, share: ParallelState, index: int, is_ori
 
 
 def scale_recipes(
-    config: GptOssConfig, share: ParallelState, index: int, is_original: bool, stored: Mapping[str, Entry]
+    config: GptOssConfig, share: ParallelState, index: int, is_original: bool, stored: Mapping[str, TensorInfo]
 ) -> Recipes:
     """For those of a layer's scales that are stored: as one number, or as one for each KV head."""
     attention = layer_prefix(index, is_original) + ("attn." if is_original else "self_attn.")
@@ -118,15 +118,16 @@ def scale_recipes(
 
 
 def model_recipes(config: GptOssConfig, share: ParallelState, is_original: bool, has_head: bool) -> Recipes:
-    """`has_head` says whether the output projection is stored apart from the embedding."""
+    """`has_head` says whether the output projection is stored apart from the embedding. A tied one has no recipe."""
     table = config.vocab_size, config.hidden_size
     embedding = Piece("embedding.weight" if is_original else "model.embed_tokens.weight", table, share.vocabulary)
     head = embedding._replace(name="unembedding.weight" if is_original else "lm_head.weight")
     recipes = {
         "embedding": [embedding],
         "norm": [Piece("norm.scale" if is_original else "model.norm.weight", (config.hidden_size,))],
-        "unembedding": [head if has_head or not config.tie_word_embeddings else embedding],
     }
+    if has_head or not config.tie_word_embeddings:
+        recipes["unembedding"] = [head]
     for index in range(config.num_hidden_layers):
         layer = layer_recipes(config, share, index, is_original)
         recipes |= {f"layers.{index}.{name}": pieces for name, pieces in layer.items()}

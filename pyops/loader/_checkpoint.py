@@ -1,27 +1,30 @@
-"""From a source to the list of its tensors, with every file checked."""
+"""From a source to the list of its tensors: finds the files, and checks each."""
 
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from pyops._utils import hub
-from pyops.loader import _header, _pickle, _selection
-from pyops.loader._errors import CheckpointError, DamagedFileError, count, examples, quoted
-from pyops.loader._files import Entry, StrPath, open_file, opening_of
-from pyops.loader._index import read_index
-from pyops.loader._places import Folder, Repository
-
-Source = StrPath | Iterable[StrPath]
-
-_FILE_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".json")
+from pyops._utils.messages import count, examples, quoted
+from pyops.loader import _header, _json, _pickle, _selection
+from pyops.loader._files import CheckpointError, DamagedFileError, StrPath, TensorInfo, open_file, opening_of
+from pyops.loader._places import Folder, Repository, Source, locate
 
 
-@dataclass(frozen=True, kw_only=True)
-class Search:
-    """The options of `stream_weights` that decide which tensors there are."""
+class Settings(NamedTuple):
+    """A model's config.json and generation_config.json. As in transformers, the last of a repeated key counts."""
 
+    config: dict[str, Any]
+    generation: dict[str, Any]  # empty if there is no such file
+
+
+@dataclass
+class Checkpoint:
+    """The arguments of `stream_weights` that decide which tensors there are. The source is looked at on first use."""
+
+    source: Source
     key_filter: Callable[[str], object] | None = None
     variant: str | None = None
     subfolder: str | None = None
@@ -30,117 +33,85 @@ class Search:
     token: str | bool | None = None
     allow_pickle: bool = False
 
-    def find(self, source: Source) -> list[Entry]:
-        """The wanted tensors, file by file and in the order of their bytes."""
+    def __post_init__(self) -> None:
         if self.key_filter is not None and not callable(self.key_filter):
             raise TypeError(f"key_filter must be a function of a tensor's name, got {quoted(self.key_filter)}")
-        return self.find_in(*self._locate(source))
 
-    def place_of(self, source: StrPath) -> Folder:
-        """The folder or repository of a model, for a caller that reads its config before `find_in`."""
-        if not isinstance(source, str | os.PathLike):
-            raise TypeError(f"source must be a folder or a hub id, got {quoted(source)}")
-        place, names = self._locate(source)
-        if names:
-            problem = "is a file" if os.path.exists(_absolute(source)) else "does not exist"
-            raise CheckpointError(f"{source} {problem}: give a hub id, or the folder that holds config.json")
-        return place
+    @functools.cached_property
+    def _location(self) -> tuple[Folder, list[str] | None]:
+        hub_options = {"revision": self.revision, "cache_dir": self.cache_dir, "token": self.token}
+        return locate(self.source, self.subfolder or "", **hub_options)
 
-    def find_in(self, place: Folder, names: list[str] | None = None) -> list[Entry]:
-        """`names` are the files of weights, or an index. By default they are chosen from the place's."""
+    @property
+    def place(self) -> Folder:
+        return self._location[0]
+
+    def read_settings(self) -> Settings:
+        """Fetches no weights."""
+        if not isinstance(self.source, str | os.PathLike):
+            raise TypeError(f"source must be a folder or a hub id, got {quoted(self.source)}")
+        place, named = self._location
+        if named:
+            problem = "is a file" if os.path.exists(place.path / named[0]) else "does not exist"
+            raise CheckpointError(f"{self.source} {problem}: give a hub id, or the folder that holds config.json")
+        present = sorted({"config.json", "generation_config.json"}.intersection(place.list_files()))
+        if "config.json" not in present:
+            raise CheckpointError(f"{place} has no config.json")
+        place.fetch(present)
+        files = {name: place.parse(name, _json.read_object) for name in present}
+        return Settings(files["config.json"], files.get("generation_config.json", {}))
+
+    def find(self, named: list[str] | None = None) -> list[TensorInfo]:
+        """Checks every file, and gives the wanted tensors, file by file and in the order of their bytes.
+
+        `named` are the place's files of weights, or its index. By default the source names them, or they are selected.
+        """
+        place, named = self.place, named or self._location[1]
         is_wanted = functools.cache(self.key_filter) if self.key_filter else lambda name: True
-        files = names or _selection.select(place.list_files(), self.variant or None, place)
+        files = named or _selection.select(place.list_files(), self.variant or None, place)
+        place.fetch(files)
         if len(files) == 1 and (index := files[0]).endswith(".json"):
-            place.fetch([index])
-            names_by_file = place.parse(index, read_index)
-            if not names and (whole := _selection.replacement_for(index, names_by_file, place)):
-                return self.find_in(place, [whole])
-            entries = self._read_indexed(place, index, names_by_file, is_wanted)
+            shards = place.parse(index, _selection.read_index)
+            if not named and (whole := _selection.replacement_for(index, shards, place)):
+                return self.find([whole])
+            if isinstance(place, Repository):  # A shard with nothing wanted is not worth downloading to check.
+                shards = {file: names for file, names in shards.items() if any(map(is_wanted, names))}
+            place.check_has(shards, index)
+            place.fetch(shards)
+            infos = []
+            for file, names in shards.items():
+                infos += place.parse(file, functools.partial(self._check_shard, names, index))
         else:
-            place.fetch(files)
-            entries = [entry for file in files for entry in place.parse(file, self._read_entries)]
-            _refuse_duplicates(entries)
+            infos = [info for file in files for info in place.parse(file, self._check_file)]
+            _refuse_duplicates(infos)
         place.keep()
-        return [entry for entry in entries if is_wanted(entry.name)]
+        return [info for info in infos if is_wanted(info.name)]
 
-    def _locate(self, source: Source) -> tuple[Folder, list[str] | None]:
-        """The place, and the files in it that the source names, if it names any."""
-        if not isinstance(source, str | os.PathLike):
-            if isinstance(source, bytes) or not isinstance(source, Iterable):
-                raise TypeError(f"source must be a folder, a file, a list of files or a hub id, got {quoted(source)}")
-            paths = [_absolute(file) for file in source]
-            if not paths:
-                raise CheckpointError("the list of files is empty")
-            if len(paths) > 1:
-                if index := next((path for path in paths if path.suffix == ".json"), None):
-                    raise CheckpointError(f"{index} is not a file of weights: give an index alone, or leave it out")
-                return Folder(Path("/")), [str(path) for path in paths]
-            return Folder(paths[0].parent), [paths[0].name]
-
-        path = _absolute(source)
-        if source and os.path.isdir(path):
-            place = Folder(path / (self.subfolder or ""))
-            if not os.path.isdir(place.path):
-                raise CheckpointError(f"{path} has no subfolder {self.subfolder!r}")
-        elif source and (os.path.lexists(path) or path.suffix in _FILE_SUFFIXES or not isinstance(source, str)):
-            return Folder(path.parent), [path.name]
-        elif isinstance(source, str) and hub.is_repository_id(source):
-            place = Repository(
-                source,
-                subfolder=self.subfolder or "",
-                revision=self.revision,
-                cache_dir=self.cache_dir,
-                token=self.token,
-            )
-        else:
-            raise CheckpointError(f"{source!r} is not an existing file or folder, nor a hub id such as owner/name")
-        return place, None
-
-    def _read_indexed(
-        self, place: Folder, index: str, names_by_file: dict[str, list[str]], is_wanted: Callable[[str], object]
-    ) -> list[Entry]:
-        if isinstance(place, Repository):  # A shard with nothing wanted is not worth downloading to check.
-            names_by_file = {file: names for file, names in names_by_file.items() if any(map(is_wanted, names))}
-        place.check_has(names_by_file, index)
-        place.fetch(names_by_file)
-
-        entries = []
-        for file, names in names_by_file.items():
-            entries += place.parse(file, functools.partial(self._read_named, names, index))
-        return entries
-
-    def _read_named(self, names: list[str], index: str, path: Path) -> list[Entry]:
+    def _check_shard(self, names: list[str], index: str, path: Path) -> list[TensorInfo]:
         unseen = dict.fromkeys(names, True)
-        entries = [entry for entry in self._read_entries(path) if unseen.pop(entry.name, False)]
+        infos = [info for info in self._check_file(path) if unseen.pop(info.name, False)]
         if unseen:
             raise DamagedFileError(
                 f"{path} lacks {count(len(unseen), 'tensor')} that {index} puts there: "
                 f"{examples([quoted(name) for name in unseen])}"
             )
-        return entries
+        return infos
 
-    def _read_entries(self, path: Path) -> list[Entry]:
+    def _check_file(self, path: Path) -> list[TensorInfo]:
         if path.suffix != ".safetensors":
             with open_file(path) as (file, _):
                 is_pickle = not _header.looks_like_safetensors(opening_of(file))
             if is_pickle:
-                return _pickle.read_entries(path, allow_pickle=self.allow_pickle)
-        return _header.read_entries(path)
+                return _pickle.list_tensors(path, allow_pickle=self.allow_pickle)
+        return _header.list_tensors(path)
 
 
-def _absolute(path: StrPath) -> Path:
-    """Files are opened long after they are named, perhaps from another working directory."""
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"source must list paths of files, got {quoted(path)}")
-    return Path(os.path.expanduser(path)).absolute()
-
-
-def _refuse_duplicates(entries: list[Entry]) -> None:
-    first: dict[str, Entry] = {}
+def _refuse_duplicates(infos: list[TensorInfo]) -> None:
+    first: dict[str, TensorInfo] = {}
     files: dict[str, list[str]] = {}
-    for entry in entries:
-        if (earlier := first.setdefault(entry.name, entry)) is not entry:
-            files.setdefault(entry.name, [str(earlier.shard.path)]).append(str(entry.shard.path))
+    for info in infos:
+        if (earlier := first.setdefault(info.name, info)) is not info:
+            files.setdefault(info.name, [str(earlier.shard.path)]).append(str(info.shard.path))
     if files:
         shown = examples([f"{quoted(name)} (in {examples(paths)})" for name, paths in files.items()])
         raise CheckpointError(

@@ -1,28 +1,63 @@
-"""The iterators and file filters that inference engines call by name."""
+"""The iterators and file filters that SGLang and vLLM call, by the same names and with different parameters."""
 
+import functools
 import os
 import re
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
-from pyops.loader import _selection, _vllm
-from pyops.loader._checkpoint import Search, Source
-from pyops.loader._errors import examples
-from pyops.loader._files import Entry, StrPath
-from pyops.loader._index import read_index
-from pyops.loader._places import Folder
-from pyops.loader._stream import Device, NamedTensors, Reading
+from pyops._utils.messages import examples
+from pyops.loader import _selection
+from pyops.loader._checkpoint import Checkpoint
+from pyops.loader._files import StrPath, TensorInfo
+from pyops.loader._places import Folder, Source
+from pyops.loader._stream import Device, NamedTensors, Streamer
 
 _File = TypeVar("_File", bound=StrPath)
+_Iterator = Callable[..., NamedTensors]
+
+_SAFETENSORS_KEYWORDS = {
+    "safetensors_load_strategy",
+    "local_expert_ids",
+    "safetensors_prefetch_num_threads",
+    "safetensors_prefetch_block_size",
+    "shuffle_safetensors_files",
+}
+_EXPERT_WEIGHT = re.compile(r"\.experts\.(\d+)\.(.+\.)?weight(_packed)?$")
 
 
-@_vllm.or_positionally(
-    "use_tqdm_on_load", "safetensors_load_strategy", "local_expert_ids", if_=_vllm.is_safetensors_call
-)
+def _or_positionally(
+    *names: str, if_: Callable[[Sequence[object], Collection[str]], bool]
+) -> Callable[[_Iterator], _Iterator]:
+    """In a call that `if_(args, keywords)` finds to be vLLM's, the arguments after the files have these names."""
+
+    def decorate(iterator: _Iterator) -> _Iterator:
+        @functools.wraps(iterator)
+        def call(hf_weights_files: Any, *args: Any, **kwargs: Any) -> NamedTensors:
+            if len(args) <= len(names) and names[0] not in kwargs and if_(args, kwargs):
+                return iterator(hf_weights_files, **dict(zip(names, args, strict=False)), **kwargs)
+            return iterator(hf_weights_files, *args, **kwargs)
+
+        return call
+
+    return decorate
+
+
+def _is_safetensors_call(args: Sequence[object], keywords: Collection[str]) -> bool:
+    strategy, expert_ids = [*args[1:], None, None][:2]
+    has_keyword = not _SAFETENSORS_KEYWORDS.isdisjoint(keywords)
+    return has_keyword or isinstance(strategy, str) or (isinstance(expert_ids, Collection) and not callable(expert_ids))
+
+
+def _is_pt_call(args: Sequence[object], keywords: Collection[str]) -> bool:
+    return len(args) == 2 or "pt_load_map_location" in keywords
+
+
+@_or_positionally("use_tqdm_on_load", "safetensors_load_strategy", "local_expert_ids", if_=_is_safetensors_call)
 def safetensors_weights_iterator(
     hf_weights_files: Source,
     to_cpu: bool = True,
@@ -55,17 +90,17 @@ def safetensors_weights_iterator(
         raise ValueError(
             f"safetensors_load_strategy must be 'lazy', 'eager' or 'prefetch', got {safetensors_load_strategy!r}"
         )
-    reading = Reading(
+    streamer = Streamer(
         device=_choose_device(to_cpu, weight_load_plan),
         progress=use_tqdm_on_load,
         prefer_runai=use_runai_model_streamer,
         borrow=not clone_streamed_tensors,
     )
-    entries = _find(hf_weights_files, Search(key_filter=key_filter))
-    return reading.stream(reading.plan([each for each in entries if _vllm.is_local(each.name, local_expert_ids)]))
+    infos = _find(hf_weights_files, key_filter=key_filter)
+    return streamer.stream(streamer.plan(info for info in infos if _is_local(info.name, local_expert_ids)))
 
 
-@_vllm.or_positionally("use_tqdm_on_load", "pt_load_map_location", if_=_vllm.is_pt_call)
+@_or_positionally("use_tqdm_on_load", "pt_load_map_location", if_=_is_pt_call)
 def pt_weights_iterator(
     hf_weights_files: Source,
     to_cpu: bool = True,
@@ -80,9 +115,9 @@ def pt_weights_iterator(
     Args:
         pt_load_map_location: A device, or a mapping to one device, which overrides `to_cpu`.
     """
-    device = _choose_device(to_cpu, weight_load_plan, _vllm.destination(pt_load_map_location))
-    reading = Reading(device=device, progress=use_tqdm_on_load)
-    return reading.stream(reading.plan(_find(hf_weights_files, Search(allow_pickle=allow_pickle))))
+    device = _choose_device(to_cpu, weight_load_plan, _destination(pt_load_map_location))
+    streamer = Streamer(device=device, progress=use_tqdm_on_load)
+    return streamer.stream(streamer.plan(_find(hf_weights_files, allow_pickle=allow_pickle)))
 
 
 def filter_duplicate_safetensors_files(
@@ -103,7 +138,7 @@ def filter_duplicate_safetensors_files(
     if not os.path.lexists(index):
         return files
     folder = Folder(index.parent)
-    shards = read_index(index)
+    shards = _selection.read_index(index)
     if whole := _selection.replacement_for(index.name, shards, folder):
         names = [whole]
     else:
@@ -127,11 +162,24 @@ def _is_trainer_state(name: str) -> bool:
     return any(_selection.is_trainer_state("".join(words[first:])) for first in range(len(words)))
 
 
-def _find(files: Source, search: Search) -> list[Entry]:
+def _find(files: Source, **options: Any) -> list[TensorInfo]:
     """An engine's rank may have no files to read."""
     if isinstance(files, Iterable) and not isinstance(files, str | bytes) and not (files := list(files)):
         return []
-    return search.find(files)
+    return Checkpoint(files, **options).find()
+
+
+def _is_local(name: str, expert_ids: Collection[int] | None) -> bool:
+    """Whether a rank with these experts needs a tensor. Some of vLLM's backends want every expert's scales."""
+    return expert_ids is None or not (weight := _EXPERT_WEIGHT.search(name)) or int(weight[1]) in expert_ids
+
+
+def _destination(map_location: Device | Mapping[str, str] | None) -> Device | None:
+    if not isinstance(map_location, Mapping):
+        return map_location
+    if len(devices := set(map_location.values())) > 1:
+        raise ValueError(f"pt_load_map_location must send all tensors to one device, got {map_location!r}")
+    return next(iter(devices), None)
 
 
 def _listed(files: Iterable[_File]) -> list[_File]:

@@ -12,8 +12,6 @@ from typing import BinaryIO, NamedTuple
 
 import torch
 
-from pyops.loader._errors import CheckpointError, DamagedFileError
-
 StrPath = str | os.PathLike[str]
 
 NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
@@ -31,6 +29,14 @@ _IMPOSTORS = {
     (b"\x1f\x8b\x08",): "compressed with gzip: unpack it",
     (b"gguf",): "a GGUF file, which this loader does not read: get the model's safetensors",
 }
+
+
+class CheckpointError(ValueError):
+    """A checkpoint cannot be loaded. The message names the file or tensor, and the cause."""
+
+
+class DamagedFileError(CheckpointError):
+    """A file is not what was once written, so another copy of it may load."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +64,7 @@ class Shard:
             raise CheckpointError(f"{self.path} was changed while it was being read")
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
     """A stored tensor."""
 
     name: str

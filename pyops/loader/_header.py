@@ -13,9 +13,17 @@ from typing import Any, TypeGuard
 
 import torch
 
+from pyops._utils.messages import quoted
 from pyops.loader import _json
-from pyops.loader._errors import CheckpointError, DamagedFileError, quoted
-from pyops.loader._files import Entry, Shard, open_file, opening_of, refuse_impostor
+from pyops.loader._files import (
+    CheckpointError,
+    DamagedFileError,
+    Shard,
+    TensorInfo,
+    open_file,
+    opening_of,
+    refuse_impostor,
+)
 
 _LENGTH_BYTES = 8
 _MAX_DIMENSIONS = 64
@@ -48,7 +56,7 @@ def looks_like_safetensors(opening: bytes) -> bool:
     return _header_length(opening) < 2**32 and opening[_LENGTH_BYTES:].lstrip().startswith(b"{")
 
 
-def read_entries(path: Path) -> list[Entry]:
+def list_tensors(path: Path) -> list[TensorInfo]:
     """The file's tensors, in the order of their bytes, once all that the header says has been checked."""
     with open_file(path) as (file, status):
         opening = opening_of(file)
@@ -68,7 +76,7 @@ def read_entries(path: Path) -> list[Entry]:
         data = os.pread(file.fileno(), length, _LENGTH_BYTES)
 
     try:
-        header = _json.parse_object(data)
+        header = _json.parse_object(data, "utf-8", object_pairs_hook=_json.without_repeats, parse_int=_integer)
     except ValueError as error:
         raise DamagedFileError(f"{path} is damaged: its header {error}") from None
     metadata = header.pop("__metadata__", None)
@@ -78,10 +86,10 @@ def read_entries(path: Path) -> list[Entry]:
         raise DamagedFileError(f"{path} is damaged: its __metadata__ is not an object of strings")
 
     shard = Shard(path, status)
-    entries = [_parse_entry(name, fields, shard, start) for name, fields in header.items()]
-    entries.sort(key=lambda entry: (entry.offset, 0 not in entry.shape))
-    _check_layout(entries, shard, start)
-    return entries
+    infos = [_parse_info(name, fields, shard, start) for name, fields in header.items()]
+    infos.sort(key=lambda info: (info.offset, 0 not in info.shape))
+    _check_layout(infos, shard, start)
+    return infos
 
 
 def _header_length(opening: bytes) -> int:
@@ -90,6 +98,10 @@ def _header_length(opening: bytes) -> int:
 
 def _cut_short(path: Path, size_bytes: int, needed: object) -> DamagedFileError:
     return DamagedFileError(f"{path} is cut short: it has {size_bytes} bytes and needs {needed}; download it again")
+
+
+def _integer(text: str) -> int | float:
+    return -0.0 if text == "-0" else int(text)  # as the safetensors package reads it
 
 
 def _is_text(value: object) -> bool:
@@ -101,7 +113,7 @@ def _are_sizes(values: object) -> TypeGuard[list[int]]:
     return type(values) is list and all(type(value) is int and 0 <= value < 2**63 for value in values)
 
 
-def _parse_entry(name: str, fields: Any, shard: Shard, start: int) -> Entry:
+def _parse_info(name: str, fields: Any, shard: Shard, start: int) -> TensorInfo:
     def damaged(cause: str) -> DamagedFileError:
         return DamagedFileError(f"{shard.path} is damaged: tensor {quoted(name)} {cause}")
 
@@ -127,19 +139,19 @@ def _parse_entry(name: str, fields: Any, shard: Shard, start: int) -> Entry:
         if not shape or shape[-1] % 2:
             raise CheckpointError(f"{shard.path}: F4 tensor {quoted(name)} of shape {shape} has rows of an odd length")
         stored_shape = (*shape[:-1], shape[-1] // 2)
-    entry = Entry(name, _DTYPES[code], stored_shape, shard, start + offsets[0])
-    if offsets[1] - offsets[0] != entry.size_bytes:
-        raise damaged(f"has {offsets[1] - offsets[0]} bytes, and {code} of shape {shape} takes {entry.size_bytes}")
-    return entry
+    info = TensorInfo(name, _DTYPES[code], stored_shape, shard, start + offsets[0])
+    if offsets[1] - offsets[0] != info.size_bytes:
+        raise damaged(f"has {offsets[1] - offsets[0]} bytes, and {code} of shape {shape} takes {info.size_bytes}")
+    return info
 
 
-def _check_layout(entries: list[Entry], shard: Shard, start: int) -> None:
+def _check_layout(infos: list[TensorInfo], shard: Shard, start: int) -> None:
     end = start
-    for entry in entries:
-        if entry.offset != end:
-            fault = "overlaps the one before it" if entry.offset < end else f"follows {entry.offset - end} unused bytes"
-            raise DamagedFileError(f"{shard.path} is damaged: tensor {quoted(entry.name)} {fault}")
-        end += entry.size_bytes
+    for info in infos:
+        if info.offset != end:
+            fault = "overlaps the one before it" if info.offset < end else f"follows {info.offset - end} unused bytes"
+            raise DamagedFileError(f"{shard.path} is damaged: tensor {quoted(info.name)} {fault}")
+        end += info.size_bytes
     size_bytes = shard.status.st_size
     if size_bytes < end:
         raise _cut_short(shard.path, size_bytes, end)

@@ -1,52 +1,58 @@
-"""Parsing JSON from a stranger in bounded time and memory."""
+"""The JSON of headers, indexes and configs, within limits that bound the time and memory that it takes."""
 
 import json
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from pyops.loader._errors import quoted
+from pyops._utils.messages import quoted
+from pyops.loader._files import DamagedFileError, open_file, refuse_impostor
 
 MAX_BYTES = 100_000_000  # the safetensors format's own limit on a header
-MAX_NON_ASCII_BYTES = MAX_BYTES // 4  # One wide character makes Python spend four bytes on each of the others.
-MAX_VALUES = 2_500_000  # keys included; a matrix takes 12 in a header and 2 in an index
-MAX_DEPTH = 32
-
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
-_DEPTH_CHANGE = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_MAX_NON_ASCII_BYTES = MAX_BYTES // 4  # One wide character makes Python spend four bytes on each of the others.
+_MAX_VALUES = 2_500_000  # keys included; a matrix takes 12 in a header and 2 in an index
+_MAX_DEPTH = 32
 
 
-def parse_object(data: bytes) -> dict[str, Any]:
-    """The object in UTF-8 `data`. A ValueError's message completes the sentence "It ..."."""
-    _check_limits(data)
+def read_object(path: Path, **options: Any) -> dict[str, Any]:
+    with open_file(path) as (file, status):
+        if status.st_size > MAX_BYTES:
+            raise DamagedFileError(f"{path} has {status.st_size} bytes, over the limit of {MAX_BYTES:,}")
+        data = file.read()
     try:
-        value = json.loads(data.decode(), object_pairs_hook=_without_repeats, parse_int=_integer)
+        return parse_object(data, **options)
     except ValueError as error:
-        raise ValueError(f"is not valid JSON: {error}") from None
+        refuse_impostor(path, data[:512])
+        raise DamagedFileError(f"{path} {error}") from None
+
+
+def parse_object(data: bytes, encoding: str | None = None, **options: Any) -> dict[str, Any]:
+    """`options` go to `json.loads`, which by default finds the encoding. A ValueError's message completes "It ..."."""
+    if len(data) > _MAX_NON_ASCII_BYTES and (not data.isascii() or b"\\u" in data):
+        raise ValueError(f"has {len(data)} bytes, over the limit of {_MAX_NON_ASCII_BYTES:,} for text beyond ASCII")
+    if sum(map(data.count, b"[{,:")) > _MAX_VALUES:  # One of these comes before each key or value.
+        raise ValueError(f"holds more than the limit of {_MAX_VALUES:,} JSON keys and values")
+    too_deep = f"has JSON nested deeper than the limit of {_MAX_DEPTH} levels"
+    try:
+        value = json.loads(data.decode(encoding) if encoding else data, **options)
+    except RecursionError:
+        raise ValueError(too_deep) from None
+    except ValueError as error:
+        cause = "is not text, so " if isinstance(error, UnicodeError) else "is "
+        raise ValueError(f"{cause}not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise ValueError("is not a JSON object")
+    level: list[Any] = [value]
+    for _ in range(_MAX_DEPTH):
+        contents = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for items in contents for item in items if isinstance(item, (dict, list))]
+    if level:
+        raise ValueError(too_deep)
     return value
 
 
-def _check_limits(data: bytes) -> None:
-    """Measures the structure without building it. Up to a syntax error, where `json` stops, the measure is exact."""
-    if len(data) > MAX_NON_ASCII_BYTES and (not data.isascii() or b"\\u" in data):
-        raise ValueError(f"has {len(data)} bytes, over the limit of {MAX_NON_ASCII_BYTES:,} for text that is not ASCII")
-    marks = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
-    structure = marks[~np.logical_xor.accumulate(marks == ord('"'))].tobytes()  # what is outside strings
-    if sum(map(structure.count, b"[{,:")) > MAX_VALUES:
-        raise ValueError(f"holds more than the limit of {MAX_VALUES:,} JSON keys and values")
-    changes = np.frombuffer(structure.translate(_DEPTH_CHANGE, b'",:')[: 2 * MAX_VALUES], np.int8)
-    if changes.cumsum().max(initial=0) > MAX_DEPTH:
-        raise ValueError(f"is nested deeper than the limit of {MAX_DEPTH} levels")
-
-
-def _integer(text: str) -> int | float:
-    return -0.0 if text == "-0" else int(text)  # as the safetensors package reads it
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An `object_pairs_hook`."""
     value = dict(pairs)
     if len(value) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)

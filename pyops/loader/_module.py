@@ -1,7 +1,6 @@
 """`load_weights`: checks that a checkpoint fits a module, then fills it."""
 
 import dataclasses
-import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -9,14 +8,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pyops.loader._checkpoint import Search, Source
-from pyops.loader._errors import CheckpointError, count, examples, quoted
+from pyops._utils.messages import examples, quoted, summary
+from pyops.loader._checkpoint import Checkpoint
+from pyops.loader._files import CheckpointError
+from pyops.loader._fill import Destination, fill, find_targets, unwrapped
 from pyops.loader._matching import Match, Rename, match
-from pyops.loader._slices import Part
-from pyops.loader._stream import Reading
-from pyops.loader._targets import find_targets, unwrapped
+from pyops.loader._places import Source
+from pyops.loader._plan import TensorSlice
+from pyops.loader._stream import Streamer
 
-_READING_OPTIONS = ("device", "slicer", "backend", "progress", "direct_io")
+_STREAMER_OPTIONS = ("device", "slicer", "backend", "progress", "direct_io")
 
 
 class LoadReport(NamedTuple):
@@ -49,57 +50,57 @@ def load_weights(
         raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")
     if not (rename is None or callable(rename) or isinstance(rename, Mapping)):
         raise TypeError(f"rename must be a function or a mapping of names, got {quoted(rename)}")
-    known = {*_READING_OPTIONS, *(field.name for field in dataclasses.fields(Search))}
-    if unknown := sorted(stream_options.keys() - known):
-        raise TypeError(f"load_weights() got an unexpected keyword argument {unknown[0]!r}")
 
     targets = find_targets(module)
     devices = {target.tensor.device for target in targets.values() if not target.tensor.is_meta}
     stream_options.setdefault("device", devices.pop() if len(devices) == 1 else "cpu")
-    reading = Reading(**{key: stream_options.pop(key) for key in _READING_OPTIONS if key in stream_options})
-    if str(reading.device) == "meta":
+    streamer = Streamer(**{key: stream_options.pop(key) for key in _STREAMER_OPTIONS if key in stream_options})
+    if streamer.torch_device.type == "meta":
         raise ValueError("device is where meta tensors get their memory, so it cannot be meta")
-    entries = Search(**stream_options).find(source)
+    infos = Checkpoint(source, **stream_options).find()
 
-    groups, unexpected = match([entry.name for entry in entries], targets, rename)
+    groups, unexpected = match([info.name for info in infos], targets, rename)
     filled = {group[0].target.tied[0] for group in groups}
     report = LoadReport([name for name, target in targets.items() if target.tied[0] not in filled], unexpected)
     wanted = {each.stored for group in groups for each in group}
-    parts = {part.entry.name: part for part in reading.plan([entry for entry in entries if entry.name in wanted])}
+    parts = {part.info.name: part for part in streamer.plan(info for info in infos if info.name in wanted)}
 
     problems = {"misfit": list(_misfits(groups, parts))}
     if strict:
         problems |= {"missing tensor": report.missing_keys, "unexpected tensor": report.unexpected_keys}
     if not any(problems.values()):
-        problems["broken tie"] = list(_broken_ties(groups, parts, reading))
-    if found := [f"{count(len(items), noun)}: {examples(items)}" for noun, items in problems.items() if items]:
-        files = examples(dict.fromkeys(str(entry.shard.path) for entry in entries)) or "the checkpoint"
+        problems["broken tie"] = list(_broken_ties(groups, parts, streamer))
+    if found := summary(problems):
+        files = examples(dict.fromkeys(str(info.shard.path) for info in infos)) or "the checkpoint"
         if strict and any(report):
-            found.append("`rename` maps or skips names, and strict=False loads those that match")
-        raise CheckpointError(f"{type(module).__name__} does not match {files}. {'. '.join(found)}")
+            found += ". `rename` maps or skips names, and strict=False loads those that match"
+        raise CheckpointError(f"{type(module).__name__} does not match {files}. {found}")
 
-    _fill([group[0] for group in groups], parts, reading)
+    plan: dict[TensorSlice, list[Destination]] = {part: [] for part in parts.values()}
+    for first, *_ in groups:
+        plan[parts[first.stored]].append(first.destination)
+    fill(module, streamer, plan)
     if stranded := [name for name, each in module.named_buffers() if each.is_meta and unwrapped(name) not in targets]:
         message = f"these buffers are still meta, since checkpoints do not hold them: {examples(stranded)}"
         warnings.warn(message, stacklevel=2)
     return report
 
 
-def _misfits(groups: Sequence[list[Match]], parts: Mapping[str, Part]) -> Iterator[str]:
+def _misfits(groups: Sequence[list[Match]], parts: Mapping[str, TensorSlice]) -> Iterator[str]:
     for group in groups:
         for stored, target, _ in group:
-            if why := target.why_unfit(parts[stored].shape, parts[stored].entry.dtype):
+            if why := target.why_unfit(parts[stored].shape, parts[stored].info.dtype):
                 yield f"{stored} (cannot load {why})"
 
 
-def _broken_ties(groups: Sequence[list[Match]], parts: Mapping[str, Part], reading: Reading) -> Iterator[str]:
+def _broken_ties(groups: Sequence[list[Match]], parts: Mapping[str, TensorSlice], streamer: Streamer) -> Iterator[str]:
     """Reads the tensors that are stored more than once, and holds each only until its copies have come."""
     waiting: dict[str, list[tuple[list[Match], list[torch.Tensor]]]] = {}
     for group in (group for group in groups if len(group) > 1):
         copies: list[torch.Tensor] = []
         for each in group:
             waiting.setdefault(each.stored, []).append((group, copies))
-    quietly = dataclasses.replace(reading, device="cpu", progress=False)
+    quietly = dataclasses.replace(streamer, device="cpu", progress=False)
     with closing(quietly.stream([parts[name] for name in waiting])) as tensors:
         for name, tensor in tensors:
             for group, copies in waiting.pop(name):
@@ -114,20 +115,3 @@ def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Unlike `torch.equal`, true of NaNs, and defined for every dtype."""
     word = getattr(torch, f"int{8 * min(a.itemsize, 8)}")
     return (a.dtype, a.shape) == (b.dtype, b.shape) and torch.equal(a.reshape(-1).view(word), b.reshape(-1).view(word))
-
-
-def _fill(matches: Sequence[Match], parts: Mapping[str, Part], reading: Reading) -> None:
-    by_stored: dict[str, list[Match]] = {}
-    for each in matches:
-        by_stored.setdefault(each.stored, []).append(each)
-    stream = reading.stream([part for name, part in parts.items() if name in by_stored])
-    with torch.inference_mode(False), closing(stream):  # What is read may become a parameter that is trained.
-        for name, tensor in stream:
-            try:
-                for each in by_stored[name]:
-                    each.target.fill(tensor if each is by_stored[name][-1] else tensor.clone(), each.arguments)
-            except Exception as error:  # A parameter's loader is not told the name.
-                if sys.version_info >= (3, 11):
-                    error.add_note(f"while loading {name!r} from {parts[name].entry.shard.path}")
-                raise
-            del tensor

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from pyops.loader._errors import CheckpointError
-from pyops.loader._files import Shard
-from pyops.loader._slices import Part, Tensors
+from pyops.loader._files import CheckpointError, Shard
+from pyops.loader._plan import Tensors, TensorSlice
 
 try:
     from pyops.loader import _reader
@@ -33,14 +32,14 @@ _AHEAD_FILES = 4
 
 
 class _Request(NamedTuple):
-    part: Part
+    part: TensorSlice
     tensor: torch.Tensor
     stream: torch.cuda.Stream | None  # the one that the tensor was allocated on
     opened_file: bool
 
 
 class _ReadAhead:
-    def __init__(self, parts: Sequence[Part], device: torch.device, direct_io: bool) -> None:
+    def __init__(self, parts: Sequence[TensorSlice], device: torch.device, direct_io: bool) -> None:
         self._device = device
         self._direct_io = direct_io
         self._waiting = deque(parts)
@@ -57,7 +56,7 @@ class _ReadAhead:
         piece_bytes = _PIECE_BYTES - _PIECE_BYTES // 4 * uploads
         self._reader = _reader.Reader(num_threads, piece_bytes, device.index if uploads else None)
 
-    def next_tensor(self) -> tuple[Part, torch.Tensor]:
+    def next_tensor(self) -> tuple[TensorSlice, torch.Tensor]:
         if not self._requests:
             self._submit()
         self._fill()
@@ -65,9 +64,9 @@ class _ReadAhead:
         try:
             self._reader.take()
         except EOFError as error:
-            raise CheckpointError(f"{part.entry.shard.path} was cut short while it was being read: {error}") from None
+            raise CheckpointError(f"{part.info.shard.path} was cut short while it was being read: {error}") from None
         except OSError as error:
-            raise _with_path(error, part.entry.shard) from None
+            raise _with_path(error, part.info.shard) from None
         self._ahead_bytes -= part.size_bytes
         self._ahead_files -= opened_file
         self._fill()
@@ -87,7 +86,7 @@ class _ReadAhead:
         except torch.OutOfMemoryError:  # By the time that the tensor is asked for, the caller may have made room.
             self._most_requests = len(self._requests)
 
-    def _has_room_for(self, part: Part) -> bool:
+    def _has_room_for(self, part: TensorSlice) -> bool:
         if len(self._requests) >= self._most_requests or self._ahead_files >= _AHEAD_FILES:
             return False
         if self._device.type == "cuda":  # However large, it is allocated while the one before it is read.
@@ -97,7 +96,7 @@ class _ReadAhead:
     def _submit(self) -> None:
         tensor = self._waiting[0].allocate(self._device)
         part = self._waiting.popleft()
-        shard = part.entry.shard
+        shard = part.info.shard
         opens_file = shard is not self._shard
         if opens_file or self._file is None:
             try:
@@ -121,7 +120,7 @@ def _with_path(error: OSError, shard: Shard) -> OSError:
     return OSError(error.errno, error.strerror, str(shard.path))
 
 
-def read(parts: Sequence[Part], device: torch.device, *, direct_io: bool) -> Tensors:
+def read(parts: Sequence[TensorSlice], device: torch.device, *, direct_io: bool) -> Tensors:
     """`device` is the CPU, or a CUDA device with its index."""
     with closing(_ReadAhead(parts, device, direct_io)) as ahead:
         for _ in parts:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeGuard
 import torch
 from torch.nn.parameter import is_lazy
 
-from pyops.loader._errors import CheckpointError
+from pyops.loader._files import CheckpointError
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor

@@ -1,33 +1,36 @@
-"""Files that torch.save wrote."""
+"""Checks and loads the files that torch.save wrote."""
 
 import dataclasses
 import errno
-import itertools
-import mmap
 import os
 import pickle
-import pickletools
 import re
 import tarfile
 import warnings
 import zipfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 import torch
 
-from pyops.loader._errors import CheckpointError, DamagedFileError, examples, quoted
-from pyops.loader._files import ZIP_MAGIC, Entry, Shard, open_file, opening_of, refuse_impostor
-from pyops.loader._slices import Part, Tensors
+from pyops._utils.messages import examples, quoted
+from pyops.loader._files import (
+    ZIP_MAGIC,
+    CheckpointError,
+    DamagedFileError,
+    Shard,
+    TensorInfo,
+    open_file,
+    opening_of,
+    refuse_impostor,
+)
 
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "module")  # where trainers put the weights
 _TRAINER_KEYS = re.compile("optim|schedul|scaler|rng|random|loop|callback|loss|step", re.IGNORECASE)
 _MAX_WRAPPERS = 8
-_MAX_MAPPED_BYTES = 256 << 20
-_LEGACY_PICKLES = 5  # before the tensors' bytes, in the format that came before zip
 _MAX_DEFLATE_RATIO = 1032
 
 
@@ -35,7 +38,7 @@ class _NeedsCodeError(CheckpointError):
     pass
 
 
-def read_entries(path: Path, *, allow_pickle: bool) -> list[Entry]:
+def list_tensors(path: Path, *, allow_pickle: bool) -> list[TensorInfo]:
     """The file's tensors. Only a zip file can list them without being read in full."""
     with open_file(path) as (file, status):
         opening = opening_of(file)
@@ -49,45 +52,24 @@ def read_entries(path: Path, *, allow_pickle: bool) -> list[Entry]:
                 unsafe_format = "a TorchScript archive" if "constants.pkl" in members else None
             elif opening[257:262] == tarfile.POSIX_MAGIC[:5]:
                 unsafe_format = "in torch's legacy tar format"
-            elif opening.startswith(pickle.PROTO):
-                _check_pickles(file)
-            else:
+            elif not opening.startswith(pickle.PROTO):
                 refuse_impostor(path, opening)
                 raise DamagedFileError(f"{path} is neither safetensors nor from torch.save: it begins {opening[:16]!r}")
     try:
         if unsafe_format:
             raise _needs_code(path, f"is {unsafe_format}")
-        tensors, left_out = _load(shard)
+        tensors, left_out = load(shard)
     except _NeedsCodeError:
         if not allow_pickle:
             raise
         shard = dataclasses.replace(shard, runs_code=True)
-        tensors, left_out = _load(shard)
+        tensors, left_out = load(shard)
     if shard.is_mappable and not _fit(tensors.values(), members):
         shard = dataclasses.replace(shard, is_mappable=False)  # Only then does torch check each member's size.
-        tensors, left_out = _load(shard)
+        tensors, left_out = load(shard)
     if left_out:
         warnings.warn(f"{path}: the tensors in {examples(left_out)} are beside the weights, and not read", stacklevel=1)
-    return [Entry(name, tensor.dtype, tuple(tensor.shape), shard) for name, tensor in tensors.items()]
-
-
-def read(parts: Sequence[Part]) -> Tensors:
-    """Copies in host memory. A file stays mapped while there is more to come from it, and little has been read."""
-    parts_left = Counter(part.entry.shard for part in parts)
-    loaded: dict[Shard, dict[str, torch.Tensor]] = {}
-    copied_bytes = 0
-    for shard, its_parts in itertools.groupby(parts, lambda part: part.entry.shard):
-        if copied_bytes > _MAX_MAPPED_BYTES:
-            loaded, copied_bytes = {}, 0
-        for part in its_parts:
-            shard.check_unchanged()  # Reading past the end of a mapped file would end the process.
-            if shard not in loaded:
-                loaded[shard] = _load(shard)[0]
-            parts_left[shard] -= 1
-            copied_bytes += part.entry.size_bytes
-            yield part, part.copy_from(loaded[shard].pop(part.entry.name))
-        if not (parts_left[shard] and shard.is_mappable):
-            del loaded[shard]
+    return [TensorInfo(name, tensor.dtype, tuple(tensor.shape), shard) for name, tensor in tensors.items()]
 
 
 def _fit(tensors: Iterable[torch.Tensor], members: Mapping[str, zipfile.ZipInfo]) -> bool:
@@ -97,16 +79,19 @@ def _fit(tensors: Iterable[torch.Tensor], members: Mapping[str, zipfile.ZipInfo]
     return Counter(storages.values()) <= sizes
 
 
-def _load(shard: Shard) -> tuple[dict[str, torch.Tensor], list[str]]:
+def load(shard: Shard) -> tuple[dict[str, torch.Tensor], list[str]]:
     """What `_find_tensors` does. The tensors may share memory with each other and with the file."""
-    with _blaming(shard), warnings.catch_warnings():
+    with _blaming(shard), open(shard.path, "rb") as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Detected pickle protocol|.* TorchScript archive")  # Both are dealt with.
         try:
-            value = torch.load(shard.path, map_location="cpu", mmap=shard.is_mappable, weights_only=not shard.runs_code)
+            source = shard.path if shard.is_mappable else file
+            value = torch.load(source, map_location="cpu", mmap=shard.is_mappable, weights_only=not shard.runs_code)
         except pickle.UnpicklingError as error:
             if shard.runs_code:
                 raise
-            # The pickle was found whole, so this is torch declining it. Only the detail depends on torch's wording.
+            if file.tell() == shard.status.st_size:  # What torch declined is half of a name.
+                raise EOFError("it ends inside a pickle") from error
+            # Only the detail depends on torch's wording.
             detail = re.search(r"GLOBAL [\w.]{1,200}|operand \d+", str(error))
             cause = "holds more than torch loads safely" + (f" ({detail[0]})" if detail else "")
             if "not in the zipfile format" in str(error):
@@ -153,15 +138,6 @@ def _check_zip(path: Path, file: BinaryIO) -> dict[str, zipfile.ZipInfo]:
                 while member.read(1 << 20):
                     pass
     return members
-
-
-def _check_pickles(file: BinaryIO) -> None:
-    """Reads the instructions through, without following any."""
-    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:  # A file would allocate any length it is asked.
-        for _ in range(_LEGACY_PICKLES):
-            if data.tell() < len(data):
-                for _ in pickletools.genops(data):  # type: ignore[arg-type]
-                    pass
 
 
 def _find_tensors(value: object, path: Path) -> tuple[dict[str, torch.Tensor], list[str]]:

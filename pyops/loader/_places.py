@@ -3,17 +3,21 @@
 import os
 import posixpath
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pyops._utils import hub
 from pyops._utils.lock import get_lock
-from pyops.loader._errors import CheckpointError, DamagedFileError, count, examples
-from pyops.loader._files import NO_SUCH_FILE, StrPath
+from pyops._utils.messages import count, examples, quoted
+from pyops.loader._files import NO_SUCH_FILE, CheckpointError, DamagedFileError, StrPath
+
+Source = StrPath | Iterable[StrPath]
 
 _Result = TypeVar("_Result")
+
+_FILE_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".json")
 
 
 class Folder:
@@ -27,8 +31,8 @@ class Folder:
 
     def list_files(self) -> list[str]:
         """Those at the top level, broken links included, and the folders there, which end in a slash."""
-        with os.scandir(self.path) as entries:
-            return [entry.name + "/" * os.path.isdir(entry) for entry in entries]
+        with os.scandir(self.path) as infos:
+            return [info.name + "/" * os.path.isdir(info) for info in infos]
 
     def has(self, name: str) -> bool:
         try:
@@ -56,11 +60,9 @@ class Folder:
 class Repository(Folder):
     """One commit of a hub repository, whose `path` is in the hub's cache. Out of reach, it has only what is there."""
 
-    def __init__(
-        self, name: str, *, subfolder: str, revision: str | None, cache_dir: StrPath | None, token: str | bool | None
-    ) -> None:
+    def __init__(self, name: str, *, cache_dir: StrPath | None, **options: Any) -> None:
         try:
-            snapshot = hub.Snapshot(name, subfolder=subfolder, revision=revision, cache_dir=cache_dir, token=token)
+            snapshot = hub.Snapshot(name, cache_dir=cache_dir, **options)
         except hub.UnavailableError as error:
             raise CheckpointError(str(error)) from None
         super().__init__(snapshot.path)
@@ -129,6 +131,39 @@ class Repository(Folder):
             if isinstance(error, OSError) and error.errno:  # The cache's: the hub's and the network's have no number.
                 raise
             raise CheckpointError(f"{name} of {self} did not download: {hub.describe(error)}") from error
+
+
+def locate(source: Source, subfolder: str, **hub_options: Any) -> tuple[Folder, list[str] | None]:
+    """The place, and the files in it that the source names, if it names any."""
+    if not isinstance(source, str | os.PathLike):
+        if isinstance(source, bytes) or not isinstance(source, Iterable):
+            raise TypeError(f"source must be a folder, a file, a list of files or a hub id, got {quoted(source)}")
+        paths = [_absolute(file) for file in source]
+        if not paths:
+            raise CheckpointError("the list of files is empty")
+        if len(paths) == 1:
+            return Folder(paths[0].parent), [paths[0].name]
+        if index := next((path for path in paths if path.suffix == ".json"), None):
+            raise CheckpointError(f"{index} is not a file of weights: give an index alone, or leave it out")
+        return Folder(Path("/")), [str(path) for path in paths]
+
+    path = _absolute(source)
+    if source and os.path.isdir(path):
+        if not os.path.isdir(path / subfolder):
+            raise CheckpointError(f"{path} has no subfolder {subfolder!r}")
+        return Folder(path / subfolder), None
+    if source and (os.path.lexists(path) or path.suffix in _FILE_SUFFIXES or not isinstance(source, str)):
+        return Folder(path.parent), [path.name]
+    if isinstance(source, str) and hub.is_repository_id(source):
+        return Repository(source, subfolder=subfolder, **hub_options), None
+    raise CheckpointError(f"{source!r} is not an existing file or folder, nor a hub id such as owner/name")
+
+
+def _absolute(path: StrPath) -> Path:
+    """Files are opened long after they are named, perhaps from another working directory."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"source must list paths of files, got {quoted(path)}")
+    return Path(os.path.expanduser(path)).absolute()
 
 
 def _version(path: Path) -> tuple[int, int] | None:

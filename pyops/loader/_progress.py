@@ -60,18 +60,10 @@ class _Lines:
         self._shown_bytes, self._due = self._done_bytes, now + _LINE_SECONDS
 
 
-class _Silent:
-    def update(self, size_bytes: int) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
-
-
 def progress_bar(total_bytes: int, progress: bool | None) -> Any:
     """Something with `update(size_bytes)` and `close()`."""
     if (progress is not None and not progress) or sys.stderr is None or not _is_first_rank():
-        return _Silent()
+        return DisabledTqdm()
     delay = 0.0 if progress else _QUIET_SECONDS
     with suppress(AttributeError, ValueError):  # A program may have replaced or closed standard error.
         if sys.stderr.isatty():

@@ -1,12 +1,19 @@
-"""Which of a folder's files are the checkpoint, going by their names."""
+"""Which of a folder's files are the checkpoint, going by their names or by an index."""
 
+import posixpath
 import re
 import warnings
 from collections.abc import Collection
+from pathlib import Path
 from typing import NamedTuple
 
-from pyops.loader._errors import CheckpointError, examples
+from pyops._utils.messages import examples, quoted
+from pyops.loader import _json
+from pyops.loader._files import CheckpointError, DamagedFileError
 from pyops.loader._places import Folder
+
+_MAX_FILES = 100_000
+_MAX_NAME_LENGTH = 1024
 
 _FORMATS = ("safetensors", "bin", "pt", "pth")  # best first
 _USUAL_STEMS = ("model", "diffusion_pytorch_model", "pytorch_model")  # transformers' and diffusers', best first
@@ -63,6 +70,24 @@ def select(names: Collection[str], variant: str | None, where: object) -> list[s
     if folders := sorted(name for name in names if name.endswith("/") and not name.startswith(".")):
         found += f"; for `subfolder`, it has {examples(folders)}"
     raise CheckpointError(f"{where} has no weights in .safetensors, .bin, .pt or .pth files: {found}")
+
+
+def read_index(path: Path) -> dict[str, list[str]]:
+    """The names of the tensors in each file, by the file's normalised path from the index's folder."""
+    weight_map = _json.read_object(path, object_pairs_hook=_json.without_repeats).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise DamagedFileError(f'{path} has no "weight_map" that gives the file of each tensor')
+    normalised: dict[str, str] = {}
+    names_by_file: dict[str, list[str]] = {}
+    for name, file_name in weight_map.items():
+        if type(file_name) is not str or len(file_name) > _MAX_NAME_LENGTH:
+            raise DamagedFileError(f"{path} gives {quoted(file_name)}, not a file name, for tensor {quoted(name)}")
+        if file_name not in normalised:
+            if len(normalised) == _MAX_FILES:
+                raise DamagedFileError(f"{path} names more than the limit of {_MAX_FILES:,} files")
+            normalised[file_name] = _normalise(file_name, path)
+        names_by_file.setdefault(normalised[file_name], []).append(name)
+    return dict(sorted(names_by_file.items()))
 
 
 def replacement_for(index: str, shards: Collection[str], place: Folder) -> str | None:
@@ -140,3 +165,13 @@ def _check_numbering(names: list[str], where: object) -> None:
         for number in range(first, first + total):
             if number not in numbers:
                 raise CheckpointError(f"{where} lacks the shard {prefix}{number:0{width}}{suffix}")
+
+
+def _normalise(file_name: str, index: Path) -> str:
+    """Judges the name alone. Links in the folder may lead anywhere, as those of the hub's cache do."""
+    path = posixpath.normpath(file_name.replace("\\", "/"))
+    if re.match(r"/|\.\.(/|$)|[A-Za-z]:/", path):
+        raise CheckpointError(f"{index} names {quoted(file_name)}, which is outside its folder")
+    if path == "." or re.search("[\0\ud800-\udfff]", path):
+        raise DamagedFileError(f"{index} names {quoted(file_name)}, which is not a file name")
+    return path

@@ -1,27 +1,33 @@
-"""`stream_weights`: chooses a backend, and sees its tensors to the device."""
+"""`stream_weights`: plans the reads of a checked checkpoint, and sees a backend's tensors to the device."""
 
+import ctypes
 import itertools
 import warnings
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
 import torch
 
 from pyops._utils.environment import enabled
-from pyops.loader import _native, _pickle, _runai, _safetensors
-from pyops.loader._checkpoint import Search, Source
-from pyops.loader._errors import CheckpointError, quoted
-from pyops.loader._files import Entry, StrPath
-from pyops.loader._heap import HeapTrimmer
+from pyops._utils.messages import quoted
+from pyops.loader import _libraries, _native
+from pyops.loader._checkpoint import Checkpoint
+from pyops.loader._files import CheckpointError, StrPath, TensorInfo
+from pyops.loader._places import Source
+from pyops.loader._plan import Slicer, Tensors, TensorSlice, slice_of
 from pyops.loader._progress import progress_bar
-from pyops.loader._slices import Part, Slicer, Tensors, part_of
 
 Device = torch.device | str | int
 NamedTensors = Generator[tuple[str, torch.Tensor], None, None]
 
 _BACKENDS = ("auto", "native", "safetensors", "runai")
-_CPU = torch.device("cpu")
+
+# glibc serves blocks of up to 32 MiB from its heap. If the caller keeps small tensors from among them, as an engine
+# keeps scales, the holes between those fit no later block, and untrimmed the heap would grow with the checkpoint.
+_LARGEST_HEAP_BLOCK_BYTES = 32 << 20
+_TRIM_EVERY_BYTES = 128 << 20
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 def stream_weights(
@@ -62,21 +68,13 @@ def stream_weights(
         CheckpointError: From this call if a file is missing, damaged or at odds with the others; from the iterator only
             if one changes meanwhile.
     """
-    reading = Reading(device=device, slicer=slicer, backend=backend, progress=progress, direct_io=direct_io)
-    search = Search(
-        key_filter=key_filter,
-        variant=variant,
-        subfolder=subfolder,
-        revision=revision,
-        cache_dir=cache_dir,
-        token=token,
-        allow_pickle=allow_pickle,
-    )
-    return reading.stream(reading.plan(search.find(source)))
+    streamer = Streamer(device=device, slicer=slicer, backend=backend, progress=progress, direct_io=direct_io)
+    checkpoint = Checkpoint(source, key_filter, variant, subfolder, revision, cache_dir, token, allow_pickle)
+    return streamer.stream(streamer.plan(checkpoint.find()))
 
 
 @dataclass(kw_only=True)
-class Reading:
+class Streamer:
     """The options of `stream_weights` that decide how tensors are read. They are checked before anything is fetched."""
 
     device: Device = "cpu"
@@ -92,52 +90,64 @@ class Reading:
             raise ValueError(f"backend must be one of {', '.join(_BACKENDS)}, got {self.backend!r}")
         if self.slicer is not None and not callable(self.slicer):
             raise TypeError(f"slicer must be a function of a tensor's name and shape, got {quoted(self.slicer)}")
-        self._device = _resolve(self.device)
+        self.torch_device = _resolve(self.device)
         if self.backend == "auto":
             self.backend = "native" if self.direct_io else _choose_backend(self.prefer_runai)
         if self.direct_io and self.backend != "native":
             raise ValueError(f"direct_io needs the native backend, got {self.backend!r}")
         if self.backend == "runai":
-            _runai.import_streamer()
+            _libraries.import_streamer()
+        if self.backend == "safetensors":
+            _libraries.check_safetensors()
         if self.backend == "native" and _native.WHY_MISSING:
             raise ImportError(_native.WHY_MISSING)
 
-    def plan(self, entries: Sequence[Entry]) -> list[Part]:
-        return [part_of(entry, self.slicer) for entry in entries]
+    def plan(self, infos: Iterable[TensorInfo]) -> list[TensorSlice]:
+        return [slice_of(info, None if self.slicer is None else self.slicer(info.name, info.shape)) for info in infos]
 
-    def stream(self, parts: Sequence[Part]) -> NamedTensors:
-        heap = HeapTrimmer()
+    def stream(self, parts: Sequence[TensorSlice]) -> NamedTensors:
+        with closing(self.read(parts)) as tensors:
+            yield from itertools.starmap(lambda part, tensor: (part.info.name, tensor), tensors)
+
+    def read(self, parts: Sequence[TensorSlice]) -> Tensors:
+        """Each slice with its values. No variable here or in `stream` keeps a tensor alive."""
+        untrimmed_bytes = 0
+
+        def deliver(part: TensorSlice, tensor: torch.Tensor) -> tuple[TensorSlice, torch.Tensor]:
+            nonlocal untrimmed_bytes
+            part.info.shard.check_unchanged()
+            bar.update(part.size_bytes)
+            if tensor.is_cpu and part.size_bytes <= _LARGEST_HEAP_BLOCK_BYTES:
+                untrimmed_bytes += part.size_bytes
+            if _malloc_trim and untrimmed_bytes >= _TRIM_EVERY_BYTES:
+                _malloc_trim(ctypes.c_size_t(0))
+                untrimmed_bytes = 0
+            return part, tensor.to(self.torch_device)
+
         with closing(progress_bar(sum(part.size_bytes for part in parts), self.progress)) as bar:
-
-            def deliver(part: Part, tensor: torch.Tensor) -> tuple[str, torch.Tensor]:
-                part.entry.shard.check_unchanged()
-                bar.update(part.size_bytes)
-                heap.count(part.size_bytes if tensor.is_cpu else 0)
-                return part.entry.name, tensor.to(self._device)
-
-            for is_pickle, group in itertools.groupby(parts, lambda part: part.entry.shard.is_pickle):
+            for is_pickle, group in itertools.groupby(parts, lambda part: part.info.shard.is_pickle):
                 run = list(group)
-                with closing(_pickle.read(run) if is_pickle else self._read_safetensors(run)) as tensors:
+                with closing(_libraries.read_pickles(run) if is_pickle else self._read_safetensors(run)) as tensors:
                     try:
-                        yield from itertools.starmap(deliver, tensors)  # No variable here keeps a tensor alive.
+                        yield from itertools.starmap(deliver, tensors)
                     except CheckpointError:
                         raise
                     except Exception:
                         _diagnose(run)
                         raise
 
-    def _read_safetensors(self, parts: Sequence[Part]) -> Tensors:
+    def _read_safetensors(self, parts: Sequence[TensorSlice]) -> Tensors:
         if self.backend == "runai":
-            return _runai.read(parts, borrow=self.borrow)
+            return _libraries.read_runai(parts, borrow=self.borrow)
         if self.backend == "safetensors":
-            return _safetensors.read(parts)
-        device = self._device if self._device.type == "cuda" else _CPU
+            return _libraries.read_safetensors(parts)
+        device = self.torch_device if self.torch_device.type == "cuda" else torch.device("cpu")
         return _native.read(parts, device, direct_io=bool(self.direct_io))
 
 
-def _diagnose(parts: Sequence[Part]) -> None:
+def _diagnose(parts: Sequence[TensorSlice]) -> None:
     """Raises the cause of a failure if it lies with a file. Libraries call it "not found" or "access error"."""
-    for shard in dict.fromkeys(part.entry.shard for part in parts):
+    for shard in dict.fromkeys(part.info.shard for part in parts):
         shard.check_unchanged()
         shard.path.open("rb").close()
 

@@ -7,16 +7,15 @@ from unittest import mock
 import pytest
 import torch
 from huggingface_hub import constants
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from pyops import _library
 from pyops._utils import memory
 from pyops.gpt_oss import GptOss, GptOssLayer
-from pyops.loader import CheckpointError
-from pyops.loader._stream import Reading
+from pyops.loader import CheckpointError, Streamer
 from tests.loader import test_hub
 from tests.loader.mock_hub import REPOSITORY
-from tests.loader.support import assert_same
+from tests.loader.support import assert_same, every_reader, save
 from tests.ops.support import grid
 
 from .checkpoints import LAYOUTS, as_dense, random_ids, seeded_weights, tiny_config, write_checkpoint, write_json
@@ -38,7 +37,7 @@ NAMES = [
 @pytest.fixture
 def refusal(monkeypatch):
     """Gives the message for a source, which must be refused before any weight is read."""
-    monkeypatch.delattr(Reading, "stream")
+    monkeypatch.delattr(Streamer, "read")
 
     def message(source, **options):
         with pytest.raises(CheckpointError) as caught:
@@ -122,6 +121,15 @@ def test_names_from_torch_compile(tmp_path, folders, layout, plain, compiled):
     assert_same(load(tmp_path).state_dict(), expected.state_dict())
     layer = GptOssLayer.from_pretrained(tmp_path, 1, dtype=torch.float32)
     assert_same(layer.state_dict(), expected.layers[1].state_dict())
+
+
+@every_reader
+def test_every_reader_gives_several_slices_of_one_tensor(tmp_path, model, backend, suffix):
+    """The original layout stores q, k and v as one."""
+    path = write_checkpoint(tmp_path, "original") / "model.safetensors"
+    weights = load_file(path.rename(tmp_path / "old"))
+    save(path.with_suffix(f".{suffix}"), weights)
+    assert_same(load(tmp_path, backend=backend).state_dict(), model.state_dict())
 
 
 def test_a_tensor_under_both_its_names(tmp_path, refusal):
@@ -228,7 +236,7 @@ def test_weights_beyond_the_memory_are_refused_before_any_is_read(folders, monke
     load_part(folders[layout])
 
     monkeypatch.setattr(memory, "available_memory_bytes", lambda: size - 1)
-    monkeypatch.delattr(Reading, "stream")
+    monkeypatch.delattr(Streamer, "read")
     with pytest.raises(torch.OutOfMemoryError, match=r"the weights of .* need at least"):
         load_part(folders[layout])
 

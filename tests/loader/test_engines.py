@@ -15,7 +15,7 @@ from pyops.loader import (
     CheckpointError,
     DisabledTqdm,
     _engines,
-    _scales,
+    _matching,
     default_weight_loader,
     filter_duplicate_safetensors_files,
     filter_files_not_needed_for_inference,
@@ -423,7 +423,7 @@ PARAMS = dict.fromkeys(["0.self_attn.attn.k_scale", "0.self_attn.attn.v_scale", 
     ],
 )
 def test_scale_names_are_remapped(name, expected, categories, monkeypatch):
-    monkeypatch.setattr(_scales, "_reported", set())
+    monkeypatch.setattr(_matching, "_reported", set())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert maybe_remap_kv_scale_name(name, PARAMS) == expected

@@ -130,15 +130,15 @@ def test_mutated_json_is_read_as_json_reads_it(text):
     except ValueError:
         expected = None
     try:
-        assert _json.parse_object(text) == expected
-    except ValueError as error:
-        assert not isinstance(expected, dict) or "more than once" in str(error)
+        assert _json.parse_object(text, "utf-8") == expected
+    except ValueError:
+        assert not isinstance(expected, dict)
 
 
 @settings(max_examples=200)
 @given(values)
 def test_the_depth_limit_is_exact_whatever_strings_hold(value):
-    while depth_of(value) < _json.MAX_DEPTH - 1:
+    while depth_of(value) < _json._MAX_DEPTH - 1:
         value = [value]
     assert _json.parse_object(json.dumps({"\\": value}).encode()) == {"\\": value}
     with pytest.raises(ValueError, match="nested deeper"):

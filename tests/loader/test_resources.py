@@ -16,8 +16,8 @@ import pytest
 import torch
 
 from pyops import stream_weights
-from pyops.loader import CheckpointError, _native, _runai
-from pyops.loader._slices import Part
+from pyops.loader import CheckpointError, _libraries, _native
+from pyops.loader._plan import TensorSlice
 from tests.loader.support import BACKENDS, assert_same, every_reader, random_tensor, run_python, save, save_raw
 
 MIB = 1 << 20
@@ -67,7 +67,7 @@ def descriptors_left(number):
 @pytest.fixture
 def short_read_ahead(monkeypatch):
     monkeypatch.setattr(_native, "_AHEAD_BYTES", 2 * MIB)
-    monkeypatch.setattr(_runai, "_RING_BYTES", 2 * MIB)
+    monkeypatch.setattr(_libraries, "_RING_BYTES", 2 * MIB)
 
 
 def many_tensors(path):
@@ -120,7 +120,11 @@ def test_the_stream_keeps_no_tensor_that_it_has_given(tmp_path, backend, suffix)
 
 
 def test_running_out_of_memory_ahead_of_the_caller_is_no_error(tmp_path, monkeypatch, device):
-    path, live, allocate = many_tensors(tmp_path / "model.safetensors"), weakref.WeakValueDictionary(), Part.allocate
+    path, live, allocate = (
+        many_tensors(tmp_path / "model.safetensors"),
+        weakref.WeakValueDictionary(),
+        TensorSlice.allocate,
+    )
     expected = {name: tensor.clone() for name, tensor in stream_weights(path)}
     failures = []
 
@@ -131,7 +135,7 @@ def test_running_out_of_memory_ahead_of_the_caller_is_no_error(tmp_path, monkeyp
         live[0] = tensor = allocate(part, where)
         return tensor
 
-    monkeypatch.setattr(Part, "allocate", allocate_one_at_a_time)
+    monkeypatch.setattr(TensorSlice, "allocate", allocate_one_at_a_time)
     stream = stream_weights(path, backend="native", device=device)
     for name, tensor in expected.items():
         got = next(stream)
@@ -216,7 +220,7 @@ def test_many_shards_need_few_descriptors(tmp_path, backend):
     for name, tensor in tensors.items():
         save(tmp_path / f"{name}.safetensors", {name: tensor})
     if backend == "runai":
-        _runai.import_streamer()
+        _libraries.import_streamer()
     with descriptors_left(64 if backend == "runai" else 8):
         loaded = dict(stream_weights(tmp_path, backend=backend))
     assert_same(loaded, tensors)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from pyops import stream_weights
-from pyops.loader import _header, _native, _regions, _runai
+from pyops.loader import _header, _libraries, _native
 from tests.loader.support import (
     BACKENDS,
     assert_same,
@@ -31,10 +31,10 @@ every_backend = pytest.mark.parametrize("backend", ["auto", *BACKENDS])
 def small_buffers(monkeypatch):
     monkeypatch.setattr(_native, "_PIECE_BYTES", 1000)
     monkeypatch.setattr(_native, "_AHEAD_BYTES", 20_000)
-    monkeypatch.setattr(_runai, "_RING_BYTES", 20_000)
-    monkeypatch.setattr(_runai, "_PIECES_AT_ONCE", 50)
-    monkeypatch.setattr(_regions, "_PIECE_BYTES", 1000)
-    monkeypatch.setattr(_regions, "_GAP_BYTES", 100)
+    monkeypatch.setattr(_libraries, "_RING_BYTES", 20_000)
+    monkeypatch.setattr(_libraries, "_PIECES_AT_ONCE", 50)
+    monkeypatch.setattr(_libraries, "_PIECE_BYTES", 1000)
+    monkeypatch.setattr(_libraries, "_GAP_BYTES", 100)
 
 
 @pytest.fixture
@@ -283,6 +283,16 @@ def test_without_the_native_reader_auto_warns_and_native_refuses(one, monkeypatc
         assert_same(stream_weights(one), load_file(one))
     with pytest.raises(ImportError, match="not compiled"):
         stream_weights(one, backend="native")
+
+
+@pytest.mark.filterwarnings("ignore:not compiled")
+def test_the_safetensors_backend_alone_needs_safetensors_0_8(one, monkeypatch):
+    monkeypatch.setattr("safetensors.__version__", "0.6.2")
+    assert_same(stream_weights(one), load_file(one))
+    monkeypatch.setattr(_native, "WHY_MISSING", "not compiled")
+    for backend in "safetensors", "auto":
+        with pytest.raises(ImportError, match=r"needs safetensors 0\.8, not 0\.6\.2"):
+            stream_weights(one.with_name("absent"), backend=backend)
 
 
 @pytest.mark.cuda

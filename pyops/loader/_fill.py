@@ -1,15 +1,43 @@
-"""The places in a module that a checkpoint fills, and which of them are tied."""
+"""Fills a module: its parameters and buffers, which of them are tied, and streaming tensors into them."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import closing
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.parameter import is_lazy
 
 from pyops.loader._parameters import check_range, default_weight_loader, why_unfit, writing_to
+from pyops.loader._plan import TensorSlice
+from pyops.loader._stream import Streamer
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")  # torch.compile's, and activation checkpointing's
+
+
+class Destination(NamedTuple):
+    """A parameter or buffer, and how a tensor goes into it: by `loader(param, tensor, *arguments)`."""
+
+    name: str
+    arguments: tuple[Any, ...] = ()
+    loader: Callable[..., object] | None = None  # by default the parameter's own `weight_loader`, or else a copy
+
+
+def fill(module: torch.nn.Module, streamer: Streamer, plan: Mapping[TensorSlice, Sequence[Destination]]) -> None:
+    """Reads each slice, in this order, into its destinations. Those on the meta device get memory on the streamer's."""
+    targets = find_targets(module)
+    # What is read may become a parameter that is trained.
+    with torch.inference_mode(False), closing(streamer.read([part for part in plan if plan[part]])) as tensors:
+        for part, tensor in tensors:
+            try:
+                for each in plan[part]:
+                    targets[each.name].fill(tensor if each is plan[part][-1] else tensor.clone(), each)
+            except Exception as error:  # A parameter's loader is not told the name.
+                if sys.version_info >= (3, 11):
+                    error.add_note(f"while loading {part.info.name!r} from {part.info.shard.path}")
+                raise
+            del tensor
 
 
 @dataclasses.dataclass(eq=False)
@@ -36,19 +64,20 @@ class Target:
             return f"into this {type(self.tensor).__name__} on the meta device: give it a real one, as to_empty does"
         return None if self.weight_loader else why_unfit(self.tensor, shape, dtype)
 
-    def fill(self, loaded: torch.Tensor, arguments: Sequence[object]) -> None:
+    def fill(self, loaded: torch.Tensor, destination: Destination) -> None:
         """`loaded` may become the tensor's own memory."""
         with writing_to(self.tensor):
             if self.tensor.is_meta:
                 like = loaded if is_lazy(self.tensor) else self.tensor
-                if not self.weight_loader and loaded.stride() == like.stride():
+                if not (destination.loader or self.weight_loader) and loaded.stride() == like.stride():
                     check_range(loaded, self.tensor.dtype)
                     self._materialise(loaded.to(self.tensor.dtype))
                     return
                 self._materialise(torch.empty_like(like, dtype=self.tensor.dtype, device=loaded.device))
                 # A loader may leave padding unwritten. By bytes, since not every dtype has a zero.
                 self.tensor.untyped_storage().fill_(0)  # type: ignore[attr-defined]
-            (self.weight_loader or default_weight_loader)(self.tensor, loaded, *arguments)
+            loader = destination.loader or self.weight_loader or default_weight_loader
+            loader(self.tensor, loaded, *destination.arguments)
 
     def _materialise(self, data: torch.Tensor) -> None:
         """Gives this memory to each tied tensor, which keeps its class and attributes."""

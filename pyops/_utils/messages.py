@@ -1,8 +1,8 @@
-"""How the loader refuses."""
+"""Wording for errors about things that may be many, or long."""
 
 import itertools
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 _MAX_EXAMPLES = 8
 _MAX_QUOTED = 200
@@ -10,14 +10,6 @@ _MAX_QUOTED = 200
 _BRIEF = reprlib.Repr()  # Unlike repr, it shortens a value before writing it out.
 _BRIEF.maxlevel, _BRIEF.maxlist, _BRIEF.maxtuple = 3, 16, 16
 _BRIEF.maxstring = _BRIEF.maxother = _MAX_QUOTED
-
-
-class CheckpointError(ValueError):
-    """A checkpoint cannot be loaded. The message names the file or tensor, and the cause."""
-
-
-class DamagedFileError(CheckpointError):
-    """A file is not what was once written, so another copy of it may load."""
 
 
 def examples(items: Collection[str]) -> str:
@@ -31,6 +23,11 @@ def count(number: int, noun: str) -> str:
 
 
 def quoted(value: object) -> str:
-    """A value from a file, which may be of any length, as it can stand in a message."""
+    """A value, which may be of any length, as it can stand in a message."""
     text = _BRIEF.repr(value)
     return text if len(text) <= _MAX_QUOTED else f"{text[:_MAX_QUOTED]}..."
+
+
+def summary(problems: Mapping[str, Collection[str]]) -> str:
+    """Each kind that occurs, as in "2 missing tensors: a, b. 1 misfit: c"."""
+    return ". ".join(f"{count(len(items), noun)}: {examples(items)}" for noun, items in problems.items() if items)
