@@ -1,15 +1,30 @@
 """Reading OpenAI-style conversations, and encoding them so that what people typed stays text."""
 
 import dataclasses
+import functools
 import inspect
 import json
 import re
 import secrets
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from ._protocol import Message
 from ._text import any_of, fit, length_limit
+
+REASONING_FIELDS = ("reasoning", "reasoning_content")
+# The keywords of `apply_chat_template` that concern a prompt's ids, and not its text.
+ENCODING_OPTIONS = frozenset(
+    {"padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"}
+    | {"tokenizer_kwargs", "split_special_tokens", "sanitize_control_tokens", "add_special_tokens"}
+)
+# What every format does anyway.
+_DEFAULTS = {"tool_choice": "auto", "parallel_tool_calls": True, "response_format": {"type": "text"}}
+# The fields that clients keep on a message for themselves.
+_BOOKKEEPING = frozenset(
+    {"id", "index", "type", "status", "finish_reason", "logprobs", "annotations", "parsed", "cache_control"}
+    | {"metadata", "provider_specific_fields", "weight"}
+)
 
 
 class Markup(str):
@@ -27,22 +42,45 @@ def as_data(value: Any) -> Any:
     return value.model_dump() if hasattr(value, "model_dump") else value
 
 
-def check_fixed_format(messages: Sequence[Message], options: Mapping[str, Any]) -> None:
-    """Refuses what OpenAI's API or transformers would put in a prompt, and a format without a template would lose."""
-    for name in ("chat_template", "documents"):
-        if options.get(name):
-            raise ValueError(f"this mode has a fixed chat format and takes no {name}")
-    for index, message in enumerate(messages):
-        role = message["role"]
-        for field in (
-            "function_call",
-            "refusal",
-            "audio",
-            "thinking",
-            *(() if role == "assistant" else ["tool_calls"]),
-        ):
-            if message.get(field):
-                raise ValueError(f"message {index}: this chat format has no place for the {role}'s {field!r}")
+def is_empty(value: Any) -> bool:
+    """Clients fill what they do not use with null, false, "", [] or an object of those."""
+    return not (any(value.values()) if isinstance(value, Mapping) else value)
+
+
+def unknown_fields(message: Message, fields: Mapping[str, Collection[str]]) -> list[str]:
+    """Those that say something, and are not among the `fields` of the message's role."""
+    role = message["role"]
+    known = {"role", "content", *fields.get(role, ()), *(("tool_call_id", "name") if role == "tool" else ())}
+    return [
+        key for key, value in message.items() if key not in known and key not in _BOOKKEEPING and not is_empty(value)
+    ]
+
+
+def check_fields(messages: Iterable[tuple[int, Message]], fields: Mapping[str, Collection[str]]) -> None:
+    for index, message in messages:
+        if unknown := ", ".join(map(repr, unknown_fields(message, fields))):
+            raise ValueError(f"message {index}: this chat format has no place for the {message['role']}'s {unknown}")
+
+
+def check_keywords(options: Mapping[str, Any], read: Collection[str], **always: object) -> None:
+    """Refuses a keyword that the format does not `read`, unless it asks for nothing, or for what is `always` so."""
+    for name, value in options.items():
+        if value is None or name in read or name in ENCODING_OPTIONS:
+            continue
+        if name == "tool_choice" and value == "none" and not options.get("tools"):
+            continue
+        if (value or name in always) and value != (_DEFAULTS | always).get(name):
+            raise ValueError(f"{name}={value!r:.80} would have no effect: this chat format does not read {name}")
+
+
+@functools.lru_cache
+def variables_of(template: str) -> frozenset[str]:
+    """The names that a Jinja template mentions."""
+    from jinja2 import Environment, nodes
+
+    plain = re.sub(r"{%[-+]?\s*(end)?generation\s*[-+]?%}", "", template)  # a tag that only transformers knows
+    tree = Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
+    return frozenset(node.name for node in tree.find_all(nodes.Name))
 
 
 def check_flat_result(options: Mapping[str, Any]) -> None:
@@ -85,14 +123,18 @@ def function_of(entry: object, kind: str) -> Mapping[str, Any]:
     return function
 
 
+def name_of(function: Mapping[str, Any], kind: str) -> str:
+    if not isinstance(name := function.get("name"), str):
+        raise ValueError(f"a {kind}'s name must be a string, got {name!r}")
+    return name
+
+
 def with_parsed_arguments(message: Message) -> dict[str, Any]:
     """A copy of a message in which every tool call has a name, and a dict for its arguments."""
     calls = []
     for call in message.get("tool_calls") or ():
         function = function_of(call, "tool call")
-        name, arguments = function.get("name"), function.get("arguments")
-        if not isinstance(name, str):
-            raise ValueError(f"a tool call's name must be a string, got {name!r}")
+        name, arguments = name_of(function, "tool call"), function.get("arguments")
         if arguments is None:
             arguments = {}
         elif isinstance(arguments, str):

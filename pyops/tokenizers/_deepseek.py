@@ -3,13 +3,16 @@
 # ruff: noqa: RUF001 (the markers' bars are full-width)
 
 import json
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 from transformers import TokenizersBackend
 
 from ._chat import (
-    check_fixed_format,
+    REASONING_FIELDS,
+    check_fields,
+    check_keywords,
     check_messages,
     choose_messages,
     finish_prompt,
@@ -21,11 +24,25 @@ from ._hf import HfTokenizer
 from ._protocol import Message, Tool
 from ._source import Source
 
+# The roles of both formats, and their messages' fields.
+FIELDS = {
+    "system": ("tools", "response_format"),
+    "developer": ("tools", "response_format"),
+    "user": (),
+    "assistant": (*REASONING_FIELDS, "tool_calls"),
+    "tool": (),
+}
+# DeepSeek defines these for both formats, though each format gives some of them no effect.
+_KEYWORDS = frozenset(
+    {"tools", "thinking", "enable_thinking", "reasoning_effort", "drop_thinking"}
+    | {"add_generation_prompt", "continue_final_message"}
+)
+
 
 class DeepseekTokenizer(HfTokenizer):
     """`tokenizer.json` as it stands, with a prompt built by rules and not by a template."""
 
-    _ROLES: ClassVar[tuple[str, ...]]
+    _FIELDS: ClassVar[Mapping[str, Collection[str]]]
 
     @classmethod
     def _class_for(cls, source: Source) -> Any:
@@ -45,10 +62,14 @@ class DeepseekTokenizer(HfTokenizer):
         tokenize: bool = True,
         **options: Any,
     ) -> str | list[int]:
-        """The prompt, as a flat list of ids or as text. As DeepSeek specifies, unknown keywords are ignored."""
+        """The prompt, as a flat list of ids or as text. What cannot be written is refused by name."""
         messages = choose_messages(messages, conversation)
-        check_messages(messages, self._ROLES)
-        check_fixed_format(messages, options)
+        check_messages(messages, self._FIELDS)
+        check_fields(enumerate(messages), self._FIELDS)
+        check_keywords(options | {"tools": tools}, _KEYWORDS)
+        final_role = messages[-1]["role"] if messages else None
+        if options.get("continue_final_message") and final_role != "assistant":
+            raise ValueError(f"continue_final_message needs a final assistant message, got {final_role!r}")
         return finish_prompt(
             self,
             lambda messages, tools: self._render(messages, tools, options),
@@ -65,6 +86,11 @@ class DeepseekTokenizer(HfTokenizer):
         # A checkpoint need not flag its markers as special, since replies must keep some of them.
         added = self.get_added_vocab().items()
         return super()._marker_ids() | {index: text for text, index in added if "｜" in text or text in (OPEN, CLOSE)}
+
+
+def warn_if_shorter(kept: Sequence[object], given: Sequence[object]) -> None:
+    if len(kept) < len(given):
+        warnings.warn("in thinking mode, DeepSeek's format leaves out earlier developer messages", stacklevel=1)
 
 
 def extras(message: Message, preamble: str) -> str:

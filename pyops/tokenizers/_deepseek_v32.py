@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ._chat import reasoning_of
-from ._deepseek import DeepseekTokenizer, calls, extras
+from ._deepseek import FIELDS, DeepseekTokenizer, calls, extras, warn_if_shorter
 from ._deepseek_texts import ASSISTANT, BOS, CLOSE, EOS, OPEN, USER, V32_TOOLS
 from ._protocol import Message, Tool
 
@@ -12,20 +12,18 @@ from ._protocol import Message, Tool
 class DeepseekV32Tokenizer(DeepseekTokenizer):
     """Takes `thinking` or `enable_thinking` (off), `add_generation_prompt` (on) and `continue_final_message`."""
 
-    _ROLES = ("system", "developer", "user", "assistant", "tool")
+    _FIELDS = FIELDS | {"assistant": (*FIELDS["assistant"], "prefix")}
 
     def _render(self, messages: Sequence[Message], tools: Sequence[Tool] | None, options: Mapping[str, Any]) -> str:
         thinking = bool(options.get("thinking") or options.get("enable_thinking"))
         unfinished = bool(options.get("continue_final_message"))
         opens_reply = bool(options.get("add_generation_prompt", True)) and not unfinished
-        final_role = messages[-1]["role"] if messages else None
-        if unfinished and final_role != "assistant":
-            raise ValueError(f"continue_final_message needs a final assistant message, got {final_role!r}")
 
         if tools:
             messages = [{"role": "system", "tools": tools}, *messages]
-        if thinking and final_role == "user":
-            messages = [message for message in messages if message["role"] != "developer"]
+        if thinking and messages and messages[-1]["role"] == "user":
+            given, messages = messages, [message for message in messages if message["role"] != "developer"]
+            warn_if_shorter(messages, given)
         last_user = max(
             (i for i, message in enumerate(messages) if message["role"] in ("user", "developer")), default=-1
         )

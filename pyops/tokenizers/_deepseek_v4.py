@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ._chat import reasoning_of
-from ._deepseek import DeepseekTokenizer, calls, extras
+from ._deepseek import FIELDS, DeepseekTokenizer, calls, extras, warn_if_shorter
 from ._deepseek_texts import (
     ASSISTANT,
     BOS,
@@ -47,13 +47,19 @@ class _Turn:
 class DeepseekV4Tokenizer(DeepseekTokenizer):
     """Takes `thinking` or `enable_thinking` (on), `reasoning_effort` and `drop_thinking` (on)."""
 
-    _ROLES = ("system", "developer", "user", "assistant", "tool", "latest_reminder")
+    _FIELDS = {role: (*fields, "task") for role, fields in FIELDS.items()} | {
+        "assistant": (*FIELDS["assistant"], "task", "wo_eos"),
+        "tool": (),
+        "latest_reminder": ("task",),
+    }
 
     def _render(self, messages: Sequence[Message], tools: Sequence[Tool] | None, options: Mapping[str, Any]) -> str:
         switches = [options[name] for name in ("thinking", "enable_thinking") if name in options]
         effort = options.get("reasoning_effort")
         thinking = (any(switches) or not switches) and effort != "none"
 
+        if options.get("continue_final_message"):
+            messages = [*messages[:-1], {**messages[-1], "wo_eos": True}]
         turns = _turns(_with_tools(messages, tools))
         if not turns:
             return BOS
@@ -61,7 +67,8 @@ class DeepseekV4Tokenizer(DeepseekTokenizer):
         keeps_reasoning = has_tools or not options.get("drop_thinking", True)
         if thinking and not keeps_reasoning:
             last_user = _last_user(turns)
-            turns = [turn for index, turn in enumerate(turns) if turn.role != "developer" or index == last_user]
+            given, turns = turns, [turn for i, turn in enumerate(turns) if turn.role != "developer" or i == last_user]
+            warn_if_shorter(turns, given)
         last_user = _last_user(turns)
 
         parts = [BOS, _effort_text(effort) if thinking else ""]
@@ -85,6 +92,8 @@ def _with_tools(messages: Sequence[Message], tools: Sequence[Tool] | None) -> Se
         return messages
     for index, message in enumerate(messages):
         if message["role"] == "system":
+            if message.get("tools") and list(message["tools"]) != list(tools):
+                raise ValueError(f"message {index}: the tools argument would replace this message's own tools")
             return [*messages[:index], {**message, "tools": tools}, *messages[index + 1 :]]
     return [{"role": "system", "tools": tools}, *messages]
 

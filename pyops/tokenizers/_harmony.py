@@ -1,21 +1,15 @@
 """The `harmony` mode, for GPT-OSS."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ._chat import as_data, choose_messages, finish_prompt, function_of
+from ._chat import ENCODING_OPTIONS, as_data, choose_messages, finish_prompt, function_of, name_of
 from ._harmony_chat import read_turns
 from ._harmony_parser import marker_ids
 from ._harmony_template import Template
 from ._hf import HfTokenizer
 from ._protocol import Tool
 from ._source import StrPath
-
-# The keywords of `apply_chat_template` that are not a template's variables.
-_ENCODING_OPTIONS = frozenset(
-    {"padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"}
-    | {"tokenizer_kwargs", "split_special_tokens", "sanitize_control_tokens"}
-)
 
 
 class HarmonyTokenizer(HfTokenizer):
@@ -44,7 +38,7 @@ class HarmonyTokenizer(HfTokenizer):
         is_batch = bool(given) and isinstance(given[0], list | tuple)
         chats = [read_turns(choose_messages(chat, None)) for chat in (given if is_batch else [given])]
         tools = list(map(_with_description, tools)) if tools else None
-        encoding = {key: value for key, value in options.items() if key in _ENCODING_OPTIONS}
+        encoding = {key: value for key, value in options.items() if key in ENCODING_OPTIONS}
         variables = {key: value for key, value in options.items() if key not in encoding and value is not None}
         apply, source = super().apply_chat_template, self.get_chat_template(chat_template, tools)
         template = Template(apply, source, tools, variables, add_generation_prompt, continue_final_message)
@@ -99,6 +93,7 @@ def _with_description(tool: Any) -> Tool:
     """A description is optional, but templates fail without one."""
     tool = as_data(tool)
     function = function_of(tool, "tool")
-    if not isinstance(function.get("name"), str) or not isinstance(function.get("description") or "", str):
-        raise ValueError(f"a tool's name and description must be strings, got {tool!r:.200}")
-    return {**tool, "function": {**function, "description": function.get("description") or ""}}
+    name, description = name_of(function, "tool"), function.get("description") or ""
+    if not isinstance(description, str) or not isinstance(function.get("parameters") or {}, Mapping):
+        raise ValueError(f"the tool {name} needs a string for its description and an object for its parameters")
+    return {**tool, "function": {**function, "description": description}}

@@ -4,11 +4,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ._chat import as_data, check_messages, function_of, with_parsed_arguments
+from ._chat import as_data, check_messages, function_of, is_empty, name_of, with_parsed_arguments
 from ._protocol import Message
 
 INSTRUCTING = ("system", "developer")
 REASONING_FIELDS = ("thinking", "reasoning", "reasoning_content")
+_HEADER_FIELDS = ("name", "channel", "recipient", "content_type")
+_TEXT_BLOCKS = ("text", "input_text", "output_text", "refusal")
+_MEDIA_BLOCKS = ("image", "image_url", "input_image", "audio", "input_audio", "video_url", "file", "input_file")
+# What each role's messages may have besides their content.
+FIELDS = dict.fromkeys((*INSTRUCTING, "user"), ("name",)) | {
+    "assistant": (*_HEADER_FIELDS, *REASONING_FIELDS, "tool_calls"),
+    "tool": _HEADER_FIELDS,
+}
 
 
 @dataclass(eq=False)
@@ -30,7 +38,7 @@ def read_turns(messages: Sequence[Any]) -> list[Turn]:
     if not messages:
         raise ValueError("a conversation needs at least one message")
     messages = list(map(as_data, messages))
-    check_messages(messages, (*INSTRUCTING, "user", "assistant", "tool", "function"))
+    check_messages(messages, (*FIELDS, "function"))
     groups: list[list[Turn]] = []
     calls: list[Turn] = []
     waiting: list[Turn] = []  # the latest run of calls, less those that have a result
@@ -58,14 +66,18 @@ def read_turns(messages: Sequence[Any]) -> list[Turn]:
 
 def _tidy(message: Message) -> dict[str, Any]:
     # Templates ask whether a key is there, not whether it holds anything.
-    fields = {key: value for key, value in message.items() if value not in (None, [])}
-    for key in (*REASONING_FIELDS, "refusal", "name", "channel", "recipient", "content_type"):
+    fields = {key: value for key, value in message.items() if value is not None}
+    for key in (*_HEADER_FIELDS, "reasoning", "reasoning_content", "refusal", "tool_calls", "function_call"):
+        if is_empty(fields.get(key)):
+            fields.pop(key, None)
+    for key in (*_HEADER_FIELDS, *REASONING_FIELDS, "refusal"):
         if not isinstance(fields.get(key, ""), str):
             raise ValueError(f"{key} must be a string, got {type(fields[key]).__name__}")
     if fields["role"] == "function":
         fields["role"] = "tool"
-    if _is_blocks(fields.get("content"), may_be_data=fields["role"] == "tool"):
-        fields["content"] = "".join(map(_text_of, fields["content"]))
+    content = fields.get("content")
+    if isinstance(content, list | tuple) and (fields["role"] != "tool" or any(map(_is_block, content))):
+        fields["content"] = "".join(map(_text_of, content))
     if fields["role"] != "assistant":
         if "tool_calls" in fields:
             raise ValueError(f"only the assistant makes tool_calls, not the {fields['role']}")
@@ -80,8 +92,7 @@ def _tidy(message: Message) -> dict[str, Any]:
         function = {"name": recipient.removeprefix("functions."), "arguments": fields.pop("content", "")}
         calls.append({"type": "function", "function": function})
     for call in calls:
-        if not isinstance(name := function_of(call, "tool call").get("name"), str):
-            raise ValueError(f"a tool call's name must be a string, got {name!r}")
+        name_of(function_of(call, "tool call"), "tool call")
     if calls:
         fields["tool_calls"] = calls
 
@@ -93,18 +104,20 @@ def _tidy(message: Message) -> dict[str, Any]:
     return fields | {"thinking": thoughts.pop()} if thoughts else {"content": ""} | fields
 
 
-def _is_blocks(content: object, *, may_be_data: bool) -> bool:
-    """A tool may return any list. A block has a type, and its payload under that name or under `text`."""
-    if not isinstance(content, list | tuple):
+def _is_block(item: object) -> bool:
+    """A tool may return any list. Its items may have a `type`, but not a block's type together with a payload."""
+    if not isinstance(item, Mapping) or item.get("type") not in _TEXT_BLOCKS + _MEDIA_BLOCKS:
         return False
-    typed = (item for item in content if isinstance(item, Mapping) and isinstance(item.get("type"), str))
-    return not may_be_data or any(item["type"] in item or item["type"].endswith("_text") for item in typed)
+    return not item.keys().isdisjoint(("text", "data", *_MEDIA_BLOCKS))
 
 
 def _text_of(block: object) -> str:
-    if not isinstance(block, Mapping) or not isinstance(text := block.get("text", block.get("refusal")), str):
-        raise ValueError(f"GPT-OSS reads only text, got the content block {block!r:.200}")
-    return text
+    fields = block if isinstance(block, Mapping) else {}
+    if fields.get("type", "text") in _TEXT_BLOCKS and isinstance(
+        text := fields.get("text", fields.get("refusal")), str
+    ):
+        return text
+    raise ValueError(f"GPT-OSS reads only text, got the content block {block!r:.200}")
 
 
 def _one_call_each(turn: Turn) -> list[Turn]:

@@ -18,12 +18,15 @@ _ENDINGS = ("<|end|>", "<|return|>", "<|call|>")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _CONTENT_TYPES = frozenset({"json", "code"})  # those that the model writes without <|constrain|>
 # A reply that skips a marker runs on from the prompt's "assistant", or from its channel's name, without a space.
-_AUTHOR = re.compile(r"\s*(assistant(:[^\s<]+(?=<|\s+to=))?|(?!to=)[^\s<]+)?")
+# Any other word is a tool's name only if the rest of a header follows it.
+_AUTHOR = re.compile(
+    r"\s*(assistant(:[^\s<]+(?=<|\s+to=))?|(?!to=)[^\s<]+(?=\s*(<|$)|\s+(to=|(json|code)$))|(system|developer|user)\b)?"
+)
 _UNMARKED_AUTHOR = re.compile(r"(\s*assistant(?=<\|channel\|>| to=))?")  # where <|start|> was skipped
 _CHANNEL_FIELD = re.compile(r"<\|channel\|>([^\s<]*)")
 _CONSTRAIN_FIELD = re.compile(r"<\|constrain\|>\s*([^\s<]*)")
 _LEADING_FIELDS = re.compile(
-    r"(\s*(<\|channel\|>(analysis|commentary|final|[^\s<]*)|<\|constrain\|>\w*|to=[^\s<]*|(?<=\s)to$))+"
+    r"(\s*(<\|channel\|>(analysis|commentary|final|[^\s<]*)|<\|constrain\|>\w*|(?<=\s)to(=[^\s<]*|$)))+"
 )
 _BARE_TYPE = re.compile(r"\s*(json|code)\b")
 _ADDRESS = re.compile(r"python|(functions|browser|container)\..+")
@@ -160,8 +163,11 @@ def _parse_header(header: str, has_author: bool) -> HarmonyMessage:
     recipient = next((word.removeprefix("to=") for word in words if word.startswith("to=")), None)
     others = [word for word in words if not word.startswith("to=")]
     message = HarmonyMessage(role or "assistant", channel, name=name or None)
-    if (channel == "final" or not recipient) and not _CONTENT_TYPES.issuperset(others):
+    is_call = recipient and channel != "final" and (words[0].startswith("to=") or _ADDRESS.fullmatch(recipient))
+    if not is_call and not _CONTENT_TYPES.issuperset(others):
         return replace(message, content_type=next(reversed(constraints), None), content=f"{text} ")
+    if message.role == "assistant" and recipient in _ROLES:  # it speaks to someone, and calls no tool
+        recipient = None
     return replace(message, recipient=recipient or None, content_type=next(reversed(others + constraints), None))
 
 

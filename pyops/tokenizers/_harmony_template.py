@@ -6,17 +6,15 @@ then exchanged for the real one's, written by the format's rules. A template tha
 a fine-tune's own, and is given the real conversation.
 """
 
-import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import jinja2.meta
-
-from ._harmony_chat import INSTRUCTING, Turn, for_template, read_turns
+from ._chat import check_fields, check_keywords, unknown_fields, variables_of
+from ._harmony_chat import FIELDS, INSTRUCTING, Turn, for_template, read_turns
 from ._harmony_tools import declare
-from ._harmony_writer import Writer, unknown_fields
+from ._harmony_writer import Writer
 from ._protocol import Message, Tool
 
 # The spaces show whether a template trims.
@@ -37,7 +35,9 @@ _EXCHANGE: list[Message] = [
 _LATE_INSTRUCTIONS: Message = {"role": "system", "content": "The released template leaves this out."}
 
 _CHOICES = {"reasoning_effort": ("low", "medium", "high"), "builtin_tools": ("browser", "python")}
-_ALWAYS_SO = {"thinking": True, "enable_thinking": True, "tool_choice": "auto", "add_special_tokens": False}
+_ALWAYS_SO = dict.fromkeys(("thinking", "enable_thinking", "drop_thinking", "clear_thinking"), True)
+# The fields that every GPT-OSS template reads, or that `for_template` turns into such. The released one ignores `name`.
+_COMMON_FIELDS = {role: set(fields) - {"name"} for role, fields in FIELDS.items()}
 
 
 @dataclass(frozen=True)
@@ -57,23 +57,15 @@ class Template:
 
     def is_a_fine_tunes(self, turns: Sequence[Turn]) -> bool:
         """Whether it has its own way with turns or tools, or with a field of these turns."""
-        opening = _opening(turns)
-        if "endgeneration" in self.source or not self._frame(opening, self.variables):
+        if "endgeneration" in self.source or not self._frame(_opening(turns), self.variables):
             return True
-        for role, field, value in _rare_fields(turns):
-            messages = [*opening, *self._sample()]
-            marked = [{**message, field: value} if message["role"] == role else message for message in messages]
-            if self._run(marked) != self._run(messages):
-                return True
-        return False
+        return any(self._reads(turns, field) for field in _rare_fields(turns))
 
     def inputs(self, turns: Sequence[Turn]) -> tuple[Any, ...]:
         """The arguments of `render`. Refuses what would not reach the prompt."""
         self._check_keywords()
         self._check_choices()
-        for turn in turns:
-            if fields := unknown_fields(turn):
-                raise ValueError(f"message {turn.index}: harmony has no place for its {', '.join(map(repr, fields))}")
+        check_fields(((turn.index, turn.message) for turn in turns), FIELDS)
         opening = _opening(turns)
         functions = [tool["function"] for tool in self.tools or ()]
         names, builtin_tools = [function["name"] for function in functions], self.variables.get("builtin_tools", ())
@@ -85,33 +77,48 @@ class Template:
         return "".join([start, declarations, middle, *pieces, "" if self.continue_final_message else end])
 
     def own_input(self, turns: Sequence[Turn]) -> list[dict[str, Any]]:
-        """The messages for a fine-tune's template. Refuses instructions that make no difference to its prompt."""
+        """The messages for a fine-tune's template. Refuses what makes no difference to its prompt."""
+        self._check_keywords()
         messages = for_template(turns)
-        if not (prompt := self._run(messages, self.tools)):
+        if not (prompt := self._prompt(turns)):
             self._check_choices()  # a likely cause, which the template's own error would not name
-        for turn in turns if prompt and len(turns) > 1 else ():
-            if (role := turn.message["role"]) in INSTRUCTING and turn.message["content"]:
-                others = for_template([other for other in turns if other is not turn])
-                if self._run(others, self.tools) == prompt:
-                    raise ValueError(f"message {turn.index}: the chat template leaves out this {role} message")
+            return messages
+        for turn in turns:
+            is_instruction = (role := turn.message["role"]) in INSTRUCTING and turn.message["content"]
+            if is_instruction and self._prompt([other for other in turns if other is not turn]) == prompt:
+                raise ValueError(f"message {turn.index}: the chat template leaves out this {role} message")
+        for field, index in _rare_fields(turns).items():
+            if not self._reads(turns, field):
+                raise ValueError(f"message {index}: the chat template leaves out its {field!r}")
         return messages
 
-    def _sample(self) -> list[Message]:
-        ending = _EXCHANGE[0] if self.add_generation_prompt else _EXCHANGE[-1]
-        return [*_EXCHANGE, _LATE_INSTRUCTIONS, *_EXCHANGE[:-1], ending]
+    def _reads(self, turns: Sequence[Turn], field: str) -> bool:
+        without = [replace(turn, message=dict(turn.message)) for turn in turns]
+        for turn in without:
+            if field in _rare_fields([turn]):
+                del turn.message[field]
+        return self._prompt(without) != self._prompt(turns)
+
+    def _prompt(self, turns: Sequence[Turn]) -> str:
+        try:
+            return self._run(for_template(turns), self.tools, self.variables)
+        except ValueError:  # arguments that are not JSON
+            return ""
 
     def _frame(self, opening: list[Message], variables: Mapping[str, Any]) -> tuple[str, ...]:
         """The text before the tools' declarations, between them and the turns, and after; empty if unknown."""
         tools = [{"type": "function", "function": _FUNCTION}] if self.tools else None
-        text = self._run([*opening, *self._sample()], tools, variables)
-        turns = read_turns([message for message in self._sample() if message is not _LATE_INSTRUCTIONS])
+        ending = _EXCHANGE[0] if self.add_generation_prompt else _EXCHANGE[-1]
+        later = [*_EXCHANGE[:-1], ending]
+        text = self._run([*opening, *_EXCHANGE, _LATE_INSTRUCTIONS, *later], tools, variables)
+        turns = read_turns(_EXCHANGE + later)
         head, has_turns, end = text.rpartition("".join(Writer((), (), self.add_generation_prompt).write(turns)))
         start, has_tools, middle = head.rpartition(declare(_FUNCTION)) if tools else (head, True, "")
         return (start, middle, end) if has_turns and has_tools else ()
 
-    def _run(self, messages: Any, tools: Any = None, variables: Mapping[str, Any] | None = None) -> str:
+    def _run(self, messages: Any, tools: Any, variables: Mapping[str, Any]) -> str:
         """The template's text; empty if it cannot take these messages."""
-        options = {**(variables or self.variables), "add_generation_prompt": self.add_generation_prompt}
+        options = {**variables, "add_generation_prompt": self.add_generation_prompt}
         try:
             return str(self.apply(messages, tools, chat_template=self.source, tokenize=False, **options))
         except Exception:  # a template is a program, and may raise anything
@@ -120,9 +127,7 @@ class Template:
     def _check_keywords(self) -> None:
         if self.add_generation_prompt and self.continue_final_message:
             raise ValueError("continue_final_message and add_generation_prompt cannot both be set")
-        for name, value in self.variables.items():
-            if name not in _variables_of(self.source) and value not in ([], _ALWAYS_SO.get(name)):
-                raise ValueError(f"{name}={value!r:.80} would have no effect: the chat template does not read {name}")
+        check_keywords({**self.variables, "tools": self.tools}, variables_of(self.source), **_ALWAYS_SO)
 
     def _check_choices(self) -> None:
         """A fine-tune's template may name further ones."""
@@ -141,18 +146,6 @@ def _opening(turns: Sequence[Turn]) -> list[Message]:
     return [{"role": role, "content": content}] if role in INSTRUCTING and isinstance(content, str) and not name else []
 
 
-def _rare_fields(turns: Sequence[Turn]) -> list[tuple[str, str, Any]]:
-    """A role, a field and one of its values, for each field that the released template ignores."""
-    fields = {
-        (turn.message["role"], field): turn.message[field]
-        for turn in turns
-        for field in (*unknown_fields(turn), *turn.message.keys() & {"name"})
-    }
-    return [(*key, value) for key, value in fields.items()]
-
-
-@functools.lru_cache
-def _variables_of(source: str) -> set[str]:
-    return jinja2.meta.find_undeclared_variables(
-        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source)
-    )
+def _rare_fields(turns: Sequence[Turn]) -> dict[str, int]:
+    """Those that the released template ignores, each with a message that has it."""
+    return {field: turn.index for turn in turns for field in unknown_fields(turn.message, _COMMON_FIELDS)}

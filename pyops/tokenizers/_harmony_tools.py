@@ -10,12 +10,14 @@ from typing import Any
 
 _Schema = Mapping[str, Any]
 _SCALARS = {"string": "string", "number": "number", "integer": "number", "boolean": "boolean"}
+_SHAPES = ("properties", "oneOf", "anyOf", "allOf", "$ref")  # without which a function takes no argument
 
 
 def declare(function: Mapping[str, Any]) -> str:
     """One entry of the `functions` namespace."""
-    parameters = {"type": "object", **_schema(function.get("parameters"))}
-    argument = f"_: {_type(parameters, '')}" if parameters.get("properties") or parameters.get("oneOf") else ""
+    parameters = _schema(function.get("parameters"))
+    parameters = {"type": "object", **parameters} if parameters.get("properties") else parameters
+    argument = f"_: {_type(parameters, '')}" if any(map(parameters.get, _SHAPES)) else ""
     comment = "".join(f"// {line}\n" for line in function["description"].splitlines() or [""])
     return f"{comment}type {function['name']} = ({argument}) => any;\n\n"
 
@@ -44,7 +46,8 @@ def _type(schema: _Schema, indent: str) -> str:
 
 def _property(owner: _Schema, name: str, indent: str) -> Iterator[str]:
     schema = _schema(owner["properties"][name])
-    label = name if name in (owner.get("required") or ()) else f"{name}?"
+    required = owner.get("required")  # which draft 3 has as a flag
+    label = name if isinstance(required, list | tuple) and name in required else f"{name}?"
     description = [schema["description"]] if schema.get("description") else []
     examples = []
     if schema.get("examples"):

@@ -10,19 +10,6 @@ from ._chat import Markup
 from ._harmony_chat import INSTRUCTING, REASONING_FIELDS, Turn
 from ._harmony_parser import CHANNEL, CONSTRAIN, MESSAGE, START, HarmonyMessage
 
-# The fields that a role's messages can have, and those that say nothing to the model.
-_COMMON_FIELDS = ("role", "content", "name")
-_FIELDS = {
-    "assistant": (*REASONING_FIELDS, "tool_calls", "channel", "recipient", "content_type"),
-    "tool": ("tool_call_id", "channel", "recipient", "content_type"),
-}
-_BOOKKEEPING = ("id", "type", "status", "annotations", "parsed", "cache_control", "metadata", "weight")
-
-
-def unknown_fields(turn: Turn) -> list[str]:
-    known = (*_COMMON_FIELDS, *_FIELDS.get(turn.message["role"], ()), *_BOOKKEEPING)
-    return [key for key, value in turn.message.items() if key not in known and value != ""]
-
 
 class _RecipientFirst(HarmonyMessage):
     """Spelled as the released template does. The model itself writes the recipient after the channel."""

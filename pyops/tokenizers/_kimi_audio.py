@@ -9,7 +9,7 @@ from typing import Any
 
 from pyops._utils.environment import require
 
-from ._chat import check_fixed_format, choose_messages, finish_prompt
+from ._chat import check_fields, check_keywords, choose_messages, finish_prompt, variables_of
 from ._plain import PlainTokenizer, own_options
 from ._protocol import Message, Tool
 from ._source import Source, StrPath, read_bytes
@@ -88,7 +88,9 @@ class KimiAudioTokenizer(PlainTokenizer):
         variables["chat_template"] = _CUSTOMARY_TEMPLATE if template == "customary" else template
         messages = choose_messages(messages, conversation)
         if template == "customary":
-            _check_customary(messages, tools, options)
+            _check_customary(messages, tools)
+        read = {*variables_of(variables["chat_template"]), "add_generation_prompt", "continue_final_message"}
+        check_keywords(options | {"tools": tools}, read)
 
         def render(messages: Any, tools: Any, documents: Any) -> str:
             texts = render_jinja_template([messages], tools=tools, **(variables | {"documents": documents}))[0]
@@ -98,10 +100,10 @@ class KimiAudioTokenizer(PlainTokenizer):
         return finish_prompt(self, render, inputs, markers=lambda: self._markers, tokenize=tokenize, options=options)
 
 
-def _check_customary(messages: Sequence[Message], tools: Sequence[Tool] | None, options: Mapping[str, Any]) -> None:
-    check_fixed_format(messages, options)
-    if tools or any(message.get("tool_calls") for message in messages):
-        raise ValueError("the customary layout has no place for tools or tool_calls")
+def _check_customary(messages: Sequence[Message], tools: Sequence[Tool] | None) -> None:
+    if tools:
+        raise ValueError("the customary layout has no place for tools")
+    check_fields(enumerate(messages), {})
     for index, message in enumerate(messages):
         if message["role"] not in ("user", "assistant"):
             warnings.warn(f"message {index}: the customary layout leaves out {message['role']} messages", stacklevel=3)

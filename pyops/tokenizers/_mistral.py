@@ -11,7 +11,7 @@ from typing import Any
 
 from pyops._utils.environment import require
 
-from ._chat import check_fixed_format, check_flat_result, check_messages, choose_messages
+from ._chat import REASONING_FIELDS, check_fields, check_flat_result, check_keywords, check_messages, choose_messages
 from ._plain import PlainTokenizer, own_options
 from ._protocol import Message, Tool
 from ._source import Source, StrPath, read_bytes
@@ -123,10 +123,17 @@ class MistralTokenizer(PlainTokenizer):
         """mistral-common's prompt, which always ends where the model is to go on. Content always stays text."""
         messages = choose_messages(messages, conversation)
         check_messages(messages, ("system", "user", "assistant", "tool"))
-        check_fixed_format(messages, options)
+        check_fields(enumerate(messages), {"assistant": (*REASONING_FIELDS, "tool_calls", "prefix")})
+        thinks = options.get("reasoning_effort") not in (None, "none")  # vLLM says so with both keywords
+        read = ("tools", "reasoning_effort", "add_generation_prompt")
+        check_keywords(options | {"tools": tools}, read, enable_thinking=thinks)
         # mistral-common edits the lists that it is given.
         request: dict[str, Any] = copy.deepcopy({"messages": list(messages), "tools": list(tools) if tools else None})
-        if continue_final_message:
+        request["messages"] = [
+            {key: value for key, value in message.items() if value or key not in REASONING_FIELDS}
+            for message in request["messages"]  # it would write an empty thought, which most vocabularies cannot
+        ]
+        if continue_final_message or (messages and messages[-1].get("prefix")):
             request["continue_final_message"] = True
         if options.get("reasoning_effort") is not None:
             request["reasoning_effort"] = options["reasoning_effort"]

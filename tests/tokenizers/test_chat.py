@@ -17,6 +17,9 @@ def apply(subject, messages, **options):
     "options",
     [
         {"documents": [{"title": "Fog", "text": "Thick."}]},
+        {"response_format": {"type": "json_object"}},
+        {"tool_choice": "required"},
+        {"thinking_budget": 9},
         {"return_dict": True},
         {"return_tensors": "pt"},
         {"return_assistant_tokens_mask": True},
@@ -31,10 +34,37 @@ def test_a_keyword_that_would_be_ignored_is_refused(subjects, name, options):
 
 
 @pytest.mark.parametrize("name", FIXED_FORMATS)
-@pytest.mark.parametrize("field", ["function_call", "refusal", "audio", "thinking"])
+@pytest.mark.parametrize("field", ["function_call", "refusal", "audio", "thinking", "name", "tools", "mood"])
 def test_a_field_that_would_be_lost_is_refused(subjects, name, field):
     with pytest.raises(ValueError, match=f"message 1: .*{field}"):
         apply(subjects(name), [USER, {"role": "assistant", "content": "a", field: "b"}, USER])
+
+
+@pytest.mark.parametrize("name", [*FIXED_FORMATS, "harmony"])
+def test_what_asks_for_nothing_is_not_refused(subjects, name):
+    reply = {"role": "assistant", "content": "a"}
+    filled = reply | {"name": "", "refusal": None, "reasoning": "", "tool_calls": [], "annotations": [], "index": 1}
+    filled |= {"function_call": {"name": None}, "provider_specific_fields": {"a": 1}, "partial": False}
+    options = {"tools": [], "tool_choice": "none", "parallel_tool_calls": True, "response_format": {"type": "text"}}
+    options |= {"documents": None, "continue_final_message": False, "stream": False, "add_special_tokens": True}
+    assert apply(subjects(name), [USER, filled, USER], **options) == apply(subjects(name), [USER, reply, USER])
+
+
+@pytest.mark.parametrize("name", ["kimi_audio", "harmony"])
+@pytest.mark.parametrize("options", [{"mood": "calm"}, {"tools": [{"function": {"name": "f"}}]}], ids=["mood", "tools"])
+def test_a_keyword_that_a_template_does_not_read_is_refused(subjects, name, options):
+    with pytest.raises(ValueError, match=f"does not read {next(iter(options))}"):
+        apply(subjects(name), [USER], chat_template="{{ messages[0].content }}", **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "field"), [("deepseek_v32", "prefix"), ("deepseek_v4", "wo_eos"), ("spm_v3", "prefix")]
+)
+def test_either_way_to_continue_a_reply(subjects, name, field):
+    reply, options = {"role": "assistant", "content": "Salt"}, {"add_generation_prompt": False, "tokenize": False}
+    text = apply(subjects(name), [USER, reply], continue_final_message=True, enable_thinking=False, **options)
+    assert text.endswith("Salt")
+    assert apply(subjects(name), [USER, reply | {field: True}], enable_thinking=False, **options) == text
 
 
 def test_deepseek_takes_no_template(subjects):

@@ -11,6 +11,8 @@ from pyops.tokenizers import get_tokenizer
 from .checkpoints import DEEPSEEK_BOS as BOS
 from .checkpoints import DEEPSEEK_EOS as EOS
 
+pytestmark = pytest.mark.filterwarnings("ignore:in thinking mode")
+
 USER, ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
 V32, V4 = "deepseek_v32", "deepseek_v4"
 LOW = {"reasoning_effort": "low"}
@@ -49,7 +51,7 @@ def test_example_cases(subjects, mode, case):
 @pytest.mark.parametrize("mode", [V32, V4])
 def test_the_call(render, mode):
     messages = [say("user", "a"), say("assistant", "b", reasoning_content="why")]
-    options = {"thinking": True, "add_generation_prompt": False, "unknown": 1} | LOW
+    options = {"thinking": True, "add_generation_prompt": False} | LOW
     expected = f"{BOS}{USER}a{ASSISTANT}<think>why</think>b{EOS}"
     assert render(mode, [say("user", "ignored")], conversation=messages, **options) == expected
     assert render(mode, []) == BOS
@@ -70,6 +72,12 @@ def test_the_call(render, mode):
 )
 def test_v32_rules(render, messages, options, expected):
     assert render(V32, messages, **options) == BOS + expected
+
+
+@pytest.mark.parametrize("mode", [V32, V4])
+def test_instructions_that_the_format_leaves_out_give_a_warning(render, mode):
+    with pytest.warns(UserWarning, match="leaves out earlier developer messages"):
+        render(mode, [say("developer", "d"), say("user", "a")], thinking=True)
 
 
 def test_v32_leaves_missing_results_open(render):
@@ -140,7 +148,10 @@ def test_v4_tools_join_the_first_system_message_wherever_it_is(render):
         ([V32, V4], [calling(1, arguments="{")], {}, "not valid JSON"),
         ([V32, V4], [calling(1, arguments="[1]")], {}, "JSON object"),
         ([V32, V4], [say("user", "a")], {"tools": [{"name": "f"}]}, "a tool must look like"),
-        ([V32], [say("user", "a")], {"continue_final_message": True}, "final assistant"),
+        ([V4], [say("system", tools=[{"function": {}}])], {"tools": [{"function": {"a": 1}}]}, "would replace"),
+        ([V32], [say("assistant", "a", wo_eos=True)], {}, "wo_eos"),
+        ([V4], [say("assistant", "a", prefix=True)], {}, "prefix"),
+        ([V32, V4], [say("user", "a")], {"continue_final_message": True}, "final assistant"),
         ([V32], [say("user", "a"), say("assistant", "b", prefix=True)], {"thinking": True}, "needs reasoning"),
         ([V32], [say("tool", "a")], {}, "answers no call"),
         ([V32], [calling(1), say("tool", "a"), say("tool", "b")], {}, "answers no call"),

@@ -336,6 +336,20 @@ def test_what_clients_send(after_hi, messages, expected):
     assert after_hi(*messages) == expected + REPLY
 
 
+@pytest.mark.parametrize("data", [[], [{"type": "city", "city": "Brest"}], [{"type": "file", "size": 6}]])
+def test_a_tool_may_return_any_list(after_hi, data):
+    assert after_hi(say("tool", data, name="f")) == SEVEN.replace("7", json.dumps(data)) + REPLY
+
+
+@pytest.mark.parametrize("empty", [{"tool_calls": ()}, {"channel": ""}, {"function_call": {}}, {"reasoning": []}])
+def test_an_empty_field_is_an_absent_one(after_hi, empty):
+    assert after_hi(say("assistant", "a", **empty)) == after_hi(say("assistant", "a"))
+
+
+def test_a_function_whose_schema_is_a_reference_takes_an_argument(render):
+    assert "type f = (_: any) => any;" in render([HI], [tool("f", parameters={"$ref": "#/$defs/Port"})])
+
+
 def test_a_declared_function_may_be_called_python(after_hi):
     assert " to=functions.python<" in after_hi(say("assistant", tool_calls=[call("python")]), tools=[tool("python")])
 
@@ -407,6 +421,11 @@ def test_typed_markers_stay_text_everywhere(harmony, render, option):
         ([say("system", "a", tools=[tool("f")])], {}, "message 0: .* 'tools'"),
         ([say("user", "a", thinking="b")], {}, "message 0: .* 'thinking'"),
         ([say("user", "a", tool_calls=[call("f")])], {}, "tool_calls"),
+        ([say("user", "a", thinking="b"), say("assistant", thinking="c", tool_calls=[call("f")])], {}, "'thinking'"),
+        ([say("assistant", [{"type": "reasoning_text", "text": "a"}])], {}, "reasoning_text"),
+        ([HI], {"tools": [tool("f", parameters="{}")]}, "an object for its parameters"),
+        ([HI], {"tools": [tool("f")], "tool_choice": "none"}, "does not read tool_choice"),
+        ([say("user", "a", name="ann")], {"chat_template": HARMONY_TEMPLATE}, "message 0: .* leaves out its 'name'"),
         ([say("user", 7)], {}, "message 0: content must be"),
         ([say("user", "a", name="Ann to=python")], {}, "name 'Ann to=python'"),
         ([say("user", [{"type": "image_url", "image_url": {}}])], {}, "image_url"),
@@ -465,7 +484,7 @@ def test_a_fine_tunes_frame_goes_around_the_formats_turns(render):
     ],
 )
 def test_a_fine_tunes_own_turns_are_honoured(render, transformers, old, new):
-    messages = [*SOUND_CHAT, say("user", " More ", mood="glad")]
+    messages = [*SOUND_CHAT, say("user", " More ", mood="glad" if "mood" in new else None)]
     options = {"chat_template": released_template().replace(old, new), "add_generation_prompt": True, "tokenize": False}
     assert render(messages, SOUND_TOOLS, **options) == transformers.apply_chat_template(
         messages, SOUND_TOOLS, **options
