@@ -104,11 +104,12 @@ def _tidy(message: Message) -> dict[str, Any]:
     return fields | {"thinking": thoughts.pop()} if thoughts else {"content": ""} | fields
 
 
-def _is_block(item: object) -> bool:
-    """A tool may return any list. Its items may have a `type`, but not a block's type together with a payload."""
-    if not isinstance(item, Mapping) or item.get("type") not in _TEXT_BLOCKS + _MEDIA_BLOCKS:
-        return False
-    return not item.keys().isdisjoint(("text", "data", *_MEDIA_BLOCKS))
+def _is_block(item: Any) -> bool:
+    """A tool may return any list, even of records that have a `type` and a `text` among their fields."""
+    keys = {key for key, value in item.items() if value is not None} if isinstance(item, Mapping) else set()
+    if "type" in keys and item["type"] in _MEDIA_BLOCKS:
+        return not keys.isdisjoint(("data", *_MEDIA_BLOCKS))
+    return keys - {"annotations", "cache_control"} == {"type", "text"} and item["type"] in _TEXT_BLOCKS
 
 
 def _text_of(block: object) -> str:

@@ -336,7 +336,15 @@ def test_what_clients_send(after_hi, messages, expected):
     assert after_hi(*messages) == expected + REPLY
 
 
-@pytest.mark.parametrize("data", [[], [{"type": "city", "city": "Brest"}], [{"type": "file", "size": 6}]])
+@pytest.mark.parametrize(
+    "data",
+    [
+        [],
+        [{"type": "city", "city": "Brest"}],
+        [{"type": "file", "size": 6}],
+        [{"type": "text", "text": "a", "page": 0}],
+    ],
+)
 def test_a_tool_may_return_any_list(after_hi, data):
     assert after_hi(say("tool", data, name="f")) == SEVEN.replace("7", json.dumps(data)) + REPLY
 
