@@ -20,6 +20,15 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_SKIP_RPATH ON)  # torch is already loaded when this library is
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${PYOPS_STRICT})
 
+# ccache, unless a launcher is named. Its default mode would preprocess a kernel for only one architecture, and miss
+# an edit to another's branch; depend mode hashes the files whole. The other settings let checkouts share objects.
+find_program(CCACHE ccache)
+foreach(launcher CMAKE_CXX_COMPILER_LAUNCHER CMAKE_CUDA_COMPILER_LAUNCHER)
+  if(CCACHE AND NOT DEFINED ${launcher} AND NOT DEFINED ENV{${launcher}})
+    set(${launcher} env CCACHE_DEPEND=1 CCACHE_COMPILERCHECK=content "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" "${CCACHE}")
+  endif()
+endforeach()
+
 # Schemas and argument checks, which the CPU path uses too.
 add_library(pyops SHARED
   csrc/bindings/argument.cpp
@@ -100,7 +109,7 @@ target_include_directories(kernels PRIVATE csrc)
 target_compile_options(kernels PRIVATE --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
 # Unused by the kernels: it makes ninja recompile them when a toolkit is replaced in place.
 target_compile_definitions(kernels PRIVATE PYOPS_TOOLKIT=${CUDAToolkit_VERSION})
-if(PYOPS_STRICT)
+if(PYOPS_STRICT)  # around ccache, which repeats ptxas's messages on a hit
   set_property(TARGET kernels PROPERTY CUDA_COMPILER_LAUNCHER
     sh "${PROJECT_SOURCE_DIR}/cmake/strict_nvcc.sh" ${CMAKE_CUDA_COMPILER_LAUNCHER})
 endif()

@@ -6,6 +6,8 @@ TORCH ?= torch==2.13.0
 VLLM ?= 0.26.0 0.36.0
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 PROMPT ?= Why is the sky blue? Answer in two sentences.
+# nproc would answer with OMP_NUM_THREADS, where that is set.
+JOBS ?= $(shell env -u OMP_NUM_THREADS nproc)
 # Not empty: install NVIDIA's compiler into the environment if the machine has none.
 NEED_NVCC ?= $(shell command -v nvidia-smi)
 
@@ -15,6 +17,8 @@ bin := $(VENV)/bin
 pip_install := $(bin)/python -m pip install --disable-pip-version-check
 build_tools := "setuptools>=77" "cmake>=3.26" ninja pybind11
 pytest := $(bin)/python -m pytest
+# tests/conftest.py forms the groups. Each worker imports torch and transformers, so many cost more than they save.
+parallel_pytest := OMP_NUM_THREADS=1 $(pytest) --numprocesses $(JOBS) --maxprocesses 8 --dist loadgroup
 has_gpu := $(bin)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
 kernels_if_gpu := import torch; print("-DPYOPS_CUDA=" + str(torch.cuda.is_available()))
 cxx_sources := $(shell find csrc tests -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h')
@@ -41,7 +45,7 @@ demo: build
 	$(bin)/pyops generate "$(MODEL)" "$(PROMPT)"
 
 test: lint build
-	$(pytest) $(ARGS)
+	$(parallel_pytest) $(ARGS)
 	if $(has_gpu); then PYOPS_PORTABLE_KERNELS=1 $(pytest) -m cuda $(ARGS); fi
 
 # Each release brings its own torch, so it has its own environment, in which pyops is installed as a user would.
@@ -56,13 +60,14 @@ test-vllm: $(VLLM:%=.venv-vllm-%/.vllm) $(nvcc)
 # The oldest transformers that pyops admits, and a hub client of its time, which lacks the newer one's pytest plug-in.
 test-oldest: build $(VENV)/.test
 	$(pip_install) --upgrade --target $(VENV)/oldest transformers==5.5.0 huggingface_hub==1.5.0
-	PYTHONPATH=$(abspath $(VENV))/oldest $(pytest) -p no:huggingface_hub tests/tokenizers tests/integrations \
+	PYTHONPATH=$(abspath $(VENV))/oldest $(parallel_pytest) -p no:huggingface_hub tests/tokenizers tests/integrations \
 	  tests/gpt_oss/test_config.py tests/gpt_oss/test_logits.py tests/test_cli.py $(ARGS)
 
 lint: $(VENV)/.test
 	$(bin)/ruff check .
 	$(bin)/ruff format --check .
 	$(bin)/mypy
+	$(bin)/lint-imports --cache-dir build/import-linter
 	$(bin)/clang-format --dry-run --Werror $(cxx_sources)
 
 format: $(VENV)/.test

@@ -1,4 +1,4 @@
-"""What every test shares: the `device` fixture, skipping without a GPU, and repeatable property tests.
+"""What every test shares: the `device` fixture, skipping without a GPU, workers' groups and repeatable examples.
 
 Markers, registered in pyproject.toml:
     cuda       needs a GPU; `-m cuda` selects exactly these tests
@@ -27,8 +27,14 @@ def device(request):
     return request.param
 
 
-def pytest_collection_modifyitems(items):
-    gpu_tests = [item for item in items if item.get_closest_marker("cuda")]
-    if gpu_tests and not torch.cuda.is_available():
-        for item in gpu_tests:
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(config, items):
+    has_gpu = torch.cuda.is_available()
+    for item in items:
+        needs_gpu = item.get_closest_marker("cuda") is not None
+        if needs_gpu and not has_gpu:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+        if config.pluginmanager.hasplugin("xdist"):
+            # One worker runs all the GPU's tests, since some fill its memory. A file's others share their fixtures.
+            group = "gpu" if needs_gpu and has_gpu else f"{item.path.parent.name}.{item.path.stem}"
+            item.add_marker(pytest.mark.xdist_group(group))

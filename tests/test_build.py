@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -127,7 +128,7 @@ def test_which_gpus_a_build_serves(monkeypatch, compiled, served):
 
 
 class Project:
-    """The real build files around empty sources, which compile in seconds."""
+    """The real build files around empty sources. nvcc is slow even on those, so only two kernels stay listed."""
 
     def __init__(self, root):
         self.root = root
@@ -138,9 +139,16 @@ class Project:
         for source in [*root.glob("csrc/**/*.cu"), *root.glob("csrc/**/*.cpp")]:
             if source.name != "build_info.cpp":
                 source.write_text("")
+        listing = (root / "CMakeLists.txt").read_text()
+        self.hopper_kernel = re.search(r"csrc/\S*hopper\S*\.cu", listing)[0]
+        kept = "csrc/norm/rms_norm.cu", self.hopper_kernel
+        (root / "CMakeLists.txt").write_text(
+            re.sub(r"csrc/\S+\.cu", lambda path: path[0] if path[0] in kept else "", listing)
+        )
 
     def build(self, **variables):
-        return run([sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"], self.root, **variables)
+        command = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
+        return run(command, self.root, CCACHE_DIR=str(self.root / "ccache"), **variables)
 
     def architectures(self):
         # A process never loads one path twice, so each look is at a copy of its own.
@@ -196,7 +204,8 @@ def test_a_rebuild_compiles_what_changed_and_nothing_else(project):
     ids=["spill", "wgmma"],
 )
 def test_a_strict_build_refuses_slow_code(project, kernel, complaint):
-    (project.root / "csrc/attention/prefill/prefill_hopper.cu").write_text(kernel)
-    result = project.build(TORCH_CUDA_ARCH_LIST="9.0a", CMAKE_ARGS="-DPYOPS_STRICT=ON")
-    assert result.returncode != 0
-    assert complaint in result.stdout
+    (project.root / project.hopper_kernel).write_text(kernel)
+    for _ in "compiled", "from ccache, where it is installed":
+        result = project.build(TORCH_CUDA_ARCH_LIST="9.0a", CMAKE_ARGS="-DPYOPS_STRICT=ON")
+        assert result.returncode != 0
+        assert complaint in result.stdout
