@@ -20,3 +20,8 @@ def expect_number(name: str, value: Any, *, may_be_zero: bool = False) -> float:
     if not (0 < number < math.inf or (may_be_zero and number == 0)):
         raise ValueError(f"{name} must be {'0 or ' * may_be_zero}a positive, finite number, got {value!r}")
     return number
+
+
+def whole(value: Any) -> Any:
+    """JSON has one kind of number, and some tools write 2 as 2.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value

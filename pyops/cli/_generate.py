@@ -21,7 +21,7 @@ from pyops.cli._errors import CommandError, note, reported_as
 from pyops.cli._gpt_oss import GptOssModel
 from pyops.cli._model import Model, choose_dtype, find_settings
 from pyops.cli._patched import PatchedModel
-from pyops.gpt_oss._config import is_original_layout
+from pyops.gpt_oss import is_original_layout
 from pyops.loader import CheckpointError
 from pyops.tokenizers import TokenizerLike
 

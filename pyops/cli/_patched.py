@@ -10,10 +10,9 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelF
 from transformers.generation.logits_process import LogitsProcessorList
 from transformers.generation.streamers import BaseStreamer
 
+from pyops._runtime.config import stop_ids_of
 from pyops.cli._errors import CommandError
-from pyops.gpt_oss._config import stop_ids_of
-from pyops.integrations.transformers import patch_transformers
-from pyops.integrations.transformers._support import check_config
+from pyops.integrations.transformers import check_config, patch_transformers
 from pyops.loader import Settings, stream_weights, unwrapped
 
 

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from pyops import loader
-from pyops._runtime import device as _device
+from pyops._runtime.config import stop_ids_of
+from pyops._runtime.device import available_bytes, expect_dtype_runs, expect_kernels
 from pyops._utils.limits import FLOAT_DTYPES
 from pyops._utils.messages import summary
-from pyops.gpt_oss._config import GptOssConfig, is_original_layout, stop_ids_of, with_harmony_stops
+from pyops.gpt_oss._config import GptOssConfig, is_original_layout, with_harmony_stops
 from pyops.gpt_oss._names import Piece, Recipes
 from pyops.loader import CheckpointError
 
@@ -37,10 +38,10 @@ class Checkpoint:
         device_type = "cuda" if isinstance(device, int) else str(device).partition(":")[0]
         if device_type not in ("cpu", "cuda"):
             raise ValueError(f"device must be 'cpu', 'cuda', 'cuda:N' or a GPU's number, got {device!r}")
-        _device.expect_dtype_runs(device_type, dtype)
+        expect_dtype_runs(device_type, dtype)
         reading = {key: options.pop(key) for key in _STREAMER_OPTIONS if key in options}
         self._streamer = loader.Streamer(device=device, **reading)
-        _device.expect_kernels(self._streamer.torch_device)
+        expect_kernels(self._streamer.torch_device)
         self._checkpoint = loader.Checkpoint(source, **options)
         settings, self._place = self._checkpoint.read_settings(), self._checkpoint.place
         self.tensors: dict[str, loader.TensorInfo] = {}  # by their names without torch.compile's `_orig_mod.`
@@ -114,7 +115,7 @@ class Checkpoint:
             module = build(config)
         needed = sum(tensor.nbytes for tensor in module.state_dict().values())
         device = self._streamer.torch_device
-        if (available := _device.available_bytes(device)) is not None and needed > available:
+        if (available := available_bytes(device)) is not None and needed > available:
             raise torch.OutOfMemoryError(
                 f"the weights of {self._place} need at least {needed / 1e9:.2f} GB of memory, "
                 f"and {available / 1e9:.2f} GB is available on {device}"

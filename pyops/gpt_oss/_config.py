@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from pyops._runtime.config import stop_ids_of
 from pyops._utils.limits import HEAD_DIMS, MAX_EXPERTS, MAX_TOP_K
-from pyops._utils.values import expect_integer, expect_number, is_integer
+from pyops._utils.values import expect_integer, expect_number, whole
 from pyops.gpt_oss._rope import Rope
 
 _WINDOW, _FULL = "sliding_attention", "full_attention"
@@ -110,7 +111,7 @@ class GptOssConfig:
 
         fields = {new: values[old] for old, new in _ORIGINAL_NAMES.items() if old in values}
         fields |= {field.name: values[field.name] for field in dataclasses.fields(cls) if field.name in values}
-        fields |= {name: _whole(fields[name]) for name in (*_SIZES, "sliding_window") if name in fields}
+        fields |= {name: whole(fields[name]) for name in (*_SIZES, "sliding_window") if name in fields}
         if isinstance(fields.get("layer_types"), list):
             fields["layer_types"] = tuple(fields["layer_types"])
         fields["mxfp4"] = is_original or method == "mxfp4"
@@ -142,24 +143,10 @@ def is_original_layout(values: Mapping[str, Any]) -> bool:
     return "model_type" not in values and "num_experts" in values and "experts_per_token" in values
 
 
-def stop_ids_of(values: Mapping[str, Any]) -> tuple[int, ...]:
-    """From config.json or generation_config.json."""
-    stored = values.get("eos_token_id")
-    ids = tuple(map(_whole, () if stored is None else stored if isinstance(stored, list | tuple) else [stored]))
-    if not all(map(is_integer, ids)):
-        raise ValueError(f"eos_token_id must be an id or a list of ids, got {stored!r}")
-    return ids
-
-
 def with_harmony_stops(ids: tuple[int, ...]) -> tuple[int, ...]:
     """A turn in harmony ends with `<|return|>` or `<|call|>`, but early checkpoints do not list the latter."""
     is_harmony = any(each in _HARMONY_STOP_IDS for each in ids)
     return tuple(dict.fromkeys(ids + _HARMONY_STOP_IDS[1:])) if is_harmony else ids
-
-
-def _whole(value: Any) -> Any:
-    """JSON has one kind of number, and some tools write 2 as 2.0."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _are_layer_types(kinds: object, count: int) -> bool:

@@ -65,10 +65,11 @@ class GptOss(CausalLM):
         """
         checkpoint = Checkpoint(source, device, dtype, options)
         model = checkpoint.prepare(lambda config: cls(config, group=group, dtype=dtype))
-        config, share, is_original, stored = model.config, model._parallel, checkpoint.is_original, checkpoint.tensors
-        recipes = _names.model_recipes(config, share, is_original, has_head="lm_head.weight" in stored)
+        config, parallel = model.config, model._parallel
+        is_original, stored = checkpoint.is_original, checkpoint.tensors
+        recipes = _names.model_recipes(config, parallel, is_original, has_head="lm_head.weight" in stored)
         for index in range(config.num_hidden_layers):
-            scales = _names.scale_recipes(config, share, index, is_original, stored)
+            scales = _names.scale_recipes(config, parallel, index, is_original, stored)
             recipes |= {f"layers.{index}.{name}": pieces for name, pieces in scales.items()}
         checkpoint.fill(model, recipes)
         if "unembedding" not in recipes:

@@ -67,7 +67,7 @@ def expert_shapes(config: GptOssConfig) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def layer_recipes(config: GptOssConfig, share: ParallelState, index: int, is_original: bool) -> Recipes:
+def layer_recipes(config: GptOssConfig, parallel: ParallelState, index: int, is_original: bool) -> Recipes:
     prefix = layer_prefix(index, is_original)
     hidden, num_experts = config.hidden_size, config.num_local_experts
     q_size, kv_size = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
@@ -80,9 +80,9 @@ def layer_recipes(config: GptOssConfig, share: ParallelState, index: int, is_ori
         return range(offset + heads.start * config.head_dim, offset + heads.stop * config.head_dim)
 
     projections = (
-        ("q", share.q_heads, q_size, 0),
-        ("k", share.kv_heads, kv_size, q_size),
-        ("v", share.kv_heads, kv_size, q_size + kv_size),
+        ("q", parallel.q_heads, q_size, 0),
+        ("k", parallel.kv_heads, kv_size, q_size),
+        ("v", parallel.kv_heads, kv_size, q_size + kv_size),
     )
     for kind, row in ("weight", (hidden,)), ("bias", ()):
         recipes[f"qkv_{kind}"] = [
@@ -92,19 +92,19 @@ def layer_recipes(config: GptOssConfig, share: ParallelState, index: int, is_ori
             for letter, heads, size, offset in projections
         ]
     add("attention_norm", (hidden,))
-    add("sinks", (config.num_attention_heads,), share.q_heads)
-    add("out_weight", (hidden, q_size), channels(share.q_heads), dim=1)
+    add("sinks", (config.num_attention_heads,), parallel.q_heads)
+    add("out_weight", (hidden, q_size), channels(parallel.q_heads), dim=1)
     add("out_bias", (hidden,))
     add("experts_norm", (hidden,))
     add("router_weight", (num_experts, hidden))
     add("router_bias", (num_experts,))
     for name, shape in expert_shapes(config).items():
-        add(f"experts.{name}", (num_experts, *shape), share.experts)
+        add(f"experts.{name}", (num_experts, *shape), parallel.experts)
     return recipes
 
 
 def scale_recipes(
-    config: GptOssConfig, share: ParallelState, index: int, is_original: bool, stored: Mapping[str, TensorInfo]
+    config: GptOssConfig, parallel: ParallelState, index: int, is_original: bool, stored: Mapping[str, TensorInfo]
 ) -> Recipes:
     """For those of a layer's scales that are stored: as one number, or as one for each KV head."""
     attention = layer_prefix(index, is_original) + ("attn." if is_original else "self_attn.")
@@ -112,15 +112,15 @@ def scale_recipes(
     for name, spellings in SCALE_NAMES.items():
         if found := next((attention + each for each in spellings if attention + each in stored), None):
             shape = stored[found].shape
-            per_head = Piece(found, (config.num_key_value_heads, *(1 for _ in shape[1:])), share.kv_heads)
+            per_head = Piece(found, (config.num_key_value_heads, *(1 for _ in shape[1:])), parallel.kv_heads)
             recipes[name] = [Piece(found, shape) if math.prod(shape) == 1 else per_head]
     return recipes
 
 
-def model_recipes(config: GptOssConfig, share: ParallelState, is_original: bool, has_head: bool) -> Recipes:
+def model_recipes(config: GptOssConfig, parallel: ParallelState, is_original: bool, has_head: bool) -> Recipes:
     """`has_head` says whether the output projection is stored apart from the embedding. A tied one has no recipe."""
     table = config.vocab_size, config.hidden_size
-    embedding = Piece("embedding.weight" if is_original else "model.embed_tokens.weight", table, share.vocabulary)
+    embedding = Piece("embedding.weight" if is_original else "model.embed_tokens.weight", table, parallel.vocabulary)
     head = embedding._replace(name="unembedding.weight" if is_original else "lm_head.weight")
     recipes = {
         "embedding": [embedding],
@@ -129,6 +129,6 @@ def model_recipes(config: GptOssConfig, share: ParallelState, is_original: bool,
     if has_head or not config.tie_word_embeddings:
         recipes["unembedding"] = [head]
     for index in range(config.num_hidden_layers):
-        layer = layer_recipes(config, share, index, is_original)
+        layer = layer_recipes(config, parallel, index, is_original)
         recipes |= {f"layers.{index}.{name}": pieces for name, pieces in layer.items()}
     return recipes
