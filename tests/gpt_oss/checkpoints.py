@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 LAYOUTS = ["mxfp4", "dense", "original"]  # The first two are Hugging Face's.
 WINDOW_LAYER, FULL_LAYER = "sliding_attention", "full_attention"
-ABSENT = object()  # as an override, leaves the key out of config.json
+ABSENT = ...  # as an override, leaves the key out of config.json
 
 VOCAB_SIZE, WINDOW, NUM_LAYERS, NUM_EXPERTS = 101, 20, 3, 8
 YARN = {

@@ -229,7 +229,7 @@ def test_fp32_tensors_are_cast_and_bf16_is_the_default(tmp_path, folders):
 
 
 @grid("layout", LAYOUTS)
-@grid("load_part", [load, lambda folder: GptOssLayer.from_pretrained(folder, 1)])
+@pytest.mark.parametrize("load_part", [load, lambda path: GptOssLayer.from_pretrained(path, 1)], ids=["model", "layer"])
 def test_weights_beyond_the_memory_are_refused_before_any_is_read(folders, monkeypatch, layout, load_part):
     size = sum(tensor.nbytes for tensor in load_part(folders[layout]).state_dict().values())
     monkeypatch.setattr(memory, "available_memory_bytes", lambda: size)
