@@ -99,7 +99,7 @@ add_library(kernels OBJECT
   csrc/experts/grouped_gemv.cu
   csrc/experts/grouped_gemm.cu
   csrc/routing/route.cu
-  csrc/routing/route_few.cu
+  csrc/routing/route_split_experts.cu
   csrc/routing/route_resident.cu
   csrc/routing/route_streaming.cu
   csrc/routing/sort_routing.cu

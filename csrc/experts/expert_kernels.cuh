@@ -23,14 +23,14 @@ struct Pass {
   void* outputs;
 };
 
-Status launch_few_tokens(const ExpertsParams& p, void* activations, float* terms, Stream stream);
-Status launch_few_tokens_hopper(const ExpertsParams& p, void* activations, float* terms, Stream stream);
-bool fits_few_tokens(const Projection& matrix);
+Status launch_grouped_gemv(const ExpertsParams& p, void* activations, float* terms, Stream stream);
+Status launch_grouped_gemv_hopper(const ExpertsParams& p, void* activations, float* terms, Stream stream);
+bool fits_grouped_gemv(const Projection& matrix);
 
-// These two take and leave inputs in panels: see panels.cuh.
-Status launch_many_tokens(const ExpertsParams& p, const Pass& pass, Stream stream);
-Status launch_many_tokens_hopper(const ExpertsParams& p, const Pass& pass, Stream stream);
-bool fits_many_tokens_hopper(const Projection& matrix);
+// These two take and leave inputs in swizzle atoms: see grouped_gemm.cuh.
+Status launch_grouped_gemm(const ExpertsParams& p, const Pass& pass, Stream stream);
+Status launch_grouped_gemm_hopper(const ExpertsParams& p, const Pass& pass, Stream stream);
+bool fits_grouped_gemm_hopper(const Projection& matrix);
 
 // Unlike fmin and fmax, this keeps a NaN.
 template <typename Real>

@@ -1,18 +1,18 @@
 // Chooses the kernels for the MXFP4 experts, and holds the two small ones that come before and after the projections.
 
-#include "experts/panels.cuh"
+#include "experts/grouped_gemm.cuh"
 
 namespace pyops {
 namespace {
 
-constexpr int kFewSlotsPerExpert = 14;  // on average; up to here, most experts have one group of 16
+constexpr int kMaxGemvSlotsPerExpert = 14;  // on average; up to here, most experts have one group of 16
 constexpr int kGatherWarps = 8;
 constexpr int kSumThreads = 128;
 
-// Copies each position's token into panels, a warp to a position. Blocks take the experts' positions side by side, so
-// that the slots of one token find it in L2.
+// Copies each position's token into swizzle atoms, a warp to a position. Blocks take the experts' positions side by
+// side, so that the slots of one token find it in L2.
 __global__ void __launch_bounds__(32 * kGatherWarps)
-    gather_kernel(const __grid_constant__ ExpertsParams p, char* panels) {
+    gather_kernel(const __grid_constant__ ExpertsParams p, char* atoms) {
   const int run = blockIdx.x * gridDim.y + blockIdx.y;
   const int position = run * kGatherWarps + threadIdx.x / 32, lane = threadIdx.x % 32;
   pdl_wait(), pdl_trigger();
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(32 * kGatherWarps)
   for (int chunk = lane; chunk < 4 * p.gate_up.num_blocks; chunk += 32) {
     uint32_t pairs[4];
     for (int i = 0; i < 4; ++i) pairs[i] = input_pair(__ldca(row + chunk / 4 * 4 + i), lane % 4);
-    st_global(panels + chunk_offset(p, position, place, chunk), uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
+    st_global(atoms + chunk_offset(p, position, place, chunk), uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
   }
 }
 
@@ -56,20 +56,20 @@ __global__ void __launch_bounds__(kSumThreads)
                                                                        pack<T>(total.z, total.w)};
 }
 
-Status launch_best_few_tokens(const ExpertsParams& p, void* activations, float* terms, Stream stream) {
+Status launch_best_grouped_gemv(const ExpertsParams& p, void* activations, float* terms, Stream stream) {
 #ifdef PYOPS_WITH_HOPPER
-  if (use_hopper_kernels(stream.device)) return launch_few_tokens_hopper(p, activations, terms, stream);
+  if (use_hopper_kernels(stream.device)) return launch_grouped_gemv_hopper(p, activations, terms, stream);
 #endif
-  return launch_few_tokens(p, activations, terms, stream);
+  return launch_grouped_gemv(p, activations, terms, stream);
 }
 
-Status launch_best_many_tokens(const ExpertsParams& p, const Pass& pass, Stream stream) {
+Status launch_best_grouped_gemm(const ExpertsParams& p, const Pass& pass, Stream stream) {
 #ifdef PYOPS_WITH_HOPPER
-  if (use_hopper_kernels(stream.device) && fits_many_tokens_hopper(pass.matrix)) {
-    return launch_many_tokens_hopper(p, pass, stream);
+  if (use_hopper_kernels(stream.device) && fits_grouped_gemm_hopper(pass.matrix)) {
+    return launch_grouped_gemm_hopper(p, pass, stream);
   }
 #endif
-  return launch_many_tokens(p, pass, stream);
+  return launch_grouped_gemm(p, pass, stream);
 }
 
 }  // namespace
@@ -78,20 +78,21 @@ Status launch_mxfp4_experts(const ExpertsParams& p, ScratchAllocator& scratch, S
   if (p.num_tokens == 0) return cudaSuccess;
 
   // The terms take the place of the gathered tokens, which are no larger.
-  const size_t activation_bytes = size_t{kPanelRowBytes} * p.num_slots * ceil_div(p.down.num_blocks, kPanelBlocks);
+  const size_t activation_bytes = size_t{kAtomRowBytes} * p.num_slots * ceil_div(p.down.num_blocks, kAtomBlocks);
   const size_t term_bytes = sizeof(float) * p.num_slots * p.down.num_rows;
   char* activations = static_cast<char*>(scratch.allocate(activation_bytes + term_bytes));
   char* terms = activations + activation_bytes;
 
-  if (p.num_slots <= kFewSlotsPerExpert * p.num_experts && fits_few_tokens(p.gate_up) && fits_few_tokens(p.down)) {
-    PYOPS_TRY(launch_best_few_tokens(p, activations, reinterpret_cast<float*>(terms), stream));
+  if (p.num_slots <= kMaxGemvSlotsPerExpert * p.num_experts && fits_grouped_gemv(p.gate_up) &&
+      fits_grouped_gemv(p.down)) {
+    PYOPS_TRY(launch_best_grouped_gemv(p, activations, reinterpret_cast<float*>(terms), stream));
   } else {
     const unsigned num_runs = ceil_div(p.num_slots, kGatherWarps);
     const unsigned side_by_side = std::max<unsigned>(p.num_experts, ceil_div(num_runs, 65535u));
     const dim3 grid{side_by_side, ceil_div(num_runs, side_by_side)};
     PYOPS_TRY(launch_kernel<gather_kernel>({grid, 32 * kGatherWarps}, stream, p, terms));
-    PYOPS_TRY(launch_best_many_tokens(p, {p.gate_up, true, terms, activations}, stream));
-    PYOPS_TRY(launch_best_many_tokens(p, {p.down, false, activations, terms}, stream));
+    PYOPS_TRY(launch_best_grouped_gemm(p, {p.gate_up, true, terms, activations}, stream));
+    PYOPS_TRY(launch_best_grouped_gemm(p, {p.down, false, activations, terms}, stream));
   }
 
   const FastDivmod blocks_per_token(ceil_div(p.down.num_rows, 4 * kSumThreads));

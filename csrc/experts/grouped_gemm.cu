@@ -1,29 +1,29 @@
 // The experts for many tokens each, with mma.sync.
 //
-// A block multiplies 128 rows of an expert by a group of up to 64 tokens, a panel at a time. Each of its four warps has
-// two strips, which share every input that it loads.
+// A block multiplies 128 rows of an expert by a group of up to 64 tokens, a swizzle atom at a time. Each of its four
+// warps has two m16 tiles, which share every input that it loads.
 
-#include "experts/panels.cuh"
+#include "experts/grouped_gemm.cuh"
 
 namespace pyops {
 namespace {
 
 constexpr int kWarps = 4;
-constexpr int kStripsPerWarp = 2;
-constexpr int kTileStrips = kWarps * kStripsPerWarp;
-constexpr int kOctets = 8;
-constexpr int kGroupSize = 8 * kOctets;
+constexpr int kWarpM16Tiles = 2;
+constexpr int kM16Tiles = kWarps * kWarpM16Tiles;
+constexpr int kN8Tiles = 8;
+constexpr int kGroupSize = 8 * kN8Tiles;
 constexpr int kStages = 3;
 
 struct Stage {
-  alignas(128) char inputs[kGroupSize * kPanelRowBytes];
-  char weights[kTileStrips][kStripBytes];
+  alignas(128) char inputs[kGroupSize * kAtomRowBytes];
+  char weights[kM16Tiles][kM16TileBytes];
 };
 
 template <typename T>
 __global__ void __launch_bounds__(32 * kWarps, 3)
-    many_tokens_kernel(const __grid_constant__ ExpertsParams p, const __grid_constant__ Pass pass,
-                       FastDivmod num_tiles) {
+    grouped_gemm_kernel(const __grid_constant__ ExpertsParams p, const __grid_constant__ Pass pass,
+                        FastDivmod num_tiles) {
   __shared__ Stage stages[kStages];
   __shared__ Groups<kGroupSize> groups;
   __shared__ Target targets[kGroupSize];
@@ -33,95 +33,95 @@ __global__ void __launch_bounds__(32 * kWarps, 3)
   groups.plan(p);
   if (num_tiles.quotient(blockIdx.x) >= groups.count()) return;
   const Group group = groups.find(num_tiles.quotient(blockIdx.x), p.num_experts);
-  const int first_strip = num_tiles.remainder(blockIdx.x) * kTileStrips + warp * kStripsPerWarp;
+  const int first_m16 = num_tiles.remainder(blockIdx.x) * kM16Tiles + warp * kWarpM16Tiles;
 
-  StripCopy copies[kStripsPerWarp];
-  for (int i = 0; i < kStripsPerWarp; ++i) copies[i].aim(pass, group.expert, first_strip + i);
+  M16TileCopy copies[kWarpM16Tiles];
+  for (int i = 0; i < kWarpM16Tiles; ++i) copies[i].aim(pass, group.expert, first_m16 + i);
   const auto load = [&](int step) {
     Stage& stage = stages[step % kStages];
-    if (step * kPanelBlocks < matrix.num_blocks) {
-      const char* panel = static_cast<const char*>(pass.inputs) + chunk_offset(p, group.first, 0, 8 * step);
+    if (step * kAtomBlocks < matrix.num_blocks) {
+      const char* atom = static_cast<const char*>(pass.inputs) + chunk_offset(p, group.first, 0, 8 * step);
 #pragma unroll
       for (int i = 0; i < kGroupSize * 8 / (32 * kWarps); ++i) {
         const int chunk = threadIdx.x + i * 32 * kWarps;
-        if (chunk < 8 * group.count) cp_async(shared_address(stage.inputs) + 16 * chunk, panel + 16 * chunk);
+        if (chunk < 8 * group.count) cp_async(shared_address(stage.inputs) + 16 * chunk, atom + 16 * chunk);
       }
-      for (int i = 0; i < kStripsPerWarp; ++i)
-        copies[i].copy(pass, step * kPanelBlocks, shared_address(stage.weights[warp * kStripsPerWarp + i]));
+      for (int i = 0; i < kWarpM16Tiles; ++i)
+        copies[i].copy(pass, step * kAtomBlocks, shared_address(stage.weights[warp * kWarpM16Tiles + i]));
     }
     cp_async_commit();
   };
   for (int step = 0; step < kStages - 1; ++step) load(step);
 
   if (!pass.is_gate_up && threadIdx.x < group.count) targets[threadIdx.x] = Target::of(p, group.first + threadIdx.x);
-  const Strip<T> strips[] = {{pass, group, first_strip}, {pass, group, first_strip + 1}};
-  const uint8_t* scales[kStripsPerWarp];
-  bool fit[kStripsPerWarp];
+  const M16Tile<T> m16_tiles[] = {{pass, group, first_m16}, {pass, group, first_m16 + 1}};
+  const uint8_t* scales[kWarpM16Tiles];
+  bool fit[kWarpM16Tiles];
 #pragma unroll
-  for (int i = 0; i < kStripsPerWarp; ++i) {  // this also brings the scales into L1
-    const int row = min(strips[i].row(), matrix.num_rows - 2);
+  for (int i = 0; i < kWarpM16Tiles; ++i) {  // this also brings the scales into L1
+    const int row = min(m16_tiles[i].row(), matrix.num_rows - 2);
     scales[i] = matrix.scales + (int64_t{group.expert} * matrix.num_rows + row) * matrix.num_blocks;
-    fit[i] = strips[i].exists(pass) && strips[i].fits(matrix, scales[i]);
+    fit[i] = m16_tiles[i].exists(pass) && m16_tiles[i].fits(matrix, scales[i]);
   }
 
-  float sums[kStripsPerWarp][kOctets][4] = {};
-  for (int step = 0; step * kPanelBlocks < matrix.num_blocks; ++step) {
-    uint32_t step_scales[kStripsPerWarp][4], words[kStripsPerWarp][4];
+  float sums[kWarpM16Tiles][kN8Tiles][4] = {};
+  for (int step = 0; step * kAtomBlocks < matrix.num_blocks; ++step) {
+    uint32_t step_scales[kWarpM16Tiles][4], words[kWarpM16Tiles][4];
 #pragma unroll
-    for (int i = 0; i < 4 * kStripsPerWarp; ++i) {
-      const int block = min(step * kPanelBlocks + i % 4 / 2, matrix.num_blocks - 1);
+    for (int i = 0; i < 4 * kWarpM16Tiles; ++i) {
+      const int block = min(step * kAtomBlocks + i % 4 / 2, matrix.num_blocks - 1);
       step_scales[i / 4][i % 4] = scales[i / 4][i % 2 * matrix.num_blocks + block];
     }
     cp_async_wait<kStages - 2>();
     __syncthreads();
     load(step + kStages - 1);
     const Stage& stage = stages[step % kStages];
-    for (int i = 0; i < kStripsPerWarp; ++i)
-      ldmatrix_x4(words[i], shared_address(stage.weights[warp * kStripsPerWarp + i]) + 16 * lane);
+    for (int i = 0; i < kWarpM16Tiles; ++i)
+      ldmatrix_x4(words[i], shared_address(stage.weights[warp * kWarpM16Tiles + i]) + 16 * lane);
 
 #pragma unroll
-    for (int block = 0; block < kPanelBlocks; ++block) {
-      if (step * kPanelBlocks + block == matrix.num_blocks) break;
-      uint32_t a[kStripsPerWarp][2][4];
+    for (int block = 0; block < kAtomBlocks; ++block) {
+      if (step * kAtomBlocks + block == matrix.num_blocks) break;
+      uint32_t a[kWarpM16Tiles][2][4];
 #pragma unroll
-      for (int i = 0; i < kStripsPerWarp; ++i) {
+      for (int i = 0; i < kWarpM16Tiles; ++i) {
         Mxfp4<T>::decode(a[i], words[i][2 * block], words[i][2 * block + 1],
                          Mxfp4<T>::factor(step_scales[i][2 * block]), Mxfp4<T>::factor(step_scales[i][2 * block + 1]));
       }
       const uint32_t chunk =
-          shared_address(stage.inputs) + lane % 8 * kPanelRowBytes + ((4 * block + lane / 8) ^ lane % 8) * 16;
+          shared_address(stage.inputs) + lane % 8 * kAtomRowBytes + ((4 * block + lane / 8) ^ lane % 8) * 16;
 #pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) {
-        if (octet == kOctets / 2 && group.count <= 8 * octet) break;
+      for (int n8 = 0; n8 < kN8Tiles; ++n8) {
+        if (n8 == kN8Tiles / 2 && group.count <= 8 * n8) break;
         uint32_t b[4];
-        ldmatrix_x4(b, chunk + 8 * octet * kPanelRowBytes);
+        ldmatrix_x4(b, chunk + 8 * n8 * kAtomRowBytes);
 #pragma unroll
-        for (int i = 0; i < 2 * kStripsPerWarp; ++i) {
-          const int half = i / kStripsPerWarp, strip = i % kStripsPerWarp;
-          mma<T>(sums[strip][octet], a[strip][half], b[2 * half], b[2 * half + 1]);
+        for (int i = 0; i < 2 * kWarpM16Tiles; ++i) {
+          const int half = i / kWarpM16Tiles, m16 = i % kWarpM16Tiles;
+          mma<T>(sums[m16][n8], a[m16][half], b[2 * half], b[2 * half + 1]);
         }
       }
     }
   }
 
 #pragma unroll
-  for (int i = 0; i < kStripsPerWarp; ++i) {
-    if (fit[i]) strips[i].finish(p, pass, sums[i], targets);
+  for (int i = 0; i < kWarpM16Tiles; ++i) {
+    if (fit[i]) m16_tiles[i].finish(p, pass, sums[i], targets);
   }
 #pragma unroll
-  for (int i = 0; i < kStripsPerWarp; ++i) {
-    if (!fit[i] && strips[i].exists(pass)) strips[i].finish_exactly(p, pass);
+  for (int i = 0; i < kWarpM16Tiles; ++i) {
+    if (!fit[i] && m16_tiles[i].exists(pass)) m16_tiles[i].finish_exactly(p, pass);
   }
 }
 
 }  // namespace
 
-Status launch_many_tokens(const ExpertsParams& p, const Pass& pass, Stream stream) {
-  const FastDivmod num_tiles(ceil_div(pass.matrix.num_rows, 16 * kTileStrips));
+Status launch_grouped_gemm(const ExpertsParams& p, const Pass& pass, Stream stream) {
+  const FastDivmod num_tiles(ceil_div(pass.matrix.num_rows, 16 * kM16Tiles));
   const unsigned most_groups = p.num_experts + p.num_slots / kGroupSize;
   return visit_16_bit_type(p.dtype, [&]<typename T>(T) {
-    return launch_kernel<many_tokens_kernel<T>>({most_groups * num_tiles.value, 32 * kWarps}, stream, p, pass,
-                                                num_tiles);
+    return launch_kernel<grouped_gemm_kernel<T>>({most_groups * num_tiles.value, 32 * kWarps}, stream, p, pass,
+                                                 num_tiles);
   });
 }
 

@@ -1,31 +1,31 @@
 // The experts for many tokens each, with wgmma.
 //
 // One block stays on each SM. A tile is 192 rows of an expert by a group of up to 192 tokens. Three consumer warpgroups
-// have a band of rows each, which they decode into wgmma's register operand. Tokens lie along N, so a small group takes
-// a narrow instruction and wastes no products. A producer warpgroup fills two rings: one of tiles, with their scales
-// and targets, and one of steps, with a panel of inputs and of weights.
+// have an m64 tile of rows each, which they decode into wgmma's register operand. Tokens lie along N, so a small group
+// takes a narrow instruction and wastes no products. A producer warpgroup fills two pipelines: one of tiles, with their
+// scales and targets, and one of steps, with a swizzle atom of inputs and of weights.
 
 #include "common/pipeline.cuh"
-#include "experts/panels.cuh"
+#include "experts/grouped_gemm.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace pyops {
 namespace {
 
-constexpr int kBands = 3;
-constexpr int kTileRows = kBands * kBandRows;
-constexpr int kTileStrips = kTileRows / 16;
-constexpr int kConsumerThreads = kBands * kWarpgroupThreads;
+constexpr int kM64Tiles = 3;
+constexpr int kTileRows = kM64Tiles * kM64Rows;
+constexpr int kM16Tiles = kTileRows / 16;
+constexpr int kConsumerThreads = kM64Tiles * kWarpgroupThreads;
 constexpr int kGroupSize = 192;
 constexpr int kStages = 6;
 
-// A stage is the weights' strips, then the inputs.
-constexpr int kWeightBytes = kTileStrips * kStripBytes;
-constexpr int kStageBytes = kWeightBytes + kGroupSize * kPanelRowBytes;
+// A stage is the weights' m16 tiles, then the inputs.
+constexpr int kWeightBytes = kM16Tiles * kM16TileBytes;
+constexpr int kStageBytes = kWeightBytes + kGroupSize * kAtomRowBytes;
 
 struct Tile {
   Group group;
-  int first_strip;
+  int first_m16;
   Target targets[kGroupSize];
 };
 
@@ -48,8 +48,8 @@ constexpr int stages_that_fit(const Projection& matrix) {
   return std::min<int>(kStages, (kHopperSharedBytes - int{sizeof(Shared)} - 2 * scale_bytes(matrix)) / kStageBytes);
 }
 
-PYOPS_DEVICE uint8_t* scales_of(const Pass& pass, Shared& shared, int slot) {
-  return reinterpret_cast<uint8_t*>(&shared + 1) + slot * scale_bytes(pass.matrix);
+PYOPS_DEVICE uint8_t* scales_of(const Pass& pass, Shared& shared, int stage) {
+  return reinterpret_cast<uint8_t*>(&shared + 1) + stage * scale_bytes(pass.matrix);
 }
 
 PYOPS_DEVICE void produce(const ExpertsParams& p, const HopperPass& pass, uint32_t stages, Shared& shared) {
@@ -59,14 +59,14 @@ PYOPS_DEVICE void produce(const ExpertsParams& p, const HopperPass& pass, uint32
   PipelineState<kStages> step_state;
   for (int index = blockIdx.x; index < shared.groups.count() * pass.num_tiles.value; index += gridDim.x) {
     const Group group = shared.groups.find(pass.num_tiles.quotient(index), p.num_experts);
-    const int first_strip = pass.num_tiles.remainder(index) * kTileStrips;
+    const int first_m16 = pass.num_tiles.remainder(index) * kM16Tiles;
 
     shared.tile_pipeline.producer_acquire(tile_state);
     Tile& tile = shared.tiles[tile_state.stage];
     if (thread == 0) {
-      tile.group = group, tile.first_strip = first_strip;
-      const int64_t row = int64_t{group.expert} * matrix.num_rows + 16 * first_strip;
-      const int num_rows = min(kTileRows, matrix.num_rows - 16 * first_strip);
+      tile.group = group, tile.first_m16 = first_m16;
+      const int64_t row = int64_t{group.expert} * matrix.num_rows + 16 * first_m16;
+      const int num_rows = min(kTileRows, matrix.num_rows - 16 * first_m16);
       shared.tile_pipeline.tma_load_1d(tile_state, shared_address(scales_of(pass, shared, tile_state.stage)),
                                        matrix.scales + row * matrix.num_blocks, num_rows * matrix.num_blocks);
     }
@@ -77,20 +77,19 @@ PYOPS_DEVICE void produce(const ExpertsParams& p, const HopperPass& pass, uint32
     shared.tile_pipeline.producer_commit(tile_state);
     tile_state.advance();
 
-    StripCopy copies[kBands];
-    for (int band = 0; band < kBands; ++band) copies[band].aim(pass, group.expert, first_strip + 4 * band + warp);
-    const char* panel = static_cast<const char*>(pass.inputs) + chunk_offset(p, group.first, 0, 0);
+    M16TileCopy copies[kM64Tiles];
+    for (int m64 = 0; m64 < kM64Tiles; ++m64) copies[m64].aim(pass, group.expert, first_m16 + 4 * m64 + warp);
+    const char* atom = static_cast<const char*>(pass.inputs) + chunk_offset(p, group.first, 0, 0);
 #pragma unroll 1
-    for (int block = 0; block < matrix.num_blocks; block += kPanelBlocks) {
+    for (int block = 0; block < matrix.num_blocks; block += kAtomBlocks) {
       const uint32_t stage = stages + step_state.stage * kStageBytes;
       shared.step_pipeline.producer_acquire(step_state);
       if (thread == 0)
-        shared.step_pipeline.tma_load_1d_for_wgmma(step_state, stage + kWeightBytes, panel,
-                                                   group.count * kPanelRowBytes);
-      for (int band = 0; band < kBands; ++band) copies[band].copy(pass, block, stage + (4 * band + warp) * kStripBytes);
+        shared.step_pipeline.tma_load_1d_for_wgmma(step_state, stage + kWeightBytes, atom, group.count * kAtomRowBytes);
+      for (int m64 = 0; m64 < kM64Tiles; ++m64) copies[m64].copy(pass, block, stage + (4 * m64 + warp) * kM16TileBytes);
       shared.step_pipeline.producer_commit_cp_async(step_state);
       step_state.advance(pass.num_stages);
-      panel += int64_t{p.num_slots} * kPanelRowBytes;
+      atom += int64_t{p.num_slots} * kAtomRowBytes;
     }
   }
   cp_async_commit();
@@ -101,11 +100,11 @@ PYOPS_DEVICE void produce(const ExpertsParams& p, const HopperPass& pass, uint32
 // other warpgroups keep the tensor cores busy.
 template <typename T, int kN, int kBlocks>
 PYOPS_DEVICE void multiply_step(float (&sums)[kN / 8][4], const HopperPass& pass, const uint8_t* scales,
-                                uint32_t stages, Pipeline<kStages>& ring, PipelineState<kStages>& at) {
+                                uint32_t stages, Pipeline<kStages>& pipeline, PipelineState<kStages>& at) {
   uint32_t factors[2 * kBlocks], words[4], a[kBlocks][2][4];
 #pragma unroll
   for (int i = 0; i < 2 * kBlocks; ++i) factors[i] = Mxfp4<T>::factor(scales[i % 2 * pass.matrix.num_blocks + i / 2]);
-  ring.consumer_wait(at);
+  pipeline.consumer_wait(at);
   const uint32_t stage = stages + at.stage * kStageBytes;
   ldmatrix_x4(words, stage + 16 * threadIdx.x);
   const GmmaDesc inputs = GmmaDesc::at(stage + kWeightBytes);
@@ -120,7 +119,7 @@ PYOPS_DEVICE void multiply_step(float (&sums)[kN / 8][4], const HopperPass& pass
   wgmma_commit();
   wgmma_wait<0>();
   fence_operand(sums);
-  ring.consumer_release(at);
+  pipeline.consumer_release(at);
   at.advance(pass.num_stages);
 }
 
@@ -140,23 +139,23 @@ PYOPS_DEVICE void consume(const ExpertsParams& p, const HopperPass& pass, uint32
   for (int index = blockIdx.x; index < shared.groups.count() * pass.num_tiles.value; index += gridDim.x) {
     shared.tile_pipeline.consumer_wait(tile_state);
     const Tile& tile = shared.tiles[tile_state.stage];
-    const Strip<T> strip(pass, tile.group, tile.first_strip + threadIdx.x / 32);
+    const M16Tile<T> m16(pass, tile.group, tile.first_m16 + threadIdx.x / 32);
     const uint8_t* scales =
-        scales_of(pass, shared, tile_state.stage) + (strip.row() - 16 * tile.first_strip) * pass.matrix.num_blocks;
+        scales_of(pass, shared, tile_state.stage) + (m16.row() - 16 * tile.first_m16) * pass.matrix.num_blocks;
 
-    const bool fits = strip.exists(pass) && strip.fits(pass.matrix, scales);
+    const bool fits = m16.exists(pass) && m16.fits(pass.matrix, scales);
     const int count = __shfl_sync(kAllLanes, tile.group.count, 0);  // known now to be the same in every lane
     with_width(count, [&](auto width) __attribute__((always_inline)) {
       float sums[width / 8][4] = {};
       int block = 0;
 #pragma unroll 1
-      for (; block + kPanelBlocks <= pass.matrix.num_blocks; block += kPanelBlocks)
-        multiply_step<T, width, kPanelBlocks>(sums, pass, scales + block, stages, shared.step_pipeline, step_state);
+      for (; block + kAtomBlocks <= pass.matrix.num_blocks; block += kAtomBlocks)
+        multiply_step<T, width, kAtomBlocks>(sums, pass, scales + block, stages, shared.step_pipeline, step_state);
       if (block < pass.matrix.num_blocks)
         multiply_step<T, width, 1>(sums, pass, scales + block, stages, shared.step_pipeline, step_state);
-      if (fits) strip.finish(p, pass, sums, tile.targets);
+      if (fits) m16.finish(p, pass, sums, tile.targets);
     });
-    if (!fits && strip.exists(pass)) strip.finish_exactly(p, pass);
+    if (!fits && m16.exists(pass)) m16.finish_exactly(p, pass);
     shared.tile_pipeline.consumer_release(tile_state);
     tile_state.advance();
   }
@@ -164,7 +163,7 @@ PYOPS_DEVICE void consume(const ExpertsParams& p, const HopperPass& pass, uint32
 
 template <typename T>
 __global__ void __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
-    many_tokens_hopper_kernel(const __grid_constant__ ExpertsParams p, const __grid_constant__ HopperPass pass) {
+    grouped_gemm_hopper_kernel(const __grid_constant__ ExpertsParams p, const __grid_constant__ HopperPass pass) {
   extern __shared__ __align__(1024) char memory[];
   const uint32_t stages = shared_address(memory);
   Shared& shared = *reinterpret_cast<Shared*>(memory + pass.num_stages * kStageBytes);
@@ -186,14 +185,14 @@ __global__ void __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
 
 }  // namespace
 
-bool fits_many_tokens_hopper(const Projection& matrix) { return stages_that_fit(matrix) >= 3; }
+bool fits_grouped_gemm_hopper(const Projection& matrix) { return stages_that_fit(matrix) >= 3; }
 
-Status launch_many_tokens_hopper(const ExpertsParams& p, const Pass& pass, Stream stream) {
+Status launch_grouped_gemm_hopper(const ExpertsParams& p, const Pass& pass, Stream stream) {
   const HopperPass planned{pass, FastDivmod(ceil_div(pass.matrix.num_rows, kTileRows)), stages_that_fit(pass.matrix)};
   const LaunchShape shape{static_cast<unsigned>(device_attribute<cudaDevAttrMultiProcessorCount>(stream.device)),
                           kConsumerThreads + kWarpgroupThreads, kHopperSharedBytes};
   return visit_16_bit_type(p.dtype, [&]<typename T>(T) {
-    return launch_kernel<many_tokens_hopper_kernel<T>, kHopperSharedBytes>(shape, stream, p, planned);
+    return launch_kernel<grouped_gemm_hopper_kernel<T>, kHopperSharedBytes>(shape, stream, p, planned);
   });
 }
 

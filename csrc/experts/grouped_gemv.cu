@@ -1,11 +1,11 @@
-// The experts for a few tokens, with a ring that all the threads fill together.
+// The experts for a few tokens, with a pipeline that all the threads fill together.
 
 #include "experts/grouped_gemv.cuh"
 
 namespace pyops {
 namespace {
 
-using namespace few_tokens;
+using namespace grouped_gemv;
 
 class CpAsyncLoader {
  public:
@@ -13,11 +13,11 @@ class CpAsyncLoader {
 
   static PYOPS_DEVICE void prepare() {}
 
-  PYOPS_DEVICE CpAsyncLoader(const ExpertsParams& p, const FewPass& pass, const FewPass&, const FewGroups& groups,
-                             const Tiles& tiles, uint32_t ring)
-      : p_(p), pass_(pass), groups_(groups), ring_(ring), tiles_(tiles) {}
+  PYOPS_DEVICE CpAsyncLoader(const ExpertsParams& p, const GemvPass& pass, const GemvPass&, const GemvGroups& groups,
+                             const TileScheduler& tiles, uint32_t stages)
+      : p_(p), pass_(pass), groups_(groups), stages_(stages), tiles_(tiles) {}
 
-  // A slot is free only after the next barrier, so one stays out of use until wait().
+  // A stage is free only after the next barrier, so one stays out of use until wait().
   PYOPS_DEVICE void fill(int count) {
 #pragma unroll 1
     while (unread_ < min(count, kStages - 1)) load();
@@ -27,7 +27,7 @@ class CpAsyncLoader {
     cp_async_wait<kStages - 2>();
     __syncthreads();
     load();
-    return ring_ + next_slot_ * tile_bytes(pass_.matrix);  // in a full ring, the oldest
+    return stages_ + next_stage_ * tile_bytes(pass_.matrix);  // in a full pipeline, the oldest
   }
 
   PYOPS_DEVICE void release() { --unread_; }
@@ -37,7 +37,7 @@ class CpAsyncLoader {
     const Projection& matrix = pass_.matrix;
     if (tiles_.left > 0) {
       const TileSource source(matrix, tiles_.take(p_, pass_, groups_));
-      const uint32_t tile = ring_ + next_slot_ * tile_bytes(matrix);
+      const uint32_t tile = stages_ + next_stage_ * tile_bytes(matrix);
       const int own_byte = 16 * threadIdx.x;
 #pragma unroll
       for (int i = 0, byte = own_byte; i < 2 * kSteps; ++i, byte += 16 * blockDim.x) {
@@ -47,23 +47,23 @@ class CpAsyncLoader {
     }
     cp_async_commit();
     ++unread_;
-    if (++next_slot_ == kStages) next_slot_ = 0;
+    if (++next_stage_ == kStages) next_stage_ = 0;
   }
 
   const ExpertsParams& p_;
-  const FewPass& pass_;
-  const FewGroups& groups_;
-  uint32_t ring_;
-  Tiles tiles_;
-  int next_slot_ = 0;
+  const GemvPass& pass_;
+  const GemvGroups& groups_;
+  uint32_t stages_;
+  TileScheduler tiles_;
+  int next_stage_ = 0;
   int unread_ = 0;
 };
 
 }  // namespace
 
-bool fits_few_tokens(const Projection& matrix) { return warps_for(matrix) <= kMaxWarps; }
+bool fits_grouped_gemv(const Projection& matrix) { return warps_for(matrix) <= kMaxWarps; }
 
-Status launch_few_tokens(const ExpertsParams& p, void* activations, float* terms, Stream stream) {
+Status launch_grouped_gemv(const ExpertsParams& p, void* activations, float* terms, Stream stream) {
   return launch<CpAsyncLoader, kPortableSharedBytes>(p, activations, terms, stream);
 }
 

@@ -1,44 +1,44 @@
 // The experts for a few tokens each, where the time is that of reading the weights.
 //
 // A tile is 16 rows of one expert, for a group of up to 16 tokens: one contiguous run of memory. All the tiles are laid
-// end to end, and each block streams an equal share through a ring in shared memory. Its warps divide the columns, so
-// that each keeps its part of the group's inputs in registers. After a round of several tiles, each warp adds up all
-// the warps' sums for one tile and one octet of tokens.
+// end to end, and each block streams an equal share through a pipeline in shared memory. Its warps divide the columns,
+// so that each keeps its part of the group's inputs in registers. After a round of several tiles, each warp adds up all
+// the warps' sums for one tile and one n8 tile of tokens.
 #pragma once
 
 #include "experts/expert_kernels.cuh"
 
-namespace pyops::few_tokens {
+namespace pyops::grouped_gemv {
 
 constexpr int kTileRows = 16;
-constexpr int kOctets = 2;
-constexpr int kGroupSize = 8 * kOctets;
+constexpr int kN8Tiles = 2;
+constexpr int kGroupSize = 8 * kN8Tiles;
 constexpr int kSteps = 2;  // a step is four blocks of each row: one for each lane of a quad
 constexpr int kWarpBlocks = 4 * kSteps;
 constexpr int kMaxWarps = 12;
 
-using FewGroups = Groups<kGroupSize>;
+using GemvGroups = Groups<kGroupSize>;
 
 // A tile in shared memory is its blocks, then its scales.
 constexpr int block_bytes(const Projection& matrix) { return kTileRows * matrix.num_blocks * kBlockBytes; }
 constexpr int scale_bytes(const Projection& matrix) { return kTileRows * matrix.num_blocks; }
 constexpr int tile_bytes(const Projection& matrix) { return (block_bytes(matrix) + scale_bytes(matrix) + 127) & -128; }
 
-struct FewPass : Pass {
+struct GemvPass : Pass {
   FastDivmod grid;
   FastDivmod num_tiles;  // of a group
   int depth;             // tiles that it keeps in flight
-  int round_octets;      // how many sums fit in shared memory
+  int round_n8_tiles;    // how many sums fit in shared memory
 };
 
 // Walks a block's share of the tiles. Whole warps use it.
-class Tiles {
+class TileScheduler {
  public:
   int left;
   int group;
   int tile;
 
-  PYOPS_DEVICE Tiles(const ExpertsParams& p, const FewPass& pass, const FewGroups& groups) {
+  PYOPS_DEVICE TileScheduler(const ExpertsParams& p, const GemvPass& pass, const GemvGroups& groups) {
     const int total = groups.count() * pass.num_tiles.value;
     int ends[2];
     if (p.num_tokens <= 8) {
@@ -52,7 +52,7 @@ class Tiles {
   }
 
   // The next tile's first row, counted over all the experts.
-  PYOPS_DEVICE int take(const ExpertsParams& p, const FewPass& pass, const FewGroups& groups) {
+  PYOPS_DEVICE int take(const ExpertsParams& p, const GemvPass& pass, const GemvGroups& groups) {
     if (expert_ < 0) expert_ = groups.find(group, p.num_experts).expert;
     const int row = expert_ * pass.matrix.num_rows + tile * kTileRows;
     if (--left, ++tile == pass.num_tiles.value) tile = 0, ++group, expert_ = -1;
@@ -60,13 +60,13 @@ class Tiles {
   }
 
  private:
-  static PYOPS_DEVICE int part_of(int total, const FewPass& pass, int blocks) {
+  static PYOPS_DEVICE int part_of(int total, const GemvPass& pass, int blocks) {
     return blocks * pass.grid.quotient(total) + min(blocks, pass.grid.remainder(total));
   }
 
-  // A tile of two octets is bound by arithmetic, and takes an eighth longer.
-  static PYOPS_DEVICE void divide_by_time(int (&ends)[2], const ExpertsParams& p, const FewPass& pass,
-                                          const FewGroups& groups) {
+  // A tile of two n8 tiles is bound by arithmetic, and takes an eighth longer.
+  static PYOPS_DEVICE void divide_by_time(int (&ends)[2], const ExpertsParams& p, const GemvPass& pass,
+                                          const GemvGroups& groups) {
     constexpr int kNarrowTime = 8, kWideTime = 9;
     const int share = ceil_div(p.num_experts, 32), begin = threadIdx.x % 32 * share,
               end = min(begin + share, p.num_experts);
@@ -101,7 +101,7 @@ struct TileSource {
         scales(matrix.scales + row * matrix.num_blocks) {}
 };
 
-// The routing's order, with its start in shared memory: a load from L2 has to queue behind the whole ring's.
+// The routing's order, with its start in shared memory: a load from L2 has to queue behind the whole pipeline's.
 struct Order {
   int first_slots[32 * kMaxWarps];
 
@@ -163,36 +163,36 @@ PYOPS_DEVICE T* activation_of(const Pass& pass, int position, int row) {
   return static_cast<T*>(pass.outputs) + int64_t{position} * (pass.matrix.num_rows / 2) + row / 2;
 }
 
-// A thread's part of a group's inputs: for a token of each octet, the columns of its blocks.
+// A thread's part of a group's inputs: for a token of each n8 tile, the columns of its blocks.
 template <typename T>
 struct Inputs {
-  uint32_t pairs[kOctets][kSteps][4][4];
+  uint32_t pairs[kN8Tiles][kSteps][4][4];
 
   PYOPS_DEVICE void load(const ExpertsParams& p, const Pass& pass, const Order& order, const Group& group,
                          int first_block) {
-    const uint4* rows[kOctets];
-    uint4 vectors[kOctets][kSteps][4];
+    const uint4* rows[kN8Tiles];
+    uint4 vectors[kN8Tiles][kSteps][4];
     const int column = threadIdx.x % 32 / 4;
 #pragma unroll
-    for (int octet = 0; octet < kOctets; ++octet) {
-      const int position = group.first + min(8 * octet + column, group.count - 1);
-      rows[octet] = reinterpret_cast<const uint4*>(input_row<T>(p, pass, order, position)) + 4 * first_block;
+    for (int n8 = 0; n8 < kN8Tiles; ++n8) {
+      const int position = group.first + min(8 * n8 + column, group.count - 1);
+      rows[n8] = reinterpret_cast<const uint4*>(input_row<T>(p, pass, order, position)) + 4 * first_block;
     }
 #pragma unroll
-    for (int i = 0; i < kOctets * kSteps * 4; ++i) {
-      const int octet = i / 4 / kSteps, step = i / 4 % kSteps, word = i % 4;
-      const bool exists = 8 * octet + column < group.count && first_block + 4 * step < pass.matrix.num_blocks;
-      vectors[octet][step][word] = exists ? rows[octet][16 * step + word] : uint4{};
+    for (int i = 0; i < kN8Tiles * kSteps * 4; ++i) {
+      const int n8 = i / 4 / kSteps, step = i / 4 % kSteps, word = i % 4;
+      const bool exists = 8 * n8 + column < group.count && first_block + 4 * step < pass.matrix.num_blocks;
+      vectors[n8][step][word] = exists ? rows[n8][16 * step + word] : uint4{};
     }
 #pragma unroll
-    for (int i = 0; i < kOctets * kSteps * 16; ++i) {
-      const int octet = i / 16 / kSteps, step = i / 16 % kSteps, word = i / 4 % 4;
-      pairs[octet][step][word][i % 4] = input_pair(vectors[octet][step][word], i % 4);
+    for (int i = 0; i < kN8Tiles * kSteps * 16; ++i) {
+      const int n8 = i / 16 / kSteps, step = i / 16 % kSteps, word = i / 4 % 4;
+      pairs[n8][step][word][i % 4] = input_pair(vectors[n8][step][word], i % 4);
     }
   }
 
-  template <int kUsedOctets>
-  PYOPS_DEVICE void multiply(float (&sums)[kOctets][4], const Weights<T>& weights, int blocks_left) const {
+  template <int kUsedN8Tiles>
+  PYOPS_DEVICE void multiply(float (&sums)[kN8Tiles][4], const Weights<T>& weights, int blocks_left) const {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       if (4 * step >= blocks_left) break;
@@ -203,9 +203,9 @@ struct Inputs {
         uint32_t a[2][4];
         Mxfp4<T>::decode(a, words[0][word], words[1][word], factors[0], factors[1]);
 #pragma unroll
-        for (int i = 0; i < 2 * kUsedOctets; ++i) {
-          const int half = i / kUsedOctets, octet = i % kUsedOctets;
-          mma<T>(sums[octet], a[half], pairs[octet][step][word][2 * half], pairs[octet][step][word][2 * half + 1]);
+        for (int i = 0; i < 2 * kUsedN8Tiles; ++i) {
+          const int half = i / kUsedN8Tiles, n8 = i % kUsedN8Tiles;
+          mma<T>(sums[n8], a[half], pairs[n8][step][word][2 * half], pairs[n8][step][word][2 * half + 1]);
         }
       }
     }
@@ -226,10 +226,10 @@ PYOPS_DEVICE void finish_tiles_exactly(const ExpertsParams& p, const Pass& pass,
   }
 }
 
-// Adds up the warps' sums for an octet of tokens, and finishes this thread's two rows of them.
+// Adds up the warps' sums for an n8 tile of tokens, and finishes this thread's two rows of them.
 template <typename T>
-PYOPS_DEVICE void finish_octet(const ExpertsParams& p, const Pass& pass, const Group& group, int row, int column,
-                               const float4* sums, const BiasPair& biases, const Target (&targets)[2]) {
+PYOPS_DEVICE void finish_n8_tile(const ExpertsParams& p, const Pass& pass, const Group& group, int row, int column,
+                                 const float4* sums, const BiasPair& biases, const Target (&targets)[2]) {
   float totals[4] = {};
 #pragma unroll
   for (int warp = 0; warp < kMaxWarps; ++warp) {
@@ -249,18 +249,18 @@ PYOPS_DEVICE void finish_octet(const ExpertsParams& p, const Pass& pass, const G
   }
 }
 
-// A `Loader` fills the ring, of Loader::kStages tiles. Every warp makes every call: fill(n) starts copies until
+// A `Loader` fills the pipeline, of Loader::kStages tiles. Every warp makes every call: fill(n) starts copies until
 // up to n tiles are unread, wait() gives the oldest, and release() says that the warp has read it.
 template <typename T, typename Loader>
 __global__ void __launch_bounds__(32 * kMaxWarps, 1)
-    few_tokens_kernel(const __grid_constant__ ExpertsParams p, const __grid_constant__ FewPass pass,
-                      const __grid_constant__ FewPass next_pass) {
-  __shared__ FewGroups groups;
+    grouped_gemv_kernel(const __grid_constant__ ExpertsParams p, const __grid_constant__ GemvPass pass,
+                        const __grid_constant__ GemvPass next_pass) {
+  __shared__ GemvGroups groups;
   __shared__ Order order;
-  extern __shared__ __align__(128) uint8_t ring[];
+  extern __shared__ __align__(128) uint8_t stages[];
   const Projection& matrix = pass.matrix;
   // By the warp that will add them up, then by the thread that made them.
-  float4* partial_sums = reinterpret_cast<float4*>(ring + Loader::kStages * tile_bytes(matrix));
+  float4* partial_sums = reinterpret_cast<float4*>(stages + Loader::kStages * tile_bytes(matrix));
   const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
   const int own_block = warp * kWarpBlocks + lane % 4;
   const typename Weights<T>::Places places(matrix, own_block);
@@ -271,8 +271,8 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
   if (pass.is_gate_up) pdl_wait(), pdl_trigger();
   const int slot = threadIdx.x < p.num_slots ? load_early(p.order + threadIdx.x) : 0;
   groups.plan(p);
-  Tiles tiles(p, pass, groups);
-  Loader loader(p, pass, next_pass, groups, tiles, shared_address(ring));
+  TileScheduler tiles(p, pass, groups);
+  Loader loader(p, pass, next_pass, groups, tiles, shared_address(stages));
   loader.fill(pass.is_gate_up ? 1 : pass.depth);  // few enough not to hold up the inputs
   order.first_slots[threadIdx.x] = min(static_cast<uint32_t>(slot), p.num_slots - 1);
   __syncthreads();
@@ -283,7 +283,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
     const Group group = groups.find(tiles.group, p.num_experts);
     const int end_tile = min(pass.num_tiles.value, tile + tiles.left);
     tiles.left -= end_tile - tile;
-    const int octets_shift = group.count > 8, column = 8 * (warp & octets_shift) + lane % 4 * 2;
+    const int n8_shift = group.count > 8, column = 8 * (warp & n8_shift) + lane % 4 * 2;
     Target targets[2] = {};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -296,32 +296,32 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
 
 #pragma unroll 1
     while (tile < end_tile) {
-      const int first_tile = tile, round_end = min(end_tile, tile + (pass.round_octets >> octets_shift));
-      const int own_tile = first_tile + (warp >> octets_shift), own_row = own_tile * kTileRows + lane / 4 * 2;
+      const int first_tile = tile, round_end = min(end_tile, tile + (pass.round_n8_tiles >> n8_shift));
+      const int own_tile = first_tile + (warp >> n8_shift), own_row = own_tile * kTileRows + lane / 4 * 2;
       const bool finishes = own_tile < round_end && column < group.count;
       BiasPair biases{};
       if (finishes) biases.load(matrix, group.expert * matrix.num_rows + own_row);
       bool fit = true;
       float4* target = partial_sums + threadIdx.x;
-      const auto multiply_round = [&]<int kUsedOctets>() __attribute__((always_inline)) {
+      const auto multiply_round = [&]<int kUsedN8Tiles>() __attribute__((always_inline)) {
 #pragma unroll 1
-        for (; tile < round_end; ++tile, target += kUsedOctets * blockDim.x) {
+        for (; tile < round_end; ++tile, target += kUsedN8Tiles * blockDim.x) {
           const Weights<T> weights(matrix, loader.wait(), places);
           loader.release();
-          float sums[kOctets][4] = {};
-          inputs.template multiply<kUsedOctets>(sums, weights, matrix.num_blocks - warp * kWarpBlocks);
+          float sums[kN8Tiles][4] = {};
+          inputs.template multiply<kUsedN8Tiles>(sums, weights, matrix.num_blocks - warp * kWarpBlocks);
           fit &= weights.fit();
           loader.fill(pass.depth);
 #pragma unroll
-          for (int i = 0; i < kUsedOctets; ++i) target[i * blockDim.x] = reinterpret_cast<const float4&>(sums[i]);
+          for (int i = 0; i < kUsedN8Tiles; ++i) target[i * blockDim.x] = reinterpret_cast<const float4&>(sums[i]);
         }
       };
-      octets_shift == 0 ? multiply_round.template operator()<1>() : multiply_round.template operator()<2>();
+      n8_shift == 0 ? multiply_round.template operator()<1>() : multiply_round.template operator()<2>();
 
       if (!__syncthreads_and(fit)) [[unlikely]] {
         finish_tiles_exactly<T>(p, pass, order, group, first_tile * kTileRows, (round_end - first_tile) * kTileRows);
       } else if (finishes) {
-        finish_octet<T>(p, pass, group, own_row, column, partial_sums + warp * blockDim.x + lane, biases, targets);
+        finish_n8_tile<T>(p, pass, group, own_row, column, partial_sums + warp * blockDim.x + lane, biases, targets);
       }
       __syncthreads();
     }
@@ -329,35 +329,36 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
 }
 
 constexpr int warps_for(const Projection& matrix) {
-  return std::max(kOctets, ceil_div(matrix.num_blocks, kWarpBlocks));
+  return std::max(kN8Tiles, ceil_div(matrix.num_blocks, kWarpBlocks));
 }
 
 // A block may have kRoom bytes of shared memory.
 template <typename Loader, int kRoom>
 Status launch(const ExpertsParams& p, void* activations, float* terms, Stream stream) {
-  constexpr int kDynamicRoom = kRoom - sizeof(FewGroups) - sizeof(Order) - 256;
+  constexpr int kDynamicRoom = kRoom - sizeof(GemvGroups) - sizeof(Order) - 256;
   constexpr auto sum_bytes = [](const Projection& matrix) { return warps_for(matrix) * 32 * int{sizeof(float4)}; };
   constexpr Projection kWidest{.num_blocks = kMaxWarps * kWarpBlocks};
-  static_assert(Loader::kStages * tile_bytes(kWidest) + kOctets * sum_bytes(kWidest) <= kDynamicRoom);
+  static_assert(Loader::kStages * tile_bytes(kWidest) + kN8Tiles * sum_bytes(kWidest) <= kDynamicRoom);
 
   // More in flight keep memory busier, but hold up the inputs, and that weighs more in a short run.
   const int depth = p.num_slots <= 8 ? 3 : Loader::kStages;
   const auto prepare = [&](const Pass& pass) {
     const Projection& matrix = pass.matrix;
     const int num_warps = warps_for(matrix), blocks_per_sm = kMaxWarps / num_warps;
-    return FewPass{pass, FastDivmod(blocks_per_sm * device_attribute<cudaDevAttrMultiProcessorCount>(stream.device)),
-                   FastDivmod(matrix.num_rows / kTileRows), depth,
-                   std::min(num_warps, (kDynamicRoom - Loader::kStages * tile_bytes(matrix)) / sum_bytes(matrix))};
+    return GemvPass{pass, FastDivmod(blocks_per_sm * device_attribute<cudaDevAttrMultiProcessorCount>(stream.device)),
+                    FastDivmod(matrix.num_rows / kTileRows), depth,
+                    std::min(num_warps, (kDynamicRoom - Loader::kStages * tile_bytes(matrix)) / sum_bytes(matrix))};
   };
-  const FewPass passes[] = {prepare({p.gate_up, true, p.x, activations}), prepare({p.down, false, activations, terms})};
-  for (const FewPass& pass : passes) {
+  const GemvPass passes[] = {prepare({p.gate_up, true, p.x, activations}),
+                             prepare({p.down, false, activations, terms})};
+  for (const GemvPass& pass : passes) {
     const LaunchShape shape{static_cast<unsigned>(pass.grid.value), 32u * warps_for(pass.matrix),
-                            Loader::kStages * tile_bytes(pass.matrix) + pass.round_octets * sum_bytes(pass.matrix)};
+                            Loader::kStages * tile_bytes(pass.matrix) + pass.round_n8_tiles * sum_bytes(pass.matrix)};
     PYOPS_TRY(visit_16_bit_type(p.dtype, [&]<typename T>(T) {
-      return launch_kernel<few_tokens_kernel<T, Loader>, kDynamicRoom>(shape, stream, p, pass, passes[1]);
+      return launch_kernel<grouped_gemv_kernel<T, Loader>, kDynamicRoom>(shape, stream, p, pass, passes[1]);
     }));
   }
   return cudaSuccess;
 }
 
-}  // namespace pyops::few_tokens
+}  // namespace pyops::grouped_gemv

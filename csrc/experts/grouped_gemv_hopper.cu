@@ -1,5 +1,5 @@
-// The experts for a few tokens, with a ring that bulk copies fill. The warps then need not keep step, so one's waits
-// hide behind another's decoding.
+// The experts for a few tokens, with a pipeline that bulk copies fill. The warps then need not keep step, so one's
+// waits hide behind another's decoding.
 
 #include "common/pipeline.cuh"
 #include "experts/grouped_gemv.cuh"
@@ -7,7 +7,7 @@
 namespace pyops {
 namespace {
 
-using namespace few_tokens;
+using namespace grouped_gemv;
 
 // The last warp, which has the fewest columns, makes the copies.
 class TmaLoader {
@@ -15,12 +15,12 @@ class TmaLoader {
   static constexpr int kStages = 4;
 
   static PYOPS_DEVICE void prepare() {
-    if (threadIdx.x == 0) barriers().init(1, blockDim.x);
+    if (threadIdx.x == 0) pipeline().init(1, blockDim.x);
   }
 
-  PYOPS_DEVICE TmaLoader(const ExpertsParams& p, const FewPass& pass, const FewPass& next_pass, const FewGroups& groups,
-                         const Tiles& tiles, uint32_t ring)
-      : p_(p), pass_(pass), next_pass_(next_pass), groups_(groups), ring_(ring), tiles_(tiles) {
+  PYOPS_DEVICE TmaLoader(const ExpertsParams& p, const GemvPass& pass, const GemvPass& next_pass,
+                         const GemvGroups& groups, const TileScheduler& tiles, uint32_t stages)
+      : p_(p), pass_(pass), next_pass_(next_pass), groups_(groups), stages_(stages), tiles_(tiles) {
     const bool copies = __shfl_sync(kAllLanes, threadIdx.x / 32, 0) == blockDim.x / 32 - 1;
     copies_left_ = copies ? tiles_.left + pass.is_gate_up : 0;
   }
@@ -31,31 +31,31 @@ class TmaLoader {
   }
 
   PYOPS_DEVICE uint32_t wait() {
-    barriers().consumer_wait(read_state_);
-    return ring_ + read_state_.stage * tile_bytes(pass_.matrix);
+    pipeline().consumer_wait(read_state_);
+    return stages_ + read_state_.stage * tile_bytes(pass_.matrix);
   }
 
   PYOPS_DEVICE void release() {
-    barriers().consumer_release(read_state_);
+    pipeline().consumer_release(read_state_);
     read_state_.advance();
     --unread_;
   }
 
  private:
-  static PYOPS_DEVICE TmaPipeline<kStages>& barriers() {
-    __shared__ TmaPipeline<kStages> ring;
-    return ring;
+  static PYOPS_DEVICE TmaPipeline<kStages>& pipeline() {
+    __shared__ TmaPipeline<kStages> pipeline;
+    return pipeline;
   }
 
   PYOPS_DEVICE void load() {
     const Projection& matrix = pass_.matrix;
     const TileSource source(matrix, tiles_.take(p_, pass_, groups_));
-    const uint32_t tile = ring_ + write_state_.stage * tile_bytes(matrix);
-    barriers().producer_acquire(write_state_);
+    const uint32_t tile = stages_ + write_state_.stage * tile_bytes(matrix);
+    pipeline().producer_acquire(write_state_);
     if (threadIdx.x % 32 == 0) {
-      barriers().tma_load_1d(write_state_, tile + block_bytes(matrix), source.scales, scale_bytes(matrix));
-      barriers().tma_load_1d(write_state_, tile, source.blocks, block_bytes(matrix));
-      barriers().producer_commit(write_state_);
+      pipeline().tma_load_1d(write_state_, tile + block_bytes(matrix), source.scales, scale_bytes(matrix));
+      pipeline().tma_load_1d(write_state_, tile, source.blocks, block_bytes(matrix));
+      pipeline().producer_commit(write_state_);
     }
     __syncwarp();
     write_state_.advance();
@@ -64,7 +64,7 @@ class TmaLoader {
   // Memory would idle between the two launches, so it brings the second's first tiles to L2.
   PYOPS_DEVICE void look_ahead() const {
     const Projection& matrix = next_pass_.matrix;
-    Tiles tiles(p_, next_pass_, groups_);
+    TileScheduler tiles(p_, next_pass_, groups_);
 #pragma unroll 1
     for (int i = min(tiles.left, kStages - 1); i > 0; --i) {
       const TileSource source(matrix, tiles.take(p_, next_pass_, groups_));
@@ -74,11 +74,11 @@ class TmaLoader {
   }
 
   const ExpertsParams& p_;
-  const FewPass& pass_;
-  const FewPass& next_pass_;
-  const FewGroups& groups_;
-  uint32_t ring_;
-  Tiles tiles_;
+  const GemvPass& pass_;
+  const GemvPass& next_pass_;
+  const GemvGroups& groups_;
+  uint32_t stages_;
+  TileScheduler tiles_;
   PipelineState<kStages> write_state_, read_state_;
   int copies_left_;
   int unread_ = 0;
@@ -86,7 +86,7 @@ class TmaLoader {
 
 }  // namespace
 
-Status launch_few_tokens_hopper(const ExpertsParams& p, void* activations, float* terms, Stream stream) {
+Status launch_grouped_gemv_hopper(const ExpertsParams& p, void* activations, float* terms, Stream stream) {
   return launch<TmaLoader, kHopperSharedBytes>(p, activations, terms, stream);
 }
 

@@ -102,7 +102,7 @@ Status launch_route_strided(const RouteParams& p, ScratchAllocator& scratch, Str
   return sorting.finish_launch(p.routing, scratch, stream);
 }
 
-Status launch_route_many(const RouteParams& p, ScratchAllocator& scratch, Stream stream) {
+Status launch_route_tiled(const RouteParams& p, ScratchAllocator& scratch, Stream stream) {
   const bool has_norm = p.norm.num_rows > 0;
 #ifdef PYOPS_WITH_HOPPER
   if (use_hopper_kernels(stream.device)) {
@@ -127,7 +127,8 @@ Status launch_route(const RouteParams& p, ScratchAllocator& scratch, Stream stre
   if (p.routing.num_tokens == 0) return launch_sort_routing(p.routing, scratch, stream);
   if (!suits_tensor_cores(p)) return launch_route_strided(p, scratch, stream);
   const int num_sms = device_attribute<cudaDevAttrMultiProcessorCount>(stream.device);
-  return fits_route_few(p, num_sms) ? launch_route_few(p, scratch, stream) : launch_route_many(p, scratch, stream);
+  return fits_route_split_experts(p, num_sms) ? launch_route_split_experts(p, scratch, stream)
+                                              : launch_route_tiled(p, scratch, stream);
 }
 
 }  // namespace pyops

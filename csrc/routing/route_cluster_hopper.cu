@@ -20,13 +20,13 @@ constexpr int kRows = 16;
 constexpr int kThreads = 32 * kRows;
 constexpr int kMaxCluster = 8;
 constexpr int kExperts = 128;
-constexpr int kRowBytes = 128;  // of a panel
-constexpr int kPanels = kVectorsPerThread * 32 * 16 / kRowBytes;
+constexpr int kRowBytes = 128;  // of a swizzle atom
+constexpr int kAtoms = kVectorsPerThread * 32 * 16 / kRowBytes;
 
 struct Shared {
-  char weights[kPanels][kExperts][kRowBytes];
+  char weights[kAtoms][kExperts][kRowBytes];
   union {
-    char tokens[kPanels][kRows][kRowBytes];
+    char tokens[kAtoms][kRows][kRowBytes];
     float outgoing[kRows][kExperts];
   };
   float incoming[kRows][kExperts];            // by sender, then by token
@@ -37,8 +37,8 @@ struct Shared {
 
 static_assert(sizeof(Shared) <= kHopperSharedBytes);
 
-// Where a lane's vector i of a row goes, in panels of that many rows.
-PYOPS_DEVICE uint32_t panel_offset(int num_rows, int row, int i) {
+// Where a lane's vector i of a row goes, in swizzle atoms of that many rows.
+PYOPS_DEVICE uint32_t atom_offset(int num_rows, int row, int i) {
   const int lane = threadIdx.x % 32;
   return ((4 * i + lane / 8) * num_rows + row) * kRowBytes + (lane ^ row) % 8 * 16;
 }
@@ -54,7 +54,7 @@ PYOPS_DEVICE void multiply_and_send(Shared& shared, int warp, int num_threads, i
   fence_operand(sums);
   wgmma_fence();
 #pragma unroll
-  for (int i = 0; i < 4 * kPanels; ++i) {
+  for (int i = 0; i < 4 * kAtoms; ++i) {
     wgmma<T, kRows>(sums, weights + (i / 4 * kExperts * kRowBytes + i % 4 * 32),
                     tokens + (i / 4 * kRows * kRowBytes + i % 4 * 32));
   }
@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   for (int expert = warp; expert < r.num_experts; expert += kRows) {
 #pragma unroll
     for (int i = 0; i < kVectorsPerThread; ++i) {
-      const uint32_t target = shared_address(shared.weights) + panel_offset(kExperts, expert, i);
+      const uint32_t target = shared_address(shared.weights) + atom_offset(kExperts, expert, i);
       norm.exists(i) ? cp_async(target, vectors_of(p.weight, expert) + norm.vector(i)) : st_shared_v4(target, {});
     }
   }
@@ -174,7 +174,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       if (has_row(first_token)) norm.store(vectors_of(p.norm.out, first_token + warp), values);
 #pragma unroll
       for (int i = 0; i < kVectorsPerThread; ++i) {
-        st_shared_v4(shared_address(shared.tokens) + panel_offset(kRows, warp, i),
+        st_shared_v4(shared_address(shared.tokens) + atom_offset(kRows, warp, i),
                      reinterpret_cast<const uint4&>(values[i]));
       }
       cp_async_wait<0>();

@@ -132,8 +132,8 @@ class NormWarp {
 
 // Those for 16-bit, aligned rows of whole steps. With a norm, rows must pass fits_registers() and kMaxNormHidden.
 constexpr int kMaxNormHidden = 12288;
-bool fits_route_few(const RouteParams& p, int num_sms);
-Status launch_route_few(const RouteParams& p, ScratchAllocator& scratch, Stream stream);
+bool fits_route_split_experts(const RouteParams& p, int num_sms);
+Status launch_route_split_experts(const RouteParams& p, ScratchAllocator& scratch, Stream stream);
 Status launch_route_resident(const RouteParams& p, ScratchAllocator& scratch, Stream stream);   // with a norm
 Status launch_route_streaming(const RouteParams& p, ScratchAllocator& scratch, Stream stream);  // without
 Status launch_route_streaming_hopper(const RouteParams& p, ScratchAllocator& scratch, Stream stream);

@@ -1,4 +1,4 @@
-// The router for many tokens, whose rows pass through a ring in shared memory. The taller its tile, the fewer times
+// The router for many tokens, whose rows pass through a pipeline in shared memory. The taller its tile, the fewer times
 // the weights are read from L2, and that bounds its speed as much as reading the tokens does.
 
 #include "routing/route_tile.cuh"

@@ -1,5 +1,5 @@
-// The router for many tokens, with wgmma. Two warpgroups fill a ring with panels of 64 columns: the tile's tokens, then
-// its experts. One multiplies, and the fourth is there to share the selection.
+// The router for many tokens, with wgmma. Two warpgroups fill a pipeline with swizzle atoms of 64 columns: the tile's
+// tokens, then its experts. One multiplies, and the fourth is there to share the selection.
 
 #include "ptx/wgmma.cuh"
 #include "routing/route_tile.cuh"
@@ -10,16 +10,16 @@ namespace {
 constexpr int kThreads = 512;
 constexpr int kCopiers = 2 * kWarpgroupThreads;
 constexpr int kTileTokens = 64;
-constexpr int kRowBytes = 128;     // of a panel
-constexpr int kPanels = 2;         // in a stage
+constexpr int kRowBytes = 128;     // of a swizzle atom
+constexpr int kAtoms = 2;          // in a stage
 constexpr int kBytesAhead = 1024;  // of each token, which go to L2 while the last kernel ends
-constexpr int kCopiedRows = kCopiers * 16 / (kPanels * kRowBytes);  // by one instruction
+constexpr int kCopiedRows = kCopiers * 16 / (kAtoms * kRowBytes);  // by one instruction
 
 template <int kExperts>
 struct Shape {
   static constexpr int kRows = kTileTokens + kExperts;
-  static constexpr int kPanelBytes = kRows * kRowBytes;
-  static constexpr int kStageBytes = kPanels * kPanelBytes;
+  static constexpr int kAtomBytes = kRows * kRowBytes;
+  static constexpr int kStageBytes = kAtoms * kAtomBytes;
   static constexpr int kStages = kExperts == 32 ? 6 : kExperts == 64 ? 5 : 4;
   static constexpr int kSharedBytes = kStages * kStageBytes + kExperts * sizeof(float);  // and the biases
 };
@@ -32,7 +32,7 @@ __global__ void PYOPS_MAX_REGISTERS(kThreads, 112)
   extern __shared__ __align__(1024) char memory[];
   TileOfLogits tile(p, tiling);
   const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
-  const int num_vectors = static_cast<int>(p.hidden) / 8, stage_vectors = kPanels * kRowBytes / 16;
+  const int num_vectors = static_cast<int>(p.hidden) / 8, stage_vectors = kAtoms * kRowBytes / 16;
   const int num_stages = ceil_div(num_vectors, stage_vectors);
 
   const auto stage_address = [&](int stage) { return shared_address(memory) + stage % S::kStages * S::kStageBytes; };
@@ -64,8 +64,8 @@ __global__ void PYOPS_MAX_REGISTERS(kThreads, 112)
     for (int stage = 0; stage < num_stages + S::kStages - 1; ++stage) {
       if (stage >= S::kStages - 1) cp_async_wait<S::kStages - 2>(), meet();
       const int vector = stage * stage_vectors + own_vector;
-      const uint32_t target = stage_address(stage) + own_vector / 8 * S::kPanelBytes + own_row * kRowBytes +
-                              (own_vector ^ own_row) % 8 * 16;
+      const uint32_t target =
+          stage_address(stage) + own_vector / 8 * S::kAtomBytes + own_row * kRowBytes + (own_vector ^ own_row) % 8 * 16;
       if (vector < num_vectors) {
 #pragma unroll
         for (int i = 0; i < S::kRows / kCopiedRows; ++i) {
@@ -89,8 +89,8 @@ __global__ void PYOPS_MAX_REGISTERS(kThreads, 112)
       fence_operand(sums);
       wgmma_fence();
 #pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        const uint32_t address = stage_address(stage) + panel * S::kPanelBytes;
+      for (int atom = 0; atom < kAtoms; ++atom) {
+        const uint32_t address = stage_address(stage) + atom * S::kAtomBytes;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           wgmma<T, kExperts>(sums, GmmaDesc::at(address) + 32 * i,

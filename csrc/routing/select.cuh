@@ -52,7 +52,7 @@ struct Ranking {
   }
 
   // exp(logit - best), which is 1 for a tie even among infinities or NaNs, and otherwise 0 for NaN.
-  static PYOPS_DEVICE float term(Key key, Key best) {
+  static PYOPS_DEVICE float exp_from_max(Key key, Key best) {
     const uint32_t own = level(key), top = level(best);
     const float value = ex2_approx((logit(own) - logit(top)) * kLog2e);
     return key == 0 ? 0.f : own == top ? 1.f : own == 0 ? 0.f : value;
@@ -98,23 +98,23 @@ PYOPS_DEVICE void select_experts(const Routing& r, const T (&logits)[kPerLane], 
     for (int i = 0; i < kChoicesPerLane; ++i) chosen[i] = choice == i * kLanes + lane ? last : chosen[i];
   }
 
-  float terms[kChoicesPerLane] = {}, total = 0;
+  float p[kChoicesPerLane] = {}, total = 0;
 #pragma unroll
   for (int i = 0; i < kChoicesPerLane; ++i) {
     if (i > 0 && i * kLanes >= r.top_k) break;
-    total += terms[i] = Rank::term(chosen[i], best);
+    total += p[i] = Rank::exp_from_max(chosen[i], best);
   }
   if (!r.renormalize) {
     total = 0;
 #pragma unroll
-    for (const Key key : keys) total += Rank::term(key, best);
+    for (const Key key : keys) total += Rank::exp_from_max(key, best);
   }
   total = warp_reduce_sum<kLanes>(total);
 
 #pragma unroll
   for (int i = 0; i < kChoicesPerLane; ++i) {
     if (const int choice = i * kLanes + lane; choice < r.top_k && has_token) {
-      r.weights[token * r.top_k + choice] = terms[i] * rcp_approx(total);
+      r.weights[token * r.top_k + choice] = p[i] * rcp_approx(total);
       r.ids[token * r.top_k + choice] = Rank::id(chosen[i]);
       observe(token, choice, Rank::id(chosen[i]));
     }

@@ -10,7 +10,7 @@
 
 namespace pyops {
 
-constexpr int kFewTokens = 64;
+constexpr int kMaxFusedSortTokens = 64;
 
 // In shared memory. The whole block makes each call but mark().
 class TokenSets {
@@ -62,19 +62,19 @@ class TokenSets {
  private:
   alignas(16) uint64_t sets_[kMaxExperts];
   alignas(16) int offsets_[kMaxExperts];
-  uint16_t choices_[kFewTokens * kMaxTopK];  // by slot: the token and the expert
+  uint16_t choices_[kMaxFusedSortTokens * kMaxTopK];  // by slot: the token and the expert
 };
 
 // How a routing kernel comes by its sort.
 struct Sorting {
-  bool in_passing;
+  bool is_fused;
   int num_blocks;  // that write ids
   FastDivmod top_k;
   uint32_t* counter;
 
   Status prepare(const Routing& r, int64_t blocks, Stream stream) {
-    in_passing = r.expert_offsets != nullptr && r.num_tokens <= kFewTokens;
-    if (!in_passing) return cudaSuccess;
+    is_fused = r.expert_offsets != nullptr && r.num_tokens <= kMaxFusedSortTokens;
+    if (!is_fused) return cudaSuccess;
     num_blocks = static_cast<int>(blocks), top_k = FastDivmod(r.top_k);
     return num_blocks > 1 ? find_counters(stream, &counter) : cudaSuccess;
   }
@@ -88,13 +88,13 @@ struct Sorting {
 
   // Each of those blocks ends with this, and the last of them sorts.
   PYOPS_DEVICE void finish_block(const Routing& r, TokenSets& sets) const {
-    if (!in_passing || !block_arrives_last(counter, num_blocks)) return;
+    if (!is_fused || !block_arrives_last(counter, num_blocks)) return;
     if (num_blocks > 1) sets.mark_all(r, top_k);
     sets.sort(r);
   }
 
   Status finish_launch(const Routing& r, ScratchAllocator& scratch, Stream stream) const {
-    return in_passing ? cudaSuccess : launch_sort_routing(r, scratch, stream);
+    return is_fused ? cudaSuccess : launch_sort_routing(r, scratch, stream);
   }
 };
 

@@ -9,7 +9,7 @@ namespace {
 // To sort in passing, a block takes all the tokens if its registers allow: one alone need not wait for others.
 template <int kLanes, bool kSorts>
 constexpr int kMostThreads = !kSorts       ? 128
-                             : kLanes < 32 ? kFewTokens * kLanes
+                             : kLanes < 32 ? kMaxFusedSortTokens * kLanes
                                            : 512;
 
 template <typename T, int kLanes, int kPerLane, bool kSorts>
@@ -47,7 +47,7 @@ Status launch(const TopkParams& p, ScratchAllocator& scratch, Stream stream) {
   const int64_t num_threads = p.routing.num_tokens * kLanes;
   Sorting sorting{};
   PYOPS_TRY(sorting.prepare(p.routing, ceil_div<int64_t>(num_threads, kMostThreads<kLanes, true>), stream));
-  PYOPS_TRY(visit_bool(sorting.in_passing, [&](auto sorts) {
+  PYOPS_TRY(visit_bool(sorting.is_fused, [&](auto sorts) {
     const unsigned block = std::min<int64_t>(ceil_div<int64_t>(num_threads, 128) * 128, kMostThreads<kLanes, sorts>);
     const auto grid = static_cast<unsigned>(ceil_div<int64_t>(num_threads, block));
     return launch_kernel<topk_route_kernel<T, kLanes, kPerLane, sorts>>({grid, block}, stream, p, sorting);

@@ -19,7 +19,7 @@ constexpr int kDepth = 6;                                        // steps that a
 constexpr int kRowBytes = kWarps * kVectorsPerThread * 32 * 16;  // what the warps can normalise at once
 
 // The grid is tiles of experts by tiles of tokens.
-struct FewPlan {
+struct SplitPlan {
   int tokens;  // in a tile
   int experts;
   NormShape norm;
@@ -39,7 +39,7 @@ static_assert(sizeof(Shared) + kRowBytes <= kPortableSharedBytes && 2 * kMaxNorm
 
 template <typename T, bool kNorm>
 __global__ void __launch_bounds__(kThreads, 1)
-    route_few_kernel(const __grid_constant__ RouteParams p, const __grid_constant__ FewPlan plan) {
+    route_split_experts_kernel(const __grid_constant__ RouteParams p, const __grid_constant__ SplitPlan plan) {
   __shared__ Shared shared;
   extern __shared__ __align__(128) char rows[];
   const Routing& r = p.routing;
@@ -168,13 +168,13 @@ int most_tokens(const RouteParams& p) {
 
 }  // namespace
 
-bool fits_route_few(const RouteParams& p, int num_sms) {
+bool fits_route_split_experts(const RouteParams& p, int num_sms) {
   const int64_t num_tiles = ceil_div<int64_t>(p.routing.num_tokens, most_tokens(p));
-  return p.routing.num_tokens <= kFewTokens ||
+  return p.routing.num_tokens <= kMaxFusedSortTokens ||
          num_tiles * ceil_div(p.routing.num_experts, kExperts) <= (p.norm.num_rows > 0 ? num_sms / 2 : num_sms);
 }
 
-Status launch_route_few(const RouteParams& p, ScratchAllocator& scratch, Stream stream) {
+Status launch_route_split_experts(const RouteParams& p, ScratchAllocator& scratch, Stream stream) {
   const Routing& r = p.routing;
   const bool has_norm = p.norm.num_rows > 0;
   const int num_tokens = static_cast<int>(r.num_tokens);
@@ -190,7 +190,7 @@ Status launch_route_few(const RouteParams& p, ScratchAllocator& scratch, Stream 
   }
   const unsigned num_splits = ceil_div(r.num_experts, experts), num_tiles = ceil_div(num_tokens, tokens);
 
-  FewPlan plan{tokens, experts, NormShape(p)};
+  SplitPlan plan{tokens, experts, NormShape(p)};
   PYOPS_TRY(plan.sorting.prepare(r, num_tiles, stream));
   const LaunchShape shape{{num_splits, num_tiles}, kThreads, has_norm ? tokens * row_pitch(p) : 0};
   if (num_splits > 1) {
@@ -199,7 +199,7 @@ Status launch_route_few(const RouteParams& p, ScratchAllocator& scratch, Stream 
   }
   PYOPS_TRY(visit_16_bit_type(p.dtype, [&]<typename T>(T) {
     return visit_bool(has_norm, [&](auto norm) {
-      return launch_kernel<route_few_kernel<T, norm>, kRowBytes>(shape, stream, p, plan);
+      return launch_kernel<route_split_experts_kernel<T, norm>, kRowBytes>(shape, stream, p, plan);
     });
   }));
   return plan.sorting.finish_launch(r, scratch, stream);

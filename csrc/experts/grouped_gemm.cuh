@@ -1,7 +1,7 @@
 // How the kernels for many tokens keep their inputs, and what a warp of theirs does with 16 rows of weights.
 //
 // Inputs lie in scratch memory just as the tensor cores want them in shared memory, so that a step's are one contiguous
-// copy. A panel is 64 columns, which is two blocks, of every position: 128 bytes each, in eight 16-byte chunks.
+// copy. A swizzle atom is 64 columns, which is two blocks, of every position: 128 bytes each, in eight 16-byte chunks.
 // - Chunk i of a block holds its columns i, i + 4, ... i + 28, which is the order that decoding gives the weights.
 // - Chunks are swizzled by the position's place among its expert's.
 #pragma once
@@ -10,12 +10,12 @@
 
 namespace pyops {
 
-constexpr int kPanelBlocks = 2;
-constexpr int kPanelRowBytes = 128;
+constexpr int kAtomBlocks = 2;
+constexpr int kAtomRowBytes = 128;
 
 // The offset of a chunk, counted along the whole row.
 PYOPS_DEVICE int64_t chunk_offset(const ExpertsParams& p, int position, int place, int chunk) {
-  return (int64_t{chunk >> 3} * p.num_slots + position) * kPanelRowBytes + ((chunk ^ place) & 7) * 16;
+  return (int64_t{chunk >> 3} * p.num_slots + position) * kAtomRowBytes + ((chunk ^ place) & 7) * 16;
 }
 
 PYOPS_DEVICE int64_t column_offset(const ExpertsParams& p, const Group& group, int place, int column) {
@@ -23,17 +23,18 @@ PYOPS_DEVICE int64_t column_offset(const ExpertsParams& p, const Group& group, i
   return chunk_offset(p, group.first + place, place, chunk) + column % kBlockValues / 4 * 2;
 }
 
-// Four warps share a band of 64 rows, and each has a strip of it: eight pairs of rows. In the first projection a
-// strip's pairs lie four apart, so that their activations make one chunk.
-constexpr int kBandRows = 64;
-constexpr int kStripBytes = 16 * kPanelBlocks * kBlockBytes;  // of a step, in shared memory
+// Four warps share an m64 tile of 64 rows, and each has an m16 tile of it: eight pairs of rows. In the first projection
+// a m16 tile's pairs lie four apart, so that their activations make one chunk.
+constexpr int kM64Rows = 64;
+constexpr int kM16TileBytes = 16 * kAtomBlocks * kBlockBytes;  // of a step, in shared memory
 
-PYOPS_DEVICE int strip_row(const Pass& pass, int strip, int pair) {
-  return pass.is_gate_up ? strip / 4 * kBandRows + 2 * (4 * pair + strip % 4) : 16 * strip + 2 * pair;
+PYOPS_DEVICE int m16_row(const Pass& pass, int m16, int pair) {
+  return pass.is_gate_up ? m16 / 4 * kM64Rows + 2 * (4 * pair + m16 % 4) : 16 * m16 + 2 * pair;
 }
 
-// A warp copies a strip's step with one instruction. It lands as four matrices, by block and then by row of the pair.
-struct StripCopy {
+// A warp copies an m16 tile's step with one instruction. It lands as four matrices, by block and then by row of the
+// pair.
+struct M16TileCopy {
   const uint8_t* source;
 
   static PYOPS_DEVICE int block() { return threadIdx.x % 2; }
@@ -42,23 +43,23 @@ struct StripCopy {
   }
 
   // Rows past the matrix repeat its last.
-  PYOPS_DEVICE void aim(const Pass& pass, int expert, int strip) {
+  PYOPS_DEVICE void aim(const Pass& pass, int expert, int m16) {
     const Projection& matrix = pass.matrix;
-    const int row = min(strip_row(pass, strip, threadIdx.x % 16 / 2) + int(threadIdx.x % 32 / 16), matrix.num_rows - 1);
+    const int row = min(m16_row(pass, m16, threadIdx.x % 16 / 2) + int(threadIdx.x % 32 / 16), matrix.num_rows - 1);
     source = matrix.blocks + ((int64_t{expert} * matrix.num_rows + row) * matrix.num_blocks + block()) * kBlockBytes;
   }
 
-  PYOPS_DEVICE void copy(const Pass& pass, int first_block, uint32_t strip_address) const {
+  PYOPS_DEVICE void copy(const Pass& pass, int first_block, uint32_t address) const {
     if (first_block + block() >= pass.matrix.num_blocks) return;
-    cp_async_l2_256b(strip_address + destination(), source + first_block * kBlockBytes);
+    cp_async_l2_256b(address + destination(), source + first_block * kBlockBytes);
   }
 };
 
 template <typename T>
-class Strip {
+class M16Tile {
  public:
-  PYOPS_DEVICE Strip(const Pass& pass, const Group& group, int strip)
-      : group_(group), strip_(strip), row_(strip_row(pass, strip, threadIdx.x % 32 / 4)) {
+  PYOPS_DEVICE M16Tile(const Pass& pass, const Group& group, int m16)
+      : group_(group), m16_(m16), row_(m16_row(pass, m16, threadIdx.x % 32 / 4)) {
     if (exists(pass)) biases_.load(pass.matrix, int64_t{group.expert} * pass.matrix.num_rows + row_);
   }
 
@@ -87,29 +88,29 @@ class Strip {
   }
 
   // `targets` are the group's, for the second projection.
-  template <int kOctets>
-  PYOPS_DEVICE void finish(const ExpertsParams& p, const Pass& pass, const float (&sums)[kOctets][4],
+  template <int kN8Tiles>
+  PYOPS_DEVICE void finish(const ExpertsParams& p, const Pass& pass, const float (&sums)[kN8Tiles][4],
                            const Target* targets) const {
     const int lane = threadIdx.x % 32;
     const float2 bias = biases_.values(pass.matrix);
-    const auto first = [&](int octet, int i) { return fmaf(sums[octet][i], Mxfp4<T>::kUnit, bias.x); };
-    const auto second = [&](int octet, int i) { return fmaf(sums[octet][i + 2], Mxfp4<T>::kUnit, bias.y); };
+    const auto first = [&](int n8, int i) { return fmaf(sums[n8][i], Mxfp4<T>::kUnit, bias.x); };
+    const auto second = [&](int n8, int i) { return fmaf(sums[n8][i + 2], Mxfp4<T>::kUnit, bias.y); };
     if (pass.is_gate_up) {
-      char* chunk = static_cast<char*>(pass.outputs) + chunk_offset(p, group_.first + lane / 4, lane / 4, strip_);
+      char* chunk = static_cast<char*>(pass.outputs) + chunk_offset(p, group_.first + lane / 4, lane / 4, m16_);
 #pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) {
-        const uint32_t pair = movmatrix_trans(
-            pack<T>(swiglu(p, first(octet, 0), second(octet, 0)), swiglu(p, first(octet, 1), second(octet, 1))));
-        if (8 * octet + lane / 4 < group_.count) st_global(chunk + 8 * octet * kPanelRowBytes + lane % 4 * 4, pair);
+      for (int n8 = 0; n8 < kN8Tiles; ++n8) {
+        const uint32_t pair =
+            movmatrix_trans(pack<T>(swiglu(p, first(n8, 0), second(n8, 0)), swiglu(p, first(n8, 1), second(n8, 1))));
+        if (8 * n8 + lane / 4 < group_.count) st_global(chunk + 8 * n8 * kAtomRowBytes + lane % 4 * 4, pair);
       }
     } else {
 #pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) {
+      for (int n8 = 0; n8 < kN8Tiles; ++n8) {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          const int place = 8 * octet + lane % 4 * 2 + i;
+          const int place = 8 * n8 + lane % 4 * 2 + i;
           const auto [slot, weight] = targets[place];
-          if (place < group_.count) store_terms(pass, slot, row_, first(octet, i) * weight, second(octet, i) * weight);
+          if (place < group_.count) store_terms(pass, slot, row_, first(n8, i) * weight, second(n8, i) * weight);
         }
       }
     }
@@ -131,7 +132,7 @@ class Strip {
 
  private:
   Group group_;
-  int strip_;
+  int m16_;
   int row_;
   BiasPair biases_;
 };
