@@ -100,7 +100,6 @@ add_library(kernels OBJECT
   csrc/experts/grouped_gemm.cu
   csrc/routing/route.cu
   csrc/routing/route_split_experts.cu
-  csrc/routing/route_resident.cu
   csrc/routing/route_streaming.cu
   csrc/routing/sort_routing.cu
   csrc/routing/topk_route.cu

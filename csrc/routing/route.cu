@@ -9,6 +9,8 @@ namespace {
 constexpr int kTokens = 4;   // of a block
 constexpr int kExperts = 4;  // that a warp takes at once
 
+constexpr Matrix as_matrix(const NormTensor& rows) { return {rows.data, rows.row_strides[0], rows.column_stride}; }
+
 // Our warps stand in for those that rms_norm would give each row.
 template <typename T>
 PYOPS_DEVICE void add_and_normalize(const NormParams& p, int num_warps, int64_t first_token, int count) {
@@ -56,7 +58,7 @@ __global__ void __launch_bounds__(kRouteThreads)
   Matrix x = p.x;
   if (p.norm.num_rows > 0) {
     add_and_normalize<T>(p.norm, norm_warps, first_token, count);
-    x = {p.norm.out.data, p.norm.out.row_strides[0], p.norm.out.column_stride};
+    x = as_matrix(p.norm.out);
   }
   const auto load = [](const Matrix& matrix, int64_t row, int64_t column) -> float {
     return static_cast<const T*>(matrix.data)[row * matrix.row_stride + column * matrix.column_stride];
@@ -110,7 +112,7 @@ Status launch_route_tiled(const RouteParams& p, ScratchAllocator& scratch, Strea
     if (fits_route_cluster_hopper(p)) return launch_route_cluster_hopper(p, scratch, stream);
   }
 #endif
-  return has_norm ? launch_route_resident(p, scratch, stream) : launch_route_streaming(p, scratch, stream);
+  return has_norm ? launch_norm_then_route(p, scratch, stream) : launch_route_streaming(p, scratch, stream);
 }
 
 bool suits_tensor_cores(const RouteParams& p) {
@@ -122,6 +124,13 @@ bool suits_tensor_cores(const RouteParams& p) {
 }
 
 }  // namespace
+
+Status launch_norm_then_route(const RouteParams& p, ScratchAllocator& scratch, Stream stream) {
+  PYOPS_TRY(launch_rms_norm(p.norm, stream));
+  RouteParams plain = p;
+  plain.x = as_matrix(p.norm.out), plain.norm = {};
+  return launch_route(plain, scratch, stream);
+}
 
 Status launch_route(const RouteParams& p, ScratchAllocator& scratch, Stream stream) {
   if (p.routing.num_tokens == 0) return launch_sort_routing(p.routing, scratch, stream);

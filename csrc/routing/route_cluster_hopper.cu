@@ -203,7 +203,7 @@ Status launch_route_cluster_hopper(const RouteParams& p, ScratchAllocator& scrat
     LaunchShape launch{cluster_size, kThreads, sizeof(Shared), cluster_size};
     int resident;
     PYOPS_TRY((count_resident_clusters<route_cluster_kernel<T>, sizeof(Shared)>(launch, stream, &resident)));
-    if (resident == 0) return launch_route_resident(p, scratch, stream);  // on a small share of a GPU
+    if (resident == 0) return launch_norm_then_route(p, scratch, stream);  // on a small share of a GPU
     launch.grid.y = std::min<int64_t>(resident, ceil_div<int64_t>(p.routing.num_tokens, share * cluster_size));
     PYOPS_TRY((launch_kernel<route_cluster_kernel<T>, sizeof(Shared)>(launch, stream, p, shape, share)));
     return launch_sort_routing(p.routing, scratch, stream);

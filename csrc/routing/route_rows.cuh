@@ -134,10 +134,10 @@ class NormWarp {
 constexpr int kMaxNormHidden = 12288;
 bool fits_route_split_experts(const RouteParams& p, int num_sms);
 Status launch_route_split_experts(const RouteParams& p, ScratchAllocator& scratch, Stream stream);
-Status launch_route_resident(const RouteParams& p, ScratchAllocator& scratch, Stream stream);   // with a norm
 Status launch_route_streaming(const RouteParams& p, ScratchAllocator& scratch, Stream stream);  // without
 Status launch_route_streaming_hopper(const RouteParams& p, ScratchAllocator& scratch, Stream stream);
 bool fits_route_cluster_hopper(const RouteParams& p);
 Status launch_route_cluster_hopper(const RouteParams& p, ScratchAllocator& scratch, Stream stream);  // with a norm
+Status launch_norm_then_route(const RouteParams& p, ScratchAllocator& scratch, Stream stream);
 
 }  // namespace pyops

@@ -127,7 +127,7 @@ Status launch(const RouteParams& p, const Tiling& tiling, dim3 grid, Stream stre
 
 Status launch_route_streaming_hopper(const RouteParams& p, ScratchAllocator& scratch, Stream stream) {
   const int num_sms = device_attribute<cudaDevAttrMultiProcessorCount>(stream.device);
-  const TileSize size = choose_tile(p.routing, {kTileTokens, 128}, 1, num_sms);
+  const TileSize size = choose_tile(p.routing, {kTileTokens, 128}, num_sms);
   return launch_tiles(p.routing, size, scratch, stream, [&](dim3 grid, const Tiling& tiling) {
     return visit_16_bit_type(p.dtype, [&]<typename T>(T) {
       if (size.experts == 32) return launch<T, 32>(p, tiling, grid, stream);

@@ -118,7 +118,7 @@ def test_every_shape_of_tile(hidden, experts):
 
 @pytest.mark.cuda
 def test_more_tiles_than_counters():
-    Router(33_000, 300, top_k=2, hidden=32, out="x").check("cuda")
+    Router(66_000, 300, top_k=2, hidden=32, out="x").check("cuda")
 
 
 @grid("dtype", FLOAT_DTYPES)
