@@ -3,13 +3,14 @@
 //   activations[position] = swiglu(gate_up[expert] x[token] + bias), rounded to the dtype
 //   terms[slot] = (down[expert] activations[position] + bias) * weights[slot], in fp32
 //
-// Weights are the products' rows and tokens their columns. A thread's two rows of an mma are neighbours in the matrix,
+// Weights lie along M and tokens along N. A thread's two rows of an mma are neighbours in the matrix,
 // so that it holds both a gate and its `up`.
 #pragma once
 
 #include <cfloat>
 
 #include "common/launch.cuh"
+#include "experts/config.h"
 #include "experts/groups.cuh"
 #include "experts/mxfp4.cuh"
 
@@ -23,14 +24,12 @@ struct Pass {
   void* outputs;
 };
 
-Status launch_grouped_gemv(const ExpertsParams& p, void* activations, float* terms, Stream stream);
-Status launch_grouped_gemv_hopper(const ExpertsParams& p, void* activations, float* terms, Stream stream);
-bool fits_grouped_gemv(const Projection& matrix);
+Status launch_grouped_gemv(const ExpertsParams& p, const Pass& gate_up, const Pass& down, Stream stream);
+Status launch_grouped_gemv_hopper(const ExpertsParams& p, const Pass& gate_up, const Pass& down, Stream stream);
 
 // These two take and leave inputs in swizzle atoms: see grouped_gemm.cuh.
 Status launch_grouped_gemm(const ExpertsParams& p, const Pass& pass, Stream stream);
 Status launch_grouped_gemm_hopper(const ExpertsParams& p, const Pass& pass, Stream stream);
-bool fits_grouped_gemm_hopper(const Projection& matrix);
 
 // Unlike fmin and fmax, this keeps a NaN.
 template <typename Real>

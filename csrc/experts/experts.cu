@@ -1,11 +1,10 @@
-// Chooses the kernels for the MXFP4 experts, and holds the two small ones that come before and after the projections.
+// Dispatches the MXFP4 experts' kernels, and holds the two small ones that come before and after the projections.
 
 #include "experts/grouped_gemm.cuh"
 
 namespace pyops {
 namespace {
 
-constexpr int kMaxGemvSlotsPerExpert = 14;  // on average; up to here, most experts have one group of 16
 constexpr int kGatherWarps = 8;
 constexpr int kSumThreads = 128;
 
@@ -56,46 +55,47 @@ __global__ void __launch_bounds__(kSumThreads)
                                                                        pack<T>(total.z, total.w)};
 }
 
-Status launch_best_grouped_gemv(const ExpertsParams& p, void* activations, float* terms, Stream stream) {
-#ifdef PYOPS_WITH_HOPPER
-  if (use_hopper_kernels(stream.device)) return launch_grouped_gemv_hopper(p, activations, terms, stream);
-#endif
-  return launch_grouped_gemv(p, activations, terms, stream);
+Status launch_gemm(ExpertsKernel kernel, const ExpertsParams& p, const Pass& pass, Stream stream) {
+  if constexpr (kHasHopperKernels) {
+    if (kernel == ExpertsKernel::kGemmHopper) return launch_grouped_gemm_hopper(p, pass, stream);
+  }
+  return launch_grouped_gemm(p, pass, stream);
 }
 
-Status launch_best_grouped_gemm(const ExpertsParams& p, const Pass& pass, Stream stream) {
-#ifdef PYOPS_WITH_HOPPER
-  if (use_hopper_kernels(stream.device) && fits_grouped_gemm_hopper(pass.matrix)) {
-    return launch_grouped_gemm_hopper(p, pass, stream);
+Status launch_projections(ExpertsConfig config, const ExpertsParams& p, char* activations, char* terms, Stream stream) {
+  const Pass gate_up{p.gate_up, true, p.x, activations}, down{p.down, false, activations, terms};
+  if constexpr (kHasHopperKernels) {
+    if (config.gate_up == ExpertsKernel::kGemvHopper) return launch_grouped_gemv_hopper(p, gate_up, down, stream);
   }
-#endif
-  return launch_grouped_gemm(p, pass, stream);
+  if (config.gate_up == ExpertsKernel::kGemv) return launch_grouped_gemv(p, gate_up, down, stream);
+
+  const unsigned num_runs = ceil_div(p.num_slots, kGatherWarps);
+  const unsigned side_by_side = std::max<unsigned>(p.num_experts, ceil_div(num_runs, 65535u));
+  const dim3 grid{side_by_side, ceil_div(num_runs, side_by_side)};
+  PYOPS_TRY(launch_kernel<gather_kernel>({grid, 32 * kGatherWarps}, stream, p, terms));
+  PYOPS_TRY(launch_gemm(config.gate_up, p, {p.gate_up, true, terms, activations}, stream));
+  return launch_gemm(config.down, p, down, stream);
 }
 
 }  // namespace
 
 Status launch_mxfp4_experts(const ExpertsParams& p, ScratchAllocator& scratch, Stream stream) {
   if (p.num_tokens == 0) return cudaSuccess;
+  const int hidden = p.down.num_rows, width = p.gate_up.num_rows / 2;
+  const ExpertsConfig config = choose_experts(p.num_slots, p.num_experts, hidden, width, describe_gpu(stream.device));
+  static constexpr const char* kNames[] = {"grouped GEMV", "Hopper grouped GEMV", "grouped GEMM",
+                                           "Hopper grouped GEMM"};
+  print_config("mxfp4_experts, ", p.num_slots, " slots, ", p.num_experts, " experts of ", hidden, " by ", width, ": ",
+               kNames[static_cast<int>(config.gate_up)], ", then ", kNames[static_cast<int>(config.down)]);
 
   // The terms take the place of the gathered tokens, which are no larger.
   const size_t activation_bytes = size_t{kAtomRowBytes} * p.num_slots * ceil_div(p.down.num_blocks, kAtomBlocks);
-  const size_t term_bytes = sizeof(float) * p.num_slots * p.down.num_rows;
+  const size_t term_bytes = sizeof(float) * p.num_slots * hidden;
   char* activations = static_cast<char*>(scratch.allocate(activation_bytes + term_bytes));
   char* terms = activations + activation_bytes;
+  PYOPS_TRY(launch_projections(config, p, activations, terms, stream));
 
-  if (p.num_slots <= kMaxGemvSlotsPerExpert * p.num_experts && fits_grouped_gemv(p.gate_up) &&
-      fits_grouped_gemv(p.down)) {
-    PYOPS_TRY(launch_best_grouped_gemv(p, activations, reinterpret_cast<float*>(terms), stream));
-  } else {
-    const unsigned num_runs = ceil_div(p.num_slots, kGatherWarps);
-    const unsigned side_by_side = std::max<unsigned>(p.num_experts, ceil_div(num_runs, 65535u));
-    const dim3 grid{side_by_side, ceil_div(num_runs, side_by_side)};
-    PYOPS_TRY(launch_kernel<gather_kernel>({grid, 32 * kGatherWarps}, stream, p, terms));
-    PYOPS_TRY(launch_best_grouped_gemm(p, {p.gate_up, true, terms, activations}, stream));
-    PYOPS_TRY(launch_best_grouped_gemm(p, {p.down, false, activations, terms}, stream));
-  }
-
-  const FastDivmod blocks_per_token(ceil_div(p.down.num_rows, 4 * kSumThreads));
+  const FastDivmod blocks_per_token(ceil_div(hidden, 4 * kSumThreads));
   const LaunchShape shape{static_cast<unsigned>(p.num_tokens) * blocks_per_token.value, kSumThreads};
   return visit_16_bit_type(p.dtype, [&]<typename T>(T) {
     return launch_kernel<sum_kernel<T>>(shape, stream, p, reinterpret_cast<const float4*>(terms), blocks_per_token);

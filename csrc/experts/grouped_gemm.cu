@@ -1,7 +1,7 @@
-// The experts for many tokens each, with mma.sync.
+// The grouped GEMM with mma.sync, for experts with many tokens each. expert_kernels.cuh has the formula.
 //
-// A block multiplies 128 rows of an expert by a group of up to 64 tokens, a swizzle atom at a time. Each of its four
-// warps has two m16 tiles, which share every input that it loads.
+// A block multiplies 128 rows of an expert by a group of up to 64 tokens, 64 columns a step, through a cp.async
+// pipeline. Each of its four warps owns two m16 tiles, which share every n8 tile of inputs that it loads.
 
 #include "experts/grouped_gemm.cuh"
 
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(32 * kWarps, 3)
                          Mxfp4<T>::factor(step_scales[i][2 * block]), Mxfp4<T>::factor(step_scales[i][2 * block + 1]));
       }
       const uint32_t chunk =
-          shared_address(stage.inputs) + lane % 8 * kAtomRowBytes + ((4 * block + lane / 8) ^ lane % 8) * 16;
+          shared_address(stage.inputs) + lane % 8 * kAtomRowBytes + swizzle(lane % 8, 4 * block + lane / 8);
 #pragma unroll
       for (int n8 = 0; n8 < kN8Tiles; ++n8) {
         if (n8 == kN8Tiles / 2 && group.count <= 8 * n8) break;

@@ -1,21 +1,22 @@
-// How the kernels for many tokens keep their inputs, and what a warp of theirs does with 16 rows of weights.
+// How the grouped GEMMs keep their inputs, and what a warp of theirs does with an m16 tile: 16 rows of weights.
 //
 // Inputs lie in scratch memory just as the tensor cores want them in shared memory, so that a step's are one contiguous
-// copy. A swizzle atom is 64 columns, which is two blocks, of every position: 128 bytes each, in eight 16-byte chunks.
+// copy. A step is a swizzle atom: 64 columns, or two MXFP4 blocks, of every position, in eight 16-byte chunks each.
 // - Chunk i of a block holds its columns i, i + 4, ... i + 28, which is the order that decoding gives the weights.
 // - Chunks are swizzled by the position's place among its expert's.
 #pragma once
 
+#include "common/swizzle.cuh"
 #include "experts/expert_kernels.cuh"
 
 namespace pyops {
 
 constexpr int kAtomBlocks = 2;
-constexpr int kAtomRowBytes = 128;
+constexpr int kM16TileBytes = 16 * kAtomBlocks * kBlockBytes;  // of a step, in shared memory
 
 // The offset of a chunk, counted along the whole row.
 PYOPS_DEVICE int64_t chunk_offset(const ExpertsParams& p, int position, int place, int chunk) {
-  return (int64_t{chunk >> 3} * p.num_slots + position) * kAtomRowBytes + ((chunk ^ place) & 7) * 16;
+  return (int64_t{chunk >> 3} * p.num_slots + position) * kAtomRowBytes + static_cast<int>(swizzle(place, chunk));
 }
 
 PYOPS_DEVICE int64_t column_offset(const ExpertsParams& p, const Group& group, int place, int column) {
@@ -23,17 +24,13 @@ PYOPS_DEVICE int64_t column_offset(const ExpertsParams& p, const Group& group, i
   return chunk_offset(p, group.first + place, place, chunk) + column % kBlockValues / 4 * 2;
 }
 
-// Four warps share an m64 tile of 64 rows, and each has an m16 tile of it: eight pairs of rows. In the first projection
-// a m16 tile's pairs lie four apart, so that their activations make one chunk.
-constexpr int kM64Rows = 64;
-constexpr int kM16TileBytes = 16 * kAtomBlocks * kBlockBytes;  // of a step, in shared memory
-
+// An m16 tile is eight pairs of rows. In the first projection, four tiles interleave their pairs over 64 rows, so that
+// each tile's activations make one chunk.
 PYOPS_DEVICE int m16_row(const Pass& pass, int m16, int pair) {
-  return pass.is_gate_up ? m16 / 4 * kM64Rows + 2 * (4 * pair + m16 % 4) : 16 * m16 + 2 * pair;
+  return pass.is_gate_up ? m16 / 4 * 64 + 2 * (4 * pair + m16 % 4) : 16 * m16 + 2 * pair;
 }
 
-// A warp copies an m16 tile's step with one instruction. It lands as four matrices, by block and then by row of the
-// pair.
+// A warp copies a tile's step with one instruction. It lands as four matrices, by block and then by row of the pair.
 struct M16TileCopy {
   const uint8_t* source;
 

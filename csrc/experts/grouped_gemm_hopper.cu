@@ -1,9 +1,9 @@
-// The experts for many tokens each, with wgmma.
+// The grouped GEMM with wgmma, for experts with many tokens each. expert_kernels.cuh has the formula.
 //
-// One block stays on each SM. A tile is 192 rows of an expert by a group of up to 192 tokens. Three consumer warpgroups
-// have an m64 tile of rows each, which they decode into wgmma's register operand. Tokens lie along N, so a small group
-// takes a narrow instruction and wastes no products. A producer warpgroup fills two pipelines: one of tiles, with their
-// scales and targets, and one of steps, with a swizzle atom of inputs and of weights.
+// It is persistent: one block stays on each SM. A tile is 192 rows of an expert by a group of up to 192 tokens. Three
+// consumer warpgroups own an m64 tile each, which they decode into wgmma's register operand. Tokens lie along N, so a
+// small group takes a narrow instruction and wastes no products. A producer warpgroup fills two pipelines: one of
+// tiles, with their scales and targets, and one of steps, with 64 columns of inputs and of weights.
 
 #include "common/pipeline.cuh"
 #include "experts/grouped_gemm.cuh"
@@ -13,7 +13,7 @@ namespace pyops {
 namespace {
 
 constexpr int kM64Tiles = 3;
-constexpr int kTileRows = kM64Tiles * kM64Rows;
+constexpr int kTileRows = kM64Tiles * 64;
 constexpr int kM16Tiles = kTileRows / 16;
 constexpr int kConsumerThreads = kM64Tiles * kWarpgroupThreads;
 constexpr int kGroupSize = 192;
@@ -47,6 +47,8 @@ constexpr int scale_bytes(const Projection& matrix) { return kTileRows * matrix.
 constexpr int stages_that_fit(const Projection& matrix) {
   return std::min<int>(kStages, (kHopperSharedBytes - int{sizeof(Shared)} - 2 * scale_bytes(matrix)) / kStageBytes);
 }
+
+static_assert(stages_that_fit({.num_blocks = kMaxHopperGemmColumns / kBlockValues}) == 3);
 
 PYOPS_DEVICE uint8_t* scales_of(const Pass& pass, Shared& shared, int stage) {
   return reinterpret_cast<uint8_t*>(&shared + 1) + stage * scale_bytes(pass.matrix);
@@ -184,8 +186,6 @@ __global__ void __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
 }
 
 }  // namespace
-
-bool fits_grouped_gemm_hopper(const Projection& matrix) { return stages_that_fit(matrix) >= 3; }
 
 Status launch_grouped_gemm_hopper(const ExpertsParams& p, const Pass& pass, Stream stream) {
   const HopperPass planned{pass, FastDivmod(ceil_div(pass.matrix.num_rows, kTileRows)), stages_that_fit(pass.matrix)};

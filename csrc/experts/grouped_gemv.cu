@@ -1,4 +1,4 @@
-// The experts for a few tokens, with a pipeline that all the threads fill together.
+// The grouped GEMV, with a cp.async pipeline that all the threads fill together.
 
 #include "experts/grouped_gemv.cuh"
 
@@ -36,7 +36,7 @@ class CpAsyncLoader {
   PYOPS_DEVICE void load() {
     const Projection& matrix = pass_.matrix;
     if (tiles_.left > 0) {
-      const TileSource source(matrix, tiles_.take(p_, pass_, groups_));
+      const TileSource source = tiles_.take(p_, pass_, groups_);
       const uint32_t tile = stages_ + next_stage_ * tile_bytes(matrix);
       const int own_byte = 16 * threadIdx.x;
 #pragma unroll
@@ -61,10 +61,8 @@ class CpAsyncLoader {
 
 }  // namespace
 
-bool fits_grouped_gemv(const Projection& matrix) { return warps_for(matrix) <= kMaxWarps; }
-
-Status launch_grouped_gemv(const ExpertsParams& p, void* activations, float* terms, Stream stream) {
-  return launch<CpAsyncLoader, kPortableSharedBytes>(p, activations, terms, stream);
+Status launch_grouped_gemv(const ExpertsParams& p, const Pass& gate_up, const Pass& down, Stream stream) {
+  return launch<CpAsyncLoader, kPortableSharedBytes>(p, gate_up, down, stream);
 }
 
 }  // namespace pyops

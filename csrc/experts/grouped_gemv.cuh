@@ -1,9 +1,10 @@
-// The experts for a few tokens each, where the time is that of reading the weights.
+// The grouped GEMV, for experts with a few tokens each, where the time is that of reading the weights.
+// expert_kernels.cuh has the formula.
 //
 // A tile is 16 rows of one expert, for a group of up to 16 tokens: one contiguous run of memory. All the tiles are laid
-// end to end, and each block streams an equal share through a pipeline in shared memory. Its warps divide the columns,
-// so that each keeps its part of the group's inputs in registers. After a round of several tiles, each warp adds up all
-// the warps' sums for one tile and one n8 tile of tokens.
+// end to end, and each block streams an equal share through a pipeline. Its warps split K, so that each keeps its part
+// of the group's inputs in registers. After a round of several tiles, each warp adds up all the warps' sums for one
+// tile and one n8 tile of tokens.
 #pragma once
 
 #include "experts/expert_kernels.cuh"
@@ -15,7 +16,7 @@ constexpr int kN8Tiles = 2;
 constexpr int kGroupSize = 8 * kN8Tiles;
 constexpr int kSteps = 2;  // a step is four blocks of each row: one for each lane of a quad
 constexpr int kWarpBlocks = 4 * kSteps;
-constexpr int kMaxWarps = 12;
+constexpr int kMaxWarps = kMaxGemvColumns / (kWarpBlocks * kBlockValues);
 
 using GemvGroups = Groups<kGroupSize>;
 
@@ -29,6 +30,11 @@ struct GemvPass : Pass {
   FastDivmod num_tiles;  // of a group
   int depth;             // tiles that it keeps in flight
   int round_n8_tiles;    // how many sums fit in shared memory
+};
+
+struct TileSource {
+  const uint8_t* blocks;
+  const uint8_t* scales;
 };
 
 // Walks a block's share of the tiles. Whole warps use it.
@@ -51,12 +57,12 @@ class TileScheduler {
     left = min(ends[1], total) - first;
   }
 
-  // The next tile's first row, counted over all the experts.
-  PYOPS_DEVICE int take(const ExpertsParams& p, const GemvPass& pass, const GemvGroups& groups) {
+  PYOPS_DEVICE TileSource take(const ExpertsParams& p, const GemvPass& pass, const GemvGroups& groups) {
     if (expert_ < 0) expert_ = groups.find(group, p.num_experts).expert;
-    const int row = expert_ * pass.matrix.num_rows + tile * kTileRows;
+    const Projection& matrix = pass.matrix;
+    const int64_t row = expert_ * matrix.num_rows + tile * kTileRows;
     if (--left, ++tile == pass.num_tiles.value) tile = 0, ++group, expert_ = -1;
-    return row;
+    return {matrix.blocks + row * matrix.num_blocks * kBlockBytes, matrix.scales + row * matrix.num_blocks};
   }
 
  private:
@@ -64,7 +70,7 @@ class TileScheduler {
     return blocks * pass.grid.quotient(total) + min(blocks, pass.grid.remainder(total));
   }
 
-  // A tile of two n8 tiles is bound by arithmetic, and takes an eighth longer.
+  // A tile with two n8 tiles of tokens is bound by arithmetic, and takes an eighth longer.
   static PYOPS_DEVICE void divide_by_time(int (&ends)[2], const ExpertsParams& p, const GemvPass& pass,
                                           const GemvGroups& groups) {
     constexpr int kNarrowTime = 8, kWideTime = 9;
@@ -89,16 +95,6 @@ class TileScheduler {
   }
 
   int expert_ = -1;
-};
-
-// Where a tile comes from.
-struct TileSource {
-  const uint8_t* blocks;
-  const uint8_t* scales;
-
-  PYOPS_DEVICE TileSource(const Projection& matrix, int64_t row)
-      : blocks(matrix.blocks + row * matrix.num_blocks * kBlockBytes),
-        scales(matrix.scales + row * matrix.num_blocks) {}
 };
 
 // The routing's order, with its start in shared memory: a load from L2 has to queue behind the whole pipeline's.
@@ -334,7 +330,7 @@ constexpr int warps_for(const Projection& matrix) {
 
 // A block may have kRoom bytes of shared memory.
 template <typename Loader, int kRoom>
-Status launch(const ExpertsParams& p, void* activations, float* terms, Stream stream) {
+Status launch(const ExpertsParams& p, const Pass& gate_up, const Pass& down, Stream stream) {
   constexpr int kDynamicRoom = kRoom - sizeof(GemvGroups) - sizeof(Order) - 256;
   constexpr auto sum_bytes = [](const Projection& matrix) { return warps_for(matrix) * 32 * int{sizeof(float4)}; };
   constexpr Projection kWidest{.num_blocks = kMaxWarps * kWarpBlocks};
@@ -349,8 +345,7 @@ Status launch(const ExpertsParams& p, void* activations, float* terms, Stream st
                     FastDivmod(matrix.num_rows / kTileRows), depth,
                     std::min(num_warps, (kDynamicRoom - Loader::kStages * tile_bytes(matrix)) / sum_bytes(matrix))};
   };
-  const GemvPass passes[] = {prepare({p.gate_up, true, p.x, activations}),
-                             prepare({p.down, false, activations, terms})};
+  const GemvPass passes[] = {prepare(gate_up), prepare(down)};
   for (const GemvPass& pass : passes) {
     const LaunchShape shape{static_cast<unsigned>(pass.grid.value), 32u * warps_for(pass.matrix),
                             Loader::kStages * tile_bytes(pass.matrix) + pass.round_n8_tiles * sum_bytes(pass.matrix)};

@@ -1,5 +1,5 @@
-// The experts for a few tokens, with a pipeline that bulk copies fill. The warps then need not keep step, so one's
-// waits hide behind another's decoding.
+// The grouped GEMV, with a pipeline that TMA fills. The warps then need not keep step, so one's waits hide behind
+// another's decoding.
 
 #include "common/pipeline.cuh"
 #include "experts/grouped_gemv.cuh"
@@ -49,7 +49,7 @@ class TmaLoader {
 
   PYOPS_DEVICE void load() {
     const Projection& matrix = pass_.matrix;
-    const TileSource source(matrix, tiles_.take(p_, pass_, groups_));
+    const TileSource source = tiles_.take(p_, pass_, groups_);
     const uint32_t tile = stages_ + write_state_.stage * tile_bytes(matrix);
     pipeline().producer_acquire(write_state_);
     if (threadIdx.x % 32 == 0) {
@@ -67,7 +67,7 @@ class TmaLoader {
     TileScheduler tiles(p_, next_pass_, groups_);
 #pragma unroll 1
     for (int i = min(tiles.left, kStages - 1); i > 0; --i) {
-      const TileSource source(matrix, tiles.take(p_, next_pass_, groups_));
+      const TileSource source = tiles.take(p_, next_pass_, groups_);
       prefetch_l2_range(source.scales, scale_bytes(matrix));
       prefetch_l2_range(source.blocks, block_bytes(matrix));
     }
@@ -86,8 +86,8 @@ class TmaLoader {
 
 }  // namespace
 
-Status launch_grouped_gemv_hopper(const ExpertsParams& p, void* activations, float* terms, Stream stream) {
-  return launch<TmaLoader, kHopperSharedBytes>(p, activations, terms, stream);
+Status launch_grouped_gemv_hopper(const ExpertsParams& p, const Pass& gate_up, const Pass& down, Stream stream) {
+  return launch<TmaLoader, kHopperSharedBytes>(p, gate_up, down, stream);
 }
 
 }  // namespace pyops

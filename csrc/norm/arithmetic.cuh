@@ -5,30 +5,21 @@
 // alignment.
 #pragma once
 
-#include <algorithm>
-
 #include "common/numeric.cuh"
+#include "norm/config.h"
 #include "norm/rms_norm.h"
 
 namespace pyops {
 
-constexpr int kMaxNormThreads = 1024;
-constexpr int kVectorsPerThread = 3;
-
 template <typename T>
 constexpr int kVectorSize = 16 / sizeof(T);
-
-inline int norm_warps(const NormParams& p) {
-  const int64_t wanted = ceil_div<int64_t>(p.width * size_in_bytes(p.dtype), 16 * 32 * kVectorsPerThread);
-  return static_cast<int>(std::min<int64_t>(wanted, kMaxNormThreads / 32));
-}
 
 inline bool is_vectorized(const void* data, int64_t column_stride) {
   return column_stride == 1 && reinterpret_cast<uintptr_t>(data) % 16 == 0;
 }
 
-// Whether rows are whole, aligned vectors, and no more than kVectorsPerThread a thread.
-inline bool fits_registers(const NormParams& p) {
+// Whether every row, and the weight, is dense and starts on 16 bytes.
+inline bool is_aligned(const NormParams& p) {
   const int vector_size = 16 / size_in_bytes(p.dtype);
   for (const NormTensor* tensor : {&p.x, &p.out, &p.residual}) {
     if (!is_vectorized(tensor->data, tensor->column_stride)) return false;
@@ -36,8 +27,7 @@ inline bool fits_registers(const NormParams& p) {
       if (tensor->row_strides[dim] % vector_size != 0) return false;
     }
   }
-  return p.width % vector_size == 0 && p.width / vector_size <= kMaxNormThreads * kVectorsPerThread &&
-         is_vectorized(p.weight, p.weight_stride);
+  return is_vectorized(p.weight, p.weight_stride);
 }
 
 template <typename T>

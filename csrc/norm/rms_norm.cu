@@ -5,8 +5,6 @@
 //
 // A block owns a row.
 
-#include <algorithm>
-
 #include "common/launch.cuh"
 #include "norm/arithmetic.cuh"
 
@@ -134,12 +132,12 @@ __global__ void __launch_bounds__(kMaxNormThreads, 1)
 
 template <typename T, typename Weight>
 Status launch(const NormParams& p, Stream stream) {
-  const LaunchShape shape{.grid = static_cast<unsigned>(std::min<int64_t>(p.num_rows, INT32_MAX)),
-                          .block = 32u * norm_warps(p)};
+  const NormConfig config = choose_norm(p.num_rows, p.width * sizeof(T), is_aligned(p));
+  print_config("rms_norm, ", p.num_rows, " rows of ", p.width, ": ", config.in_registers ? "in registers" : "strided",
+               ", ", config.num_warps, " warps a row");
+  const LaunchShape shape{static_cast<unsigned>(std::min<int64_t>(p.num_rows, INT32_MAX)), 32u * config.num_warps};
   const float inverse_width = 1.f / static_cast<float>(p.width);
-  if (shape.grid.x < p.num_rows || !fits_registers(p)) {
-    return launch_kernel<rms_norm_strided_kernel<T>>(shape, stream, p, inverse_width);
-  }
+  if (!config.in_registers) return launch_kernel<rms_norm_strided_kernel<T>>(shape, stream, p, inverse_width);
   return visit_bool(p.residual.data != nullptr, [&](auto adds) {
     return visit_bool(p.round_first, [&](auto rounds) {
       return launch_kernel<rms_norm_kernel<T, Weight, adds, rounds>>(shape, stream, p, inverse_width);

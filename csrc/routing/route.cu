@@ -1,12 +1,20 @@
-// Chooses the fused router's kernel, and holds the one that takes any dtype, size and strides.
+// The fused router:
+//
+//   logits[token, expert] = x[token] . weight[expert] + bias[expert], in fp32; then top-k and softmax (select.cuh)
+//
+// With a norm, x is first add_rms_norm's output. This file dispatches, and holds the kernel for any dtype, size and
+// strides. There a block owns four tokens, a warp four experts at a time, and a lane every 32nd column.
 
-#include "routing/route_tile.cuh"
+#include "routing/route_rows.cuh"
+#include "routing/select.cuh"
 #include "routing/sort.cuh"
 
 namespace pyops {
 namespace {
 
-constexpr int kTokens = 4;   // of a block
+constexpr int kWarps = 8;
+constexpr int kThreads = 32 * kWarps;
+constexpr int kTokens = kStridedTile.tokens;
 constexpr int kExperts = 4;  // that a warp takes at once
 
 constexpr Matrix as_matrix(const NormTensor& rows) { return {rows.data, rows.row_strides[0], rows.column_stride}; }
@@ -19,7 +27,7 @@ PYOPS_DEVICE void add_and_normalize(const NormParams& p, int num_warps, int64_t 
   const auto at = [&](const NormTensor& tensor, int row, int64_t column) -> T& {
     return static_cast<T*>(tensor.data)[(first_token + row) * tensor.row_strides[0] + column * tensor.column_stride];
   };
-  for (int item = threadIdx.x / 32; item < count * num_warps; item += kRouteWarps) {
+  for (int item = threadIdx.x / 32; item < count * num_warps; item += kWarps) {
     const int row = item / num_warps, warp = item % num_warps;
     float squares = 0;
     for (int64_t first = (32 * warp + threadIdx.x % 32) * kSize; first < p.width; first += 32 * num_warps * kSize) {
@@ -35,7 +43,7 @@ PYOPS_DEVICE void add_and_normalize(const NormParams& p, int num_warps, int64_t 
   for (int row = 0; row < count; ++row) {
     const float factor = inverse_rms(warp_sums[row], num_warps, 1.f / static_cast<float>(p.width), p.eps);
 #pragma unroll 1
-    for (int64_t column = threadIdx.x; column < p.width; column += kRouteThreads) {
+    for (int64_t column = threadIdx.x; column < p.width; column += kThreads) {
       const float weight = bits_to_float(load_bits(p.weight, p.weight_dtype, column * p.weight_stride), p.weight_dtype);
       at(p.out, row, column) = normalize<T>(at(p.residual, row, column), factor, weight, false);
     }
@@ -44,9 +52,8 @@ PYOPS_DEVICE void add_and_normalize(const NormParams& p, int num_warps, int64_t 
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kRouteThreads)
-    route_strided_kernel(const __grid_constant__ RouteParams p, int norm_warps,
-                         const __grid_constant__ Sorting sorting) {
+__global__ void __launch_bounds__(kThreads) route_strided_kernel(const __grid_constant__ RouteParams p, int norm_warps,
+                                                                 const __grid_constant__ Sorting sorting) {
   __shared__ float logits[kTokens][kMaxExperts];
   __shared__ TokenSets sets;
   const Routing& r = p.routing;
@@ -63,7 +70,7 @@ __global__ void __launch_bounds__(kRouteThreads)
   const auto load = [](const Matrix& matrix, int64_t row, int64_t column) -> float {
     return static_cast<const T*>(matrix.data)[row * matrix.row_stride + column * matrix.column_stride];
   };
-  for (int first = threadIdx.x / 32 * kExperts; first < r.num_experts; first += kRouteWarps * kExperts) {
+  for (int first = threadIdx.x / 32 * kExperts; first < r.num_experts; first += kWarps * kExperts) {
     float sums[kTokens][kExperts] = {};
 #pragma unroll 2
     for (int64_t column = lane; column < p.hidden; column += 32) {
@@ -99,28 +106,17 @@ Status launch_route_strided(const RouteParams& p, ScratchAllocator& scratch, Str
   Sorting sorting{};
   PYOPS_TRY(sorting.prepare(p.routing, num_blocks, stream));
   PYOPS_TRY(visit_type(p.dtype, [&]<typename T>(T) {
-    return launch_kernel<route_strided_kernel<T>>({num_blocks, kRouteThreads}, stream, p, norm_warps(p.norm), sorting);
+    return launch_kernel<route_strided_kernel<T>>({num_blocks, kThreads}, stream, p, norm_warps(p.hidden * sizeof(T)),
+                                                  sorting);
   }));
   return sorting.finish_launch(p.routing, scratch, stream);
 }
 
-Status launch_route_tiled(const RouteParams& p, ScratchAllocator& scratch, Stream stream) {
-  const bool has_norm = p.norm.num_rows > 0;
-#ifdef PYOPS_WITH_HOPPER
-  if (use_hopper_kernels(stream.device)) {
-    if (!has_norm) return launch_route_streaming_hopper(p, scratch, stream);
-    if (fits_route_cluster_hopper(p)) return launch_route_cluster_hopper(p, scratch, stream);
-  }
-#endif
-  return has_norm ? launch_norm_then_route(p, scratch, stream) : launch_route_streaming(p, scratch, stream);
-}
-
-bool suits_tensor_cores(const RouteParams& p) {
+bool is_aligned_16_bit(const RouteParams& p) {
   for (const Matrix& matrix : {p.x, p.weight}) {
     if (!is_vectorized(matrix.data, matrix.column_stride) || matrix.row_stride % 8 != 0) return false;
   }
-  if (p.norm.num_rows > 0 && (p.hidden > kMaxNormHidden || !fits_registers(p.norm))) return false;
-  return p.dtype != Dtype::kFp32 && p.hidden > 0 && p.hidden % kStepColumns == 0 && p.hidden < 1 << 29;
+  return p.dtype != Dtype::kFp32 && (p.norm.num_rows == 0 || is_aligned(p.norm));
 }
 
 }  // namespace
@@ -133,11 +129,23 @@ Status launch_norm_then_route(const RouteParams& p, ScratchAllocator& scratch, S
 }
 
 Status launch_route(const RouteParams& p, ScratchAllocator& scratch, Stream stream) {
-  if (p.routing.num_tokens == 0) return launch_sort_routing(p.routing, scratch, stream);
-  if (!suits_tensor_cores(p)) return launch_route_strided(p, scratch, stream);
-  const int num_sms = device_attribute<cudaDevAttrMultiProcessorCount>(stream.device);
-  return fits_route_split_experts(p, num_sms) ? launch_route_split_experts(p, scratch, stream)
-                                              : launch_route_tiled(p, scratch, stream);
+  const Routing& r = p.routing;
+  if (r.num_tokens == 0) return launch_sort_routing(r, scratch, stream);
+  const RouterCall call{r.num_tokens, r.num_experts, p.hidden, p.norm.num_rows > 0, is_aligned_16_bit(p)};
+  const RouterConfig config = choose_router(call, describe_gpu(stream.device));
+  if (config.kernel == Router::kNormThenRoute) return launch_norm_then_route(p, scratch, stream);
+
+  static constexpr const char* kNames[] = {"strided", "split experts", "streaming", "Hopper streaming", "cluster"};
+  print_config(call.has_norm ? "add_norm_route, " : "route, ", r.num_tokens, " tokens of ", p.hidden, ", ",
+               r.num_experts, " experts: ", kNames[static_cast<int>(config.kernel)], ", tiles of up to ", config.tokens,
+               " tokens by ", config.experts, " experts");
+  if constexpr (kHasHopperKernels) {
+    if (config.kernel == Router::kCluster) return launch_route_cluster_hopper(p, scratch, stream);
+    if (config.kernel == Router::kStreamingHopper) return launch_route_streaming_hopper(p, config, scratch, stream);
+  }
+  if (config.kernel == Router::kStreaming) return launch_route_streaming(p, config, scratch, stream);
+  if (config.kernel == Router::kSplitExperts) return launch_route_split_experts(p, config, scratch, stream);
+  return launch_route_strided(p, scratch, stream);
 }
 
 }  // namespace pyops

@@ -1,4 +1,4 @@
-// The norm and the router for many tokens, at the speed of the norm alone.
+// The norm and the router (see route.cu) for many tokens, at the speed of the norm alone.
 //
 // A router's weights fit no SM, and reading them again for each tile of tokens would take as long as the norm does. So
 // a cluster divides the columns: block c stands in for warp c of those that rms_norm gives a row, and keeps those
@@ -16,17 +16,15 @@
 namespace pyops {
 namespace {
 
-constexpr int kRows = 16;
+constexpr int kRows = kClusterTile.tokens;
 constexpr int kThreads = 32 * kRows;
-constexpr int kMaxCluster = 8;
-constexpr int kExperts = 128;
-constexpr int kRowBytes = 128;  // of a swizzle atom
-constexpr int kAtoms = kVectorsPerThread * 32 * 16 / kRowBytes;
+constexpr int kExperts = kClusterTile.experts;
+constexpr int kAtoms = kVectorsPerThread * 32 * 16 / kAtomRowBytes;
 
 struct Shared {
-  char weights[kAtoms][kExperts][kRowBytes];
+  char weights[kAtoms][kExperts][kAtomRowBytes];
   union {
-    char tokens[kAtoms][kRows][kRowBytes];
+    char tokens[kAtoms][kRows][kAtomRowBytes];
     float outgoing[kRows][kExperts];
   };
   float incoming[kRows][kExperts];            // by sender, then by token
@@ -40,7 +38,7 @@ static_assert(sizeof(Shared) <= kHopperSharedBytes);
 // Where a lane's vector i of a row goes, in swizzle atoms of that many rows.
 PYOPS_DEVICE uint32_t atom_offset(int num_rows, int row, int i) {
   const int lane = threadIdx.x % 32;
-  return ((4 * i + lane / 8) * num_rows + row) * kRowBytes + (lane ^ row) % 8 * 16;
+  return ((4 * i + lane / 8) * num_rows + row) * kAtomRowBytes + swizzle(row, lane);
 }
 
 // The warpgroups that have experts call this. It leaves the block's part of the logits with the blocks that select.
@@ -55,8 +53,8 @@ PYOPS_DEVICE void multiply_and_send(Shared& shared, int warp, int num_threads, i
   wgmma_fence();
 #pragma unroll
   for (int i = 0; i < 4 * kAtoms; ++i) {
-    wgmma<T, kRows>(sums, weights + (i / 4 * kExperts * kRowBytes + i % 4 * 32),
-                    tokens + (i / 4 * kRows * kRowBytes + i % 4 * 32));
+    wgmma<T, kRows>(sums, weights + (i / 4 * kExperts * kAtomRowBytes + i % 4 * 32),
+                    tokens + (i / 4 * kRows * kAtomRowBytes + i % 4 * 32));
   }
   wgmma_commit();
   wgmma_wait<0>();
@@ -190,10 +188,6 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 }  // namespace
-
-bool fits_route_cluster_hopper(const RouteParams& p) {
-  return p.routing.num_experts <= kExperts && norm_warps(p.norm) > 1 && norm_warps(p.norm) <= kMaxCluster;
-}
 
 Status launch_route_cluster_hopper(const RouteParams& p, ScratchAllocator& scratch, Stream stream) {
   const NormShape shape(p);

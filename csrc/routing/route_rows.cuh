@@ -2,18 +2,18 @@
 #pragma once
 
 #include "common/fast_divmod.h"
+#include "common/swizzle.cuh"
 #include "norm/arithmetic.cuh"
-#include "routing/routing.h"
+#include "routing/config.h"
 
 namespace pyops {
 
-// The tensor cores take 32 columns a step: 16 bytes from each lane of a quad, in an order that both operands share.
-constexpr int kStepColumns = 32;
+// A step is 16 bytes from each lane of a quad, in an order that both of mma's operands share.
 constexpr int kStepBytes = 2 * kStepColumns;
 
 // Where a byte of a row lies in shared memory. Rows are a multiple of 128 bytes apart, and the odd ones swap their
 // steps in pairs, so that two rows' steps fill the banks.
-PYOPS_DEVICE int swizzled(int row, int byte) { return byte ^ (row & 1) * kStepBytes; }
+PYOPS_DEVICE int swizzled(int row, int byte) { return byte ^ swizzle(4 * row, 0); }
 
 constexpr int row_pitch(const RouteParams& p) { return (2 * static_cast<int>(p.hidden) + 127) & -128; }
 
@@ -42,7 +42,7 @@ struct NormShape {
   float inverse_width;
 
   explicit NormShape(const RouteParams& p)
-      : num_warps(std::max(norm_warps(p.norm), 1)), inverse_width(1.f / static_cast<float>(p.hidden)) {}
+      : num_warps(norm_warps(2 * p.hidden)), inverse_width(1.f / static_cast<float>(p.hidden)) {}
 };
 
 // What a row's warps leave for each other.
@@ -130,14 +130,11 @@ class NormWarp {
   int warp_;
 };
 
-// Those for 16-bit, aligned rows of whole steps. With a norm, rows must pass fits_registers() and kMaxNormHidden.
-constexpr int kMaxNormHidden = 12288;
-bool fits_route_split_experts(const RouteParams& p, int num_sms);
-Status launch_route_split_experts(const RouteParams& p, ScratchAllocator& scratch, Stream stream);
-Status launch_route_streaming(const RouteParams& p, ScratchAllocator& scratch, Stream stream);  // without
-Status launch_route_streaming_hopper(const RouteParams& p, ScratchAllocator& scratch, Stream stream);
-bool fits_route_cluster_hopper(const RouteParams& p);
-Status launch_route_cluster_hopper(const RouteParams& p, ScratchAllocator& scratch, Stream stream);  // with a norm
+// For the calls that choose_router() gives them.
+Status launch_route_split_experts(const RouteParams& p, RouterConfig tile, ScratchAllocator& scratch, Stream stream);
+Status launch_route_streaming(const RouteParams& p, RouterConfig tile, ScratchAllocator& scratch, Stream stream);
+Status launch_route_streaming_hopper(const RouteParams& p, RouterConfig tile, ScratchAllocator& scratch, Stream stream);
+Status launch_route_cluster_hopper(const RouteParams& p, ScratchAllocator& scratch, Stream stream);
 Status launch_norm_then_route(const RouteParams& p, ScratchAllocator& scratch, Stream stream);
 
 }  // namespace pyops

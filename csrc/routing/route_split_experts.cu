@@ -1,8 +1,8 @@
-// The router for a few tokens, where the time is a chain of latencies.
+// The router (see route.cu) for a few tokens, where the time is a chain of latencies.
 //
-// A block takes up to 8 tokens and 16 experts, and its warps divide the columns, so that all the weights are in flight
-// at once. The blocks that share tokens each work out their norm. The last of them to finish selects, and it alone
-// overwrites the tokens, which by then the others have read.
+// Blocks split the experts, and warps split K, so that all the weights are in flight at once. A block owns one mma tile
+// of logits: up to 16 experts along M by 8 tokens along N. The blocks that share tokens each work out their norm. The
+// last of them to finish selects, and it alone overwrites the tokens, which by then the others have read.
 
 #include "routing/route_rows.cuh"
 #include "routing/select.cuh"
@@ -11,10 +11,10 @@
 namespace pyops {
 namespace {
 
-constexpr int kWarps = 16;
+constexpr int kWarps = kSplitWarps;
 constexpr int kThreads = 32 * kWarps;
-constexpr int kTokens = 8;
-constexpr int kExperts = 16;
+constexpr int kTokens = kSplitTile.tokens;
+constexpr int kExperts = kSplitTile.experts;
 constexpr int kDepth = 6;                                        // steps that a warp has in flight
 constexpr int kRowBytes = kWarps * kVectorsPerThread * 32 * 16;  // what the warps can normalise at once
 
@@ -162,39 +162,18 @@ __global__ void __launch_bounds__(kThreads, 1)
   plan.sorting.finish_block(r, shared.sets);
 }
 
-int most_tokens(const RouteParams& p) {
-  return p.norm.num_rows > 0 ? std::min(kTokens, kWarps / norm_warps(p.norm)) : kTokens;
-}
-
 }  // namespace
 
-bool fits_route_split_experts(const RouteParams& p, int num_sms) {
-  const int64_t num_tiles = ceil_div<int64_t>(p.routing.num_tokens, most_tokens(p));
-  return p.routing.num_tokens <= kMaxFusedSortTokens ||
-         num_tiles * ceil_div(p.routing.num_experts, kExperts) <= (p.norm.num_rows > 0 ? num_sms / 2 : num_sms);
-}
-
-Status launch_route_split_experts(const RouteParams& p, ScratchAllocator& scratch, Stream stream) {
+Status launch_route_split_experts(const RouteParams& p, RouterConfig tile, ScratchAllocator& scratch, Stream stream) {
   const Routing& r = p.routing;
   const bool has_norm = p.norm.num_rows > 0;
-  const int num_tokens = static_cast<int>(r.num_tokens);
-  const int num_sms = device_attribute<cudaDevAttrMultiProcessorCount>(stream.device);
-
-  // A block's time goes with the rows that it loads, and more with those that it normalises. Half the SMs are enough:
-  // more would crowd L2, and leave the next kernel nowhere to start.
-  int tokens = std::min(num_tokens, most_tokens(p));
-  int experts = std::min(kExperts, r.num_experts);
-  while (2 * ceil_div(num_tokens, tokens) * ceil_div(r.num_experts, experts) <= num_sms / 2 && experts > 4) {
-    int& larger = experts > (has_norm ? 4 : 1) * tokens || tokens == 1 ? experts : tokens;
-    larger = ceil_div(larger, 2);
-  }
-  const unsigned num_splits = ceil_div(r.num_experts, experts), num_tiles = ceil_div(num_tokens, tokens);
-
-  SplitPlan plan{tokens, experts, NormShape(p)};
+  const unsigned num_splits = ceil_div(r.num_experts, tile.experts),
+                 num_tiles = ceil_div<int>(r.num_tokens, tile.tokens);
+  SplitPlan plan{tile.tokens, tile.experts, NormShape(p)};
   PYOPS_TRY(plan.sorting.prepare(r, num_tiles, stream));
-  const LaunchShape shape{{num_splits, num_tiles}, kThreads, has_norm ? tokens * row_pitch(p) : 0};
+  const LaunchShape shape{{num_splits, num_tiles}, kThreads, has_norm ? tile.tokens * row_pitch(p) : 0};
   if (num_splits > 1) {
-    plan.logits = static_cast<float*>(scratch.allocate(sizeof(float) * num_tokens * r.num_experts));
+    plan.logits = static_cast<float*>(scratch.allocate(sizeof(float) * r.num_tokens * r.num_experts));
     PYOPS_TRY(find_counters(stream, &plan.counters));
   }
   PYOPS_TRY(visit_16_bit_type(p.dtype, [&]<typename T>(T) {

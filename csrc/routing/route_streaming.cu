@@ -1,12 +1,16 @@
-// The router for many tokens, whose rows pass through a pipeline in shared memory. The taller its tile, the fewer times
-// the weights are read from L2, and that bounds its speed as much as reading the tokens does.
+// The router (see route.cu) for many tokens, with mma.sync: experts lie along M, and tokens along N.
+//
+// A block owns a tile of the logits, whose tokens pass through a cp.async pipeline. A warp owns 32 of its experts and
+// every so many steps of K, and reads those weights straight into registers. The taller the tile, the fewer times the
+// weights are read from L2, and that bounds the speed as much as reading the tokens does.
 
 #include "routing/route_tile.cuh"
 
 namespace pyops {
 namespace {
 
-constexpr int kTileTokens = 64;
+constexpr int kWarps = kStreamingTile.experts / kWarpExperts;
+constexpr int kTileTokens = kStreamingTile.tokens;
 constexpr int kM16Tiles = kWarpExperts / 16;
 constexpr int kN8Tiles = kTileTokens / 8;
 constexpr int kDepth = 3;  // steps of weights that a warp loads at once
@@ -17,7 +21,7 @@ constexpr int kStages = 3;
 constexpr int kSharedBytes = kStages * kStageBytes;
 
 static_assert(kPitch == 32 * 16);  // a warp copies a row
-static_assert(sizeof(float) * kRouteWarps * kTileTokens * (kWarpExperts + 4) <= kSharedBytes);
+static_assert(sizeof(float) * kWarps * kTileTokens * (kWarpExperts + 4) <= kSharedBytes);
 static_assert(kSharedBytes <= kPortableSharedBytes);
 
 // Adds the bias and `parts`, which is [kWarpsK, kTileTokens, pitch] in shared memory.
@@ -42,14 +46,14 @@ PYOPS_DEVICE void add_parts(const TileOfLogits& tile, const Tiling& tiling, floa
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kRouteThreads, 1)
+__global__ void __launch_bounds__(32 * kWarps, 1)
     route_streaming_kernel(const __grid_constant__ RouteParams p, const __grid_constant__ Tiling tiling) {
   extern __shared__ __align__(128) char memory[];
   TileOfLogits tile(p, tiling);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, num_steps = static_cast<int>(p.hidden) / kStepColumns;
   const int warps_m_shift = tiling.experts_shift - std::countr_zero(unsigned{kWarpExperts});
   const int warp_m = warp & ((1 << warps_m_shift) - 1), warp_k = warp >> warps_m_shift;
-  const int warps_k = kRouteWarps >> warps_m_shift;
+  const int warps_k = kWarps >> warps_m_shift;
 
   const uint4* weight_rows[2 * kM16Tiles];
 #pragma unroll
@@ -74,7 +78,7 @@ __global__ void __launch_bounds__(kRouteThreads, 1)
   const auto load_tokens = [&](int stage) {
     const uint32_t target = stage_address(stage) + warp * kPitch + swizzled(warp, byte);
 #pragma unroll
-    for (int row = 0; row < kTileTokens; row += kRouteWarps) {
+    for (int row = 0; row < kTileTokens; row += kWarps) {
       if (warp + row < tile.count && stage * kPitch + byte < row_bytes)
         cp_async(target + row * kPitch, first_row + row * row_stride + stage * kPitch + byte);
     }
@@ -140,18 +144,16 @@ __global__ void __launch_bounds__(kRouteThreads, 1)
   warps_k == 1   ? add_parts<1>(tile, tiling, parts, pitch)
   : warps_k == 2 ? add_parts<2>(tile, tiling, parts, pitch)
   : warps_k == 4 ? add_parts<4>(tile, tiling, parts, pitch)
-                 : add_parts<kRouteWarps>(tile, tiling, parts, pitch);
+                 : add_parts<kWarps>(tile, tiling, parts, pitch);
   tile.select(parts, pitch);
 }
 
 }  // namespace
 
-Status launch_route_streaming(const RouteParams& p, ScratchAllocator& scratch, Stream stream) {
-  const int num_sms = device_attribute<cudaDevAttrMultiProcessorCount>(stream.device);
-  const TileSize size = choose_tile(p.routing, {kTileTokens, kMostExperts}, num_sms);
-  return launch_tiles(p.routing, size, scratch, stream, [&](dim3 grid, const Tiling& tiling) {
+Status launch_route_streaming(const RouteParams& p, RouterConfig tile, ScratchAllocator& scratch, Stream stream) {
+  return launch_tiles(p.routing, tile, scratch, stream, [&](dim3 grid, const Tiling& tiling) {
     return visit_16_bit_type(p.dtype, [&]<typename T>(T) {
-      return launch_kernel<route_streaming_kernel<T>, kSharedBytes>({grid, kRouteThreads, kSharedBytes}, stream, p,
+      return launch_kernel<route_streaming_kernel<T>, kSharedBytes>({grid, 32 * kWarps, kSharedBytes}, stream, p,
                                                                     tiling);
     });
   });

@@ -1,5 +1,7 @@
-// The router for many tokens, with wgmma. Two warpgroups fill a pipeline with swizzle atoms of 64 columns: the tile's
-// tokens, then its experts. One multiplies, and the fourth is there to share the selection.
+// The router (see route.cu) for many tokens, with wgmma: tokens lie along M, and experts along N.
+//
+// A block owns a tile of the logits. Two producer warpgroups fill a cp.async pipeline with swizzle atoms of 64 columns:
+// the tile's tokens, then its experts. One warpgroup multiplies, and the fourth is there to share the selection.
 
 #include "ptx/wgmma.cuh"
 #include "routing/route_tile.cuh"
@@ -8,17 +10,16 @@ namespace pyops {
 namespace {
 
 constexpr int kThreads = 512;
-constexpr int kCopiers = 2 * kWarpgroupThreads;
-constexpr int kTileTokens = 64;
-constexpr int kRowBytes = 128;     // of a swizzle atom
+constexpr int kProducerThreads = 2 * kWarpgroupThreads;
+constexpr int kTileTokens = kStreamingHopperTile.tokens;
 constexpr int kAtoms = 2;          // in a stage
 constexpr int kBytesAhead = 1024;  // of each token, which go to L2 while the last kernel ends
-constexpr int kCopiedRows = kCopiers * 16 / (kAtoms * kRowBytes);  // by one instruction
+constexpr int kCopiedRows = kProducerThreads * 16 / (kAtoms * kAtomRowBytes);  // by one instruction
 
 template <int kExperts>
 struct Shape {
   static constexpr int kRows = kTileTokens + kExperts;
-  static constexpr int kAtomBytes = kRows * kRowBytes;
+  static constexpr int kAtomBytes = kRows * kAtomRowBytes;
   static constexpr int kStageBytes = kAtoms * kAtomBytes;
   static constexpr int kStages = kExperts == 32 ? 6 : kExperts == 64 ? 5 : 4;
   static constexpr int kSharedBytes = kStages * kStageBytes + kExperts * sizeof(float);  // and the biases
@@ -32,13 +33,12 @@ __global__ void PYOPS_MAX_REGISTERS(kThreads, 112)
   extern __shared__ __align__(1024) char memory[];
   TileOfLogits tile(p, tiling);
   const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
-  const int num_vectors = static_cast<int>(p.hidden) / 8, stage_vectors = kAtoms * kRowBytes / 16;
+  const int num_vectors = static_cast<int>(p.hidden) / 8, stage_vectors = kAtoms * kAtomRowBytes / 16;
   const int num_stages = ceil_div(num_vectors, stage_vectors);
 
   const auto stage_address = [&](int stage) { return shared_address(memory) + stage % S::kStages * S::kStageBytes; };
-  const auto meet = [] {
-    named_barrier_sync(1, kCopiers + kWarpgroupThreads);
-  };  // one stage has landed, and the last is free
+  // One stage has landed, and the last is free.
+  const auto meet = [] { named_barrier_sync(1, kProducerThreads + kWarpgroupThreads); };
   constexpr int kPitch = kExperts + 8;
   float* logits = reinterpret_cast<float*>(memory);
   float* biases = reinterpret_cast<float*>(memory + S::kStages * S::kStageBytes);
@@ -50,8 +50,8 @@ __global__ void PYOPS_MAX_REGISTERS(kThreads, 112)
     prefetch_l2_range(vectors_of(p.x, tile.first_token + row), min(kBytesAhead, 16 * num_vectors));
   pdl_wait(), pdl_trigger();
 
-  if (warp >= (kThreads - kCopiers) / 32) {
-    const int own_row = threadIdx.x % kCopiers / stage_vectors, own_vector = threadIdx.x % stage_vectors;
+  if (warp >= (kThreads - kProducerThreads) / 32) {
+    const int own_row = threadIdx.x % kProducerThreads / stage_vectors, own_vector = threadIdx.x % stage_vectors;
     const uint4* sources[S::kRows / kCopiedRows];
 #pragma unroll
     for (int i = 0, row = own_row; i < S::kRows / kCopiedRows; ++i, row += kCopiedRows) {
@@ -64,16 +64,16 @@ __global__ void PYOPS_MAX_REGISTERS(kThreads, 112)
     for (int stage = 0; stage < num_stages + S::kStages - 1; ++stage) {
       if (stage >= S::kStages - 1) cp_async_wait<S::kStages - 2>(), meet();
       const int vector = stage * stage_vectors + own_vector;
-      const uint32_t target =
-          stage_address(stage) + own_vector / 8 * S::kAtomBytes + own_row * kRowBytes + (own_vector ^ own_row) % 8 * 16;
+      const uint32_t target = stage_address(stage) + own_vector / 8 * S::kAtomBytes + own_row * kAtomRowBytes +
+                              swizzle(own_row, own_vector);
       if (vector < num_vectors) {
 #pragma unroll
         for (int i = 0; i < S::kRows / kCopiedRows; ++i) {
-          if (sources[i]) cp_async_l2_256b(target + i * kCopiedRows * kRowBytes, sources[i] + vector);
+          if (sources[i]) cp_async_l2_256b(target + i * kCopiedRows * kAtomRowBytes, sources[i] + vector);
         }
       } else if (stage < num_stages) {
 #pragma unroll
-        for (int row = 0; row < S::kRows; row += kCopiedRows) st_shared_v4(target + row * kRowBytes, {});
+        for (int row = 0; row < S::kRows; row += kCopiedRows) st_shared_v4(target + row * kAtomRowBytes, {});
       }
       cp_async_commit();
     }
@@ -94,7 +94,7 @@ __global__ void PYOPS_MAX_REGISTERS(kThreads, 112)
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           wgmma<T, kExperts>(sums, GmmaDesc::at(address) + 32 * i,
-                             GmmaDesc::at(address + kTileTokens * kRowBytes) + 32 * i);
+                             GmmaDesc::at(address + kTileTokens * kAtomRowBytes) + 32 * i);
         }
       }
       wgmma_commit();
@@ -125,13 +125,12 @@ Status launch(const RouteParams& p, const Tiling& tiling, dim3 grid, Stream stre
 
 }  // namespace
 
-Status launch_route_streaming_hopper(const RouteParams& p, ScratchAllocator& scratch, Stream stream) {
-  const int num_sms = device_attribute<cudaDevAttrMultiProcessorCount>(stream.device);
-  const TileSize size = choose_tile(p.routing, {kTileTokens, 128}, num_sms);
-  return launch_tiles(p.routing, size, scratch, stream, [&](dim3 grid, const Tiling& tiling) {
+Status launch_route_streaming_hopper(const RouteParams& p, RouterConfig tile, ScratchAllocator& scratch,
+                                     Stream stream) {
+  return launch_tiles(p.routing, tile, scratch, stream, [&](dim3 grid, const Tiling& tiling) {
     return visit_16_bit_type(p.dtype, [&]<typename T>(T) {
-      if (size.experts == 32) return launch<T, 32>(p, tiling, grid, stream);
-      return size.experts == 64 ? launch<T, 64>(p, tiling, grid, stream) : launch<T, 128>(p, tiling, grid, stream);
+      if (tile.experts == 32) return launch<T, 32>(p, tiling, grid, stream);
+      return tile.experts == 64 ? launch<T, 64>(p, tiling, grid, stream) : launch<T, 128>(p, tiling, grid, stream);
     });
   });
 }

@@ -1,10 +1,7 @@
-// What the routers for many tokens share: a block's tile of the logits, from the projection to the selection.
+// What the streaming routers share: a block's tile of the logits, from the projection to the selection.
 //
 // A tile is some tokens by some experts. Where several blocks divide a token's experts, the last to finish selects.
 #pragma once
-
-#include <algorithm>
-#include <bit>
 
 #include "common/counters.h"
 #include "common/launch.cuh"
@@ -12,11 +9,6 @@
 #include "routing/select.cuh"
 
 namespace pyops {
-
-constexpr int kRouteWarps = 8;
-constexpr int kRouteThreads = 32 * kRouteWarps;
-constexpr int kWarpExperts = 32;
-constexpr int kMostExperts = kRouteWarps * kWarpExperts;
 
 // The grid is tiles of tokens by tiles of experts.
 struct Tiling {
@@ -27,29 +19,9 @@ struct Tiling {
   float* logits;        // [num_tokens, num_experts]
 };
 
-struct TileSize {
-  int tokens;
-  int experts;
-};
-
-// Halves the side that costs more to load, while that leaves at most `most_blocks`.
-inline TileSize choose_tile(const Routing& r, TileSize most, int most_blocks) {
-  TileSize size{most.tokens, std::clamp<int>(std::bit_ceil<unsigned>(r.num_experts), kWarpExperts, most.experts)};
-  while (2 * ceil_div<int64_t>(r.num_tokens, size.tokens) * ceil_div(r.num_experts, size.experts) <= most_blocks) {
-    if (size.experts > std::max(kWarpExperts, size.tokens)) {
-      size.experts /= 2;
-    } else if (size.tokens > 4) {
-      size.tokens /= 2;
-    } else {
-      break;
-    }
-  }
-  return size;
-}
-
 // Calls `launch(grid, tiling)`: once, unless there are more tiles than counters.
 template <typename Launch>
-Status launch_tiles(const Routing& r, TileSize size, ScratchAllocator& scratch, Stream stream, Launch launch) {
+Status launch_tiles(const Routing& r, RouterConfig size, ScratchAllocator& scratch, Stream stream, Launch launch) {
   const int64_t num_tiles = ceil_div<int64_t>(r.num_tokens, size.tokens);
   const unsigned num_splits = ceil_div(r.num_experts, size.experts);
   Tiling tiling{.tokens = size.tokens, .experts_shift = std::countr_zero<unsigned>(size.experts)};

@@ -19,7 +19,7 @@ struct Ranking {
   static constexpr Key kAboveAll = sizeof(T) == 2 ? 0 : Key(1ull << 62);  // modulo the range
   static constexpr uint32_t kSign = 0x80000000;
 
-  // Never 0, which is left for slots past the last expert.
+  // Never 0, which is left for places past the last expert.
   static PYOPS_DEVICE Key key(float logit, int id) {
     const uint32_t bits = __float_as_uint(logit);
     const uint32_t ordered = isnan(logit) ? 0 : bits & kSign ? -bits : bits | kSign;  // -0 and +0 meet at kSign

@@ -1,4 +1,4 @@
-// The sort that a router of a few tokens does in passing. A token chooses an expert at most once, so an expert's slots
+// The sort that is fused into a router of up to 64 tokens. A token chooses an expert at most once, so an expert's slots
 // are a set of tokens, which fits in a word.
 #pragma once
 
@@ -6,11 +6,9 @@
 #include "common/fast_divmod.h"
 #include "common/launch.cuh"
 #include "common/numeric.cuh"
-#include "routing/routing.h"
+#include "routing/config.h"
 
 namespace pyops {
-
-constexpr int kMaxFusedSortTokens = 64;
 
 // In shared memory. The whole block makes each call but mark().
 class TokenSets {

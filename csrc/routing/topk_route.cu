@@ -1,4 +1,4 @@
-// Routing from logits that the caller has.
+// Routing from logits that the caller has. kLanes neighbouring lanes own a token: see select.cuh.
 
 #include "routing/select.cuh"
 #include "routing/sort.cuh"
@@ -6,7 +6,7 @@
 namespace pyops {
 namespace {
 
-// To sort in passing, a block takes all the tokens if its registers allow: one alone need not wait for others.
+// To fuse the sort, a block takes all the tokens if its registers allow: one alone need not wait for others.
 template <int kLanes, bool kSorts>
 constexpr int kMostThreads = !kSorts       ? 128
                              : kLanes < 32 ? kMaxFusedSortTokens * kLanes
@@ -60,14 +60,14 @@ Status launch(const TopkParams& p, ScratchAllocator& scratch, Stream stream) {
 Status launch_topk_route(const TopkParams& params, ScratchAllocator& scratch, Stream stream) {
   const Routing& r = params.routing;
   if (r.num_tokens == 0) return launch_sort_routing(r, scratch, stream);
+  const TopkConfig config = choose_topk(r, params.dtype);
+  print_config("topk_route, ", r.num_tokens, " tokens, ", r.num_experts, " experts: ", config.lanes, " lanes a token");
   return visit_type(params.dtype, [&]<typename T>(T) {
-    static_assert(kMaxExperts == 32 * 16);
-    if (r.num_experts <= 32) return launch<T, 8, 4>(params, scratch, stream);
-    // Fewer lanes are less work and a longer wait. The sum of up to eight chosen terms has the same bits either way.
-    if (sizeof(T) == 2 && r.num_experts <= 128 && r.num_tokens > 32 && r.renormalize && r.top_k <= 8)
-      return launch<T, sizeof(T) == 2 ? 8 : 16, sizeof(T) == 2 ? 16 : 8>(params, scratch, stream);
-    if (r.num_experts <= 128) return launch<T, 16, 8>(params, scratch, stream);
-    return launch<T, 32, 16>(params, scratch, stream);
+    if constexpr (sizeof(T) == 2) {
+      if (config == TopkConfig{8, 16}) return launch<T, 8, 16>(params, scratch, stream);
+    }
+    if (config.lanes == 8) return launch<T, 8, 4>(params, scratch, stream);
+    return config.lanes == 16 ? launch<T, 16, 8>(params, scratch, stream) : launch<T, 32, 16>(params, scratch, stream);
   });
 }
 
