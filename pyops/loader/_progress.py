@@ -1,16 +1,17 @@
 """A progress bar in bytes, on rank 0's standard error."""
 
+import io
 import os
 import sys
 import threading
-import time
 from contextlib import suppress
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-_LABEL = "Loading weights"
+_STYLE: dict[str, Any] = {"desc": "Loading weights", "unit": "B", "unit_scale": True, "miniters": 1}
+_LINE_FORMAT = "{l_bar} {n_fmt}B/{total_fmt}B [{elapsed}<{remaining}, {rate_fmt}]"
 _QUIET_SECONDS = 1.0  # A load quicker than this shows nothing, unless asked to.
 _LINE_SECONDS = 5.0
 
@@ -30,45 +31,27 @@ class DisabledTqdm(_Bar):
         super().__init__(*args, **kwargs)
 
 
-class _Lines:
+class _Lines(_Bar):
     """For a log file, where a bar's carriage returns would pile up on one line."""
 
-    def __init__(self, total_bytes: int, delay: float) -> None:
-        self._total_bytes = total_bytes
-        self._done_bytes = 0
-        self._shown_bytes: int | None = None
-        self._started = time.monotonic()
-        self._due = self._started + delay
-        self.update(0)
+    _shown_bytes: float | None = None
 
-    def update(self, size_bytes: int) -> None:
-        self._done_bytes += size_bytes
-        if time.monotonic() >= self._due:
-            self._show()
-
-    def close(self) -> None:
-        if self._shown_bytes not in (None, self._done_bytes):
-            self._show()
-
-    def _show(self) -> None:
-        now = time.monotonic()
-        meter = (self._done_bytes, self._total_bytes, now - self._started)
-        form = "{l_bar} {n_fmt}B/{total_fmt}B [{elapsed}<{remaining}, {rate_fmt}]"
-        line = tqdm.format_meter(*meter, prefix=_LABEL, unit="B", unit_scale=True, bar_format=form)
-        with suppress(OSError, ValueError):  # A log that has been closed is no reason to fail a load.
-            print(line, file=sys.stderr, flush=True)
-        self._shown_bytes, self._due = self._done_bytes, now + _LINE_SECONDS
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if self.n != self._shown_bytes:
+            with suppress(OSError, ValueError):  # A log that has been closed is no reason to fail a load.
+                print(self, file=sys.stderr, flush=True)
+        self._shown_bytes, self.mininterval = self.n, _LINE_SECONDS
 
 
-def progress_bar(total_bytes: int, progress: bool | None) -> Any:
-    """Something with `update(size_bytes)` and `close()`."""
+def progress_bar(total_bytes: int, progress: bool | None) -> _Bar:
     if (progress is not None and not progress) or sys.stderr is None or not _is_first_rank():
         return DisabledTqdm()
-    delay = 0.0 if progress else _QUIET_SECONDS
+    options = {"total": total_bytes, "delay": 0.0 if progress else _QUIET_SECONDS, **_STYLE}
     with suppress(AttributeError, ValueError):  # A program may have replaced or closed standard error.
         if sys.stderr.isatty():
-            return _Bar(total=total_bytes, desc=_LABEL, unit="B", unit_scale=True, miniters=1, delay=delay)
-    return _Lines(total_bytes, delay)
+            return _Bar(**options)
+    # What tqdm writes by itself, such as a last newline, goes nowhere.
+    return _Lines(**options, file=io.StringIO(), bar_format=_LINE_FORMAT, mininterval=0, smoothing=0)
 
 
 def _is_first_rank() -> bool:
