@@ -31,7 +31,7 @@ def parse_object(data: bytes, encoding: str | None = None, **options: Any) -> di
     if len(data) > _MAX_NON_ASCII_BYTES and (not data.isascii() or b"\\u" in data):
         raise ValueError(f"has {len(data)} bytes, over the limit of {_MAX_NON_ASCII_BYTES:,} for text beyond ASCII")
     if sum(map(data.count, b"[{,:")) > _MAX_VALUES:  # One of these comes before each key or value.
-        raise ValueError(f"holds more than the limit of {_MAX_VALUES:,} JSON keys and values")
+        raise ValueError(f"holds more than the limit of {_MAX_VALUES:,} JSON keys and values, going by its punctuation")
     too_deep = f"has JSON nested deeper than the limit of {_MAX_DEPTH} levels"
     try:
         value = json.loads(data.decode(encoding) if encoding else data, **options)
