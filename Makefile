@@ -17,8 +17,9 @@ bin := $(VENV)/bin
 pip_install := $(bin)/python -m pip install --disable-pip-version-check
 build_tools := "setuptools>=77" "cmake>=3.26" ninja pybind11
 pytest := $(bin)/python -m pytest
-# tests/conftest.py forms the groups. Each worker imports torch and transformers, so many cost more than they save.
-parallel_pytest := OMP_NUM_THREADS=1 $(pytest) --numprocesses $(JOBS) --maxprocesses 8 --dist loadgroup
+# tests/conftest.py forms the groups. xdist would start the smallest last, and those hold the longest tests.
+parallel_pytest := OMP_NUM_THREADS=1 $(pytest) --numprocesses $(JOBS) --maxprocesses 8 --dist loadgroup \
+                   --no-loadscope-reorder
 has_gpu := $(bin)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
 kernels_if_gpu := import torch; print("-DPYOPS_CUDA=" + str(torch.cuda.is_available()))
 cxx_sources := $(shell find csrc tests -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h')

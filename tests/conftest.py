@@ -31,10 +31,16 @@ def device(request):
 def pytest_collection_modifyitems(config, items):
     has_gpu = torch.cuda.is_available()
     for item in items:
-        needs_gpu = item.get_closest_marker("cuda") is not None
-        if needs_gpu and not has_gpu:
+        if item.get_closest_marker("cuda") and not has_gpu:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
         if config.pluginmanager.hasplugin("xdist"):
-            # One worker runs all the GPU's tests, since some fill its memory. A file's others share their fixtures.
-            group = "gpu" if needs_gpu and has_gpu else f"{item.path.parent.name}.{item.path.stem}"
-            item.add_marker(pytest.mark.xdist_group(group))
+            item.add_marker(pytest.mark.xdist_group(_group_of(item, has_gpu)))
+
+
+def _group_of(item, has_gpu):
+    """A group's tests run on one worker, one after another."""
+    if has_gpu and item.get_closest_marker("cuda"):  # Some fill the GPU's memory.
+        return "gpu"
+    if item.get_closest_marker("hub"):  # Some load 5 GB of weights.
+        return "hub"
+    return f"{item.path.parent.name}.{item.path.stem}"  # A file's tests share their fixtures.

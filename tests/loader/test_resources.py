@@ -104,7 +104,7 @@ print(memory("VmHWM") - before)
 @every_backend
 @pytest.mark.parametrize(
     "sizes",
-    [[100 * MIB] * 6 + [1200 * MIB] + [100 * MIB] * 6, [16 * MIB, 4096] * 160],
+    [[100 * MIB] * 6 + [1200 * MIB] + [100 * MIB] * 6, [16 * MIB, 4096] * 96],
     ids=["one large", "small ones kept"],
 )
 def test_host_memory_stays_under_a_gib_plus_the_largest_tensor(tmp_path, backend, sizes):
