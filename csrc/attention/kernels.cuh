@@ -1,28 +1,20 @@
-// The attention kernels' launchers, among which attention.cu chooses.
+// The attention kernels' launchers, among which config.h chooses.
 #pragma once
 
-#include <algorithm>
-
 #include "attention/attention.h"
+#include "attention/config.h"
 #include "common/launch.cuh"
 #include "common/numeric.cuh"
 
 namespace pyops {
 
-constexpr int kHopperTileRows = 192;
+// If config.max_q_len is params.max_q_len, this serves the whole call, and clears the rows that belong to no sequence.
+Status launch_decode(const AttentionParams& params, const DecodeConfig& config, ScratchAllocator& scratch,
+                     Stream stream);
 
-// Serves the sequences of at most `max_q_len` queries. If that is params.max_q_len, it serves the whole call, and
-// clears the rows that belong to no sequence.
-Status launch_decode(const AttentionParams& params, int max_q_len, ScratchAllocator& scratch, Stream stream);
-
-// Both serve the sequences of more than `decoded_q_len` queries, and clear the rows that belong to no sequence.
-Status launch_prefill(const AttentionParams& params, int decoded_q_len, Stream stream);
-Status launch_prefill_hopper(const AttentionParams& params, int decoded_q_len, Stream stream);
-
-// The most keys that `num_queries` neighbouring queries can see between them.
-inline int max_visible_keys(const AttentionParams& p, int num_queries) {
-  return std::min(p.kv_capacity, p.window + num_queries - 1);
-}
+// Both serve the sequences that config.decode leaves, and clear the rows that belong to no sequence.
+Status launch_prefill(const AttentionParams& params, const AttentionConfig& config, Stream stream);
+Status launch_prefill_hopper(const AttentionParams& params, const AttentionConfig& config, Stream stream);
 
 // Calls `visit(T{}, head_dim)`, the second as an integral constant.
 template <typename Visitor>

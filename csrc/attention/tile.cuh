@@ -5,9 +5,11 @@
 #pragma once
 
 #include "attention/attention.h"
-#include "common/numeric.cuh"
+#include "attention/mask.cuh"
 
 namespace pyops {
+
+PYOPS_DEVICE int lane_id() { return threadIdx.x % 32; }
 
 PYOPS_DEVICE int clamp(int value, int low, int high) { return min(max(value, low), high); }
 
@@ -67,9 +69,8 @@ struct alignas(16) Tile {
   int q_begin;
   int first_position;  // the key that the sequence's first query sits on
   int first_row;
-  int num_rows;  // 0 for no tile, and then the rest means nothing
-  int key_begin;
-  int key_end;
+  int num_rows;   // 0 for no tile, and then the rest means nothing
+  KeyRange keys;  // that any row sees
 
   Tile() = default;
   PYOPS_DEVICE Tile(const AttentionParams& p, const Sequence& s, int kv_head, int first_row, int max_rows)
@@ -78,9 +79,10 @@ struct alignas(16) Tile {
         q_begin(s.q_begin),
         first_position(s.kv_end - s.q_len),
         first_row(first_row),
-        num_rows(clamp(s.q_len * p.group_size.value - first_row, 0, max_rows)) {
-    key_begin = max(s.kv_begin, position(p, 0) - p.window + 1);
-    key_end = max(key_begin, position(p, max_rows) + 1);
+        num_rows(clamp(s.q_len * p.group_size.value - first_row, 0, max_rows)),
+        keys{s.kv_begin, s.kv_end} {
+    keys.begin = max(keys.begin, Mask{p.window}.first_key(last_key(p, 0)));
+    keys.end = max(keys.begin, last_key(p, max_rows) + 1);
   }
 
   // Rows past the last repeat it: they are computed like any other, and not stored.
@@ -89,12 +91,14 @@ struct alignas(16) Tile {
     return {p.group_size.quotient(row), kv_head * p.group_size.value + p.group_size.remainder(row)};
   }
 
-  // The last key that a row sees.
-  PYOPS_DEVICE int position(const AttentionParams& p, int row) const { return first_position + query(p, row).token; }
+  PYOPS_DEVICE int last_key(const AttentionParams& p, int row) const {
+    return Mask::last_key(first_position + query(p, row).token, keys.end);
+  }
 
-  // Every row sees the keys between these two.
-  PYOPS_DEVICE int unmasked_begin(const AttentionParams& p) const { return key_end - p.window; }
-  PYOPS_DEVICE int unmasked_end(const AttentionParams& p) const { return position(p, 0) + 1; }
+  // The keys that every row sees, counted from `origin`.
+  PYOPS_DEVICE KeyRange unmasked(const AttentionParams& p, int origin = 0) const {
+    return Mask{p.window}.seen_by_all(last_key(p, 0) - origin, keys.end - 1 - origin);
+  }
 
   PYOPS_DEVICE char* address(const HeadTensor& q_or_out, Query query) const {
     return q_or_out.at(sequence, q_begin + query.token, query.head);
@@ -118,51 +122,6 @@ struct alignas(16) RowTarget {
     out = row < tile.num_rows ? tile.address(p.out, query) : nullptr;
     lse_index = token * p.group_size.value * p.cache.num_heads + query.head;
     sink = p.sinks ? bits_to_float(sink_bits, p.sinks_dtype) : -INFINITY;
-  }
-};
-
-// Numbers the prefill tiles of a batch without knowing its lengths. Packed sequence b starts at number
-// q_offsets[b] * group_size / kRows + b, which leaves each enough room and wastes at most one number on each.
-template <int kRows>
-struct PrefillTileScheduler {
-  FastDivmod num_kv_heads;
-  FastDivmod tiles_per_sequence;  // without q_offsets
-  int count;
-  int decoded_q_len;  // sequences of at most this many queries are left out
-
-  PrefillTileScheduler(const AttentionParams& p, int decoded_q_len)
-      : num_kv_heads(p.cache.num_heads),
-        tiles_per_sequence(ceil_div(p.max_q_len * p.group_size.value, kRows)),
-        decoded_q_len(decoded_q_len) {
-    const int packed_tiles = p.num_tokens * p.group_size.value / kRows + p.batch;
-    count = p.batch == 0 ? 0 : (p.q_offsets ? packed_tiles : tiles_per_sequence.value * p.batch) * p.cache.num_heads;
-  }
-
-  PYOPS_DEVICE int number_of(int index) const { return num_kv_heads.quotient(count - 1 - index); }
-
-  // A whole warp calls this. Later rows see more keys, so they come first; KV heads vary fastest, so that blocks
-  // running together read neighbouring memory.
-  PYOPS_DEVICE Tile operator()(const AttentionParams& p, int index) const {
-    const int number = number_of(index);
-    const auto first_number = [&](int q_begin, int sequence) {
-      return q_begin * p.group_size.value / kRows + sequence;
-    };
-
-    int found = p.q_offsets ? 0 : tiles_per_sequence.quotient(number);
-    for (int span = p.q_offsets ? p.batch : 1; span > 1;) {  // a 32-way search
-      span = ceil_div(span, 32);
-      const int probe = found + static_cast<int>(threadIdx.x % 32) * span;
-      const bool reached =
-          probe < p.batch && first_number(clamp(load_int(p.q_offsets.at(probe)), 0, p.num_tokens), probe) <= number;
-      found += span * (31 - __clz(__ballot_sync(kAllLanes, reached) | 1));
-    }
-
-    const Sequence sequence(p, found);
-    const int within =
-        number - (p.q_offsets ? first_number(sequence.q_begin, found) : found * tiles_per_sequence.value);
-    Tile tile(p, sequence, num_kv_heads.remainder(index), within * kRows, kRows);
-    if (within < 0 || sequence.q_len <= decoded_q_len) tile.num_rows = 0;
-    return tile;
   }
 };
 

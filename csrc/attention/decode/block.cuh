@@ -14,42 +14,16 @@ struct Split {
   uint32_t* counter;
 };
 
-// Four columns of a SoftmaxState.
-struct SoftmaxSlice {
-  float4 out = {};
-  float row_max = kInitialMax;
-  float sum = 0;
-
-  template <int kHeadDim>
-  static PYOPS_DEVICE SoftmaxSlice of(const SoftmaxState<kHeadDim>& row, int index) {
-    return {reinterpret_cast<const float4*>(row.out)[index], row.row_max, row.sum};
-  }
-};
-
-template <int kCount>
-PYOPS_DEVICE SoftmaxSlice merge(const SoftmaxSlice (&pieces)[kCount]) {
-  SoftmaxSlice total;
-#pragma unroll
-  for (const SoftmaxSlice& piece : pieces) total.row_max = fmaxf(total.row_max, piece.row_max);
-#pragma unroll
-  for (const SoftmaxSlice& piece : pieces) {
-    const float factor = ex2_approx(piece.row_max - total.row_max);
-    total.out = {fmaf(piece.out.x, factor, total.out.x), fmaf(piece.out.y, factor, total.out.y),
-                 fmaf(piece.out.z, factor, total.out.z), fmaf(piece.out.w, factor, total.out.w)};
-    total.sum = fmaf(piece.sum, factor, total.sum);
-  }
-  return total;
-}
-
 // Attends to the keys begin..end of a tile. `find_split()` is called while the first loads are in flight.
-// Shared memory holds the rings, `pipeline_bytes` apart; once they are drained, the warps' partial rows take their
-// place. kMergeLoads is how many parts a thread has registers to load at once.
+// Shared memory holds the pipelines, `pipeline_bytes` apart; once they are drained, the warps' states take their place.
+// kMergeLoads is how many parts a thread has registers to load at once.
 template <typename T, typename Shape, int kMergeLoads, typename FindSplit>
 PYOPS_DEVICE void decode_tile(const AttentionParams& p, const Tile& tile, int begin, int end, int pipeline_bytes,
                               FindSplit find_split) {
   using Warp = DecodeWarp<T, Shape>;
   using Row = SoftmaxState<Shape::kHeadDim>;
-  constexpr int kPieces = Shape::kHeadDim / 4, kRowsAtOnce = Shape::kThreads / kPieces;
+  using Slice = SoftmaxState<4>;
+  constexpr int kSlices = Shape::kHeadDim / 4, kRowsAtOnce = Shape::kThreads / kSlices;
   extern __shared__ __align__(128) char shared[];
   __shared__ RowTarget targets[Shape::kRows];
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
@@ -74,36 +48,36 @@ PYOPS_DEVICE void decode_tile(const AttentionParams& p, const Tile& tile, int be
   share.store(rows_of(warp));
   __syncthreads();
 
-  // From here on a thread owns one piece of a row.
-  const int index = threadIdx.x % kPieces;
+  // From here on a thread owns four columns of a row.
+  const int index = threadIdx.x % kSlices;
   Row* const parts = static_cast<Row*>(split.parts);
-  const auto finish = [&](int row, const SoftmaxSlice& piece) {
+  const auto finish = [&](int row, const Slice& slice) {
     const RowTarget target = targets[row];
-    const Normalizer normalizer(piece.row_max, piece.sum, target.sink);
+    const Normalizer normalizer(slice.row_max, slice.row_sum, target.sink);
     const float factor = normalizer.factor * v_scale;
-    const uint2 rounded{pack<T>(piece.out.x * factor, piece.out.y * factor),
-                        pack<T>(piece.out.z * factor, piece.out.w * factor)};
+    const uint2 rounded{pack<T>(slice.out[0] * factor, slice.out[1] * factor),
+                        pack<T>(slice.out[2] * factor, slice.out[3] * factor)};
     if (target.out) st_global(target.out + index * sizeof(rounded), rounded);
     if (target.out && p.lse && index == 0) p.lse[target.lse_index] = normalizer.lse;
   };
 
 #pragma unroll
   for (int first = 0; first < Shape::kRows; first += kRowsAtOnce) {
-    const int row = first + threadIdx.x / kPieces;
+    const int row = first + threadIdx.x / kSlices;
     if (kRowsAtOnce > Shape::kRows && row >= Shape::kRows) break;
-    SoftmaxSlice piece = SoftmaxSlice::of(rows_of(0)[row], index);
+    Slice slice = rows_of(0)[row].slice(index);
     if (first < Shape::kWarpRows && Warp::divides_keys(tile)) {
-      SoftmaxSlice pieces[Shape::kWarps] = {piece};
+      Slice slices[Shape::kWarps] = {slice};
 #pragma unroll
-      for (int i = 1; i < Shape::kWarps; ++i) pieces[i] = SoftmaxSlice::of(rows_of(i)[row], index);
-      piece = merge(pieces);
+      for (int i = 1; i < Shape::kWarps; ++i) slices[i] = rows_of(i)[row].slice(index);
+      slice = Slice::merge(slices);
     }
     if (split.num_parts == 1) {
-      finish(row, piece);
+      finish(row, slice);
     } else if (row < tile.num_rows) {
       Row& part = parts[split.part * Shape::kRows + row];
-      reinterpret_cast<float4*>(part.out)[index] = piece.out;
-      if (index == 0) part.row_max = piece.row_max, part.sum = piece.sum;
+      reinterpret_cast<float4*>(part.out)[index] = {slice.out[0], slice.out[1], slice.out[2], slice.out[3]};
+      if (index == 0) part.row_max = slice.row_max, part.row_sum = slice.row_sum;
     }
   }
   if (split.num_parts == 1) return;
@@ -111,19 +85,19 @@ PYOPS_DEVICE void decode_tile(const AttentionParams& p, const Tile& tile, int be
   __syncthreads();
   if (!__syncthreads_or(threadIdx.x == 0 && arrive_last(split.counter, split.num_parts))) return;
 #pragma unroll 1
-  for (int row = threadIdx.x / kPieces; row < tile.num_rows; row += kRowsAtOnce) {
-    SoftmaxSlice pieces[1 + kMergeLoads];  // the first is all those before
+  for (int row = threadIdx.x / kSlices; row < tile.num_rows; row += kRowsAtOnce) {
+    Slice slices[1 + kMergeLoads];  // the first is all those before
 #pragma unroll 1
     for (int first = 0; first < split.num_parts; first += kMergeLoads) {
       const Row* rows = parts + first * Shape::kRows + row;
 #pragma unroll
       for (int i = 0; i < kMergeLoads; ++i) {
-        pieces[1 + i] = {};
-        if (first + i < split.num_parts) pieces[1 + i] = SoftmaxSlice::of(rows[i * Shape::kRows], index);
+        slices[1 + i] = {};
+        if (first + i < split.num_parts) slices[1 + i] = rows[i * Shape::kRows].slice(index);
       }
-      pieces[0] = merge(pieces);
+      slices[0] = Slice::merge(slices);
     }
-    finish(row, pieces[0]);
+    finish(row, slices[0]);
   }
 }
 

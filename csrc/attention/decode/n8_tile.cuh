@@ -1,8 +1,8 @@
-// Eight rows of a decode tile in one warp's registers.
+// An n8 tile: eight rows of a decode tile in one warp's registers.
 //
 // A decode has about 8 rows, half of an mma's M. So both products are transposed, and rows go on the N axis:
 //
-//   scores^T [keys, rows] = K Q^T        out^T [head_dim, rows] += V^T 2^scores^T
+//   scores^T [keys, rows] = K Q^T        out^T [head_dim, rows] += V^T p^T
 //
 // A lane thus holds rows 2 * (lane % 4) and the next, at keys or columns lane / 4 and eight further.
 #pragma once
@@ -12,16 +12,7 @@
 
 namespace pyops {
 
-// A row's softmax over some of its keys. The padding also spreads a warp's stores over all banks.
-template <int kHeadDim>
-struct alignas(16) SoftmaxState {
-  float out[kHeadDim];
-  float row_max;
-  float sum;
-};
-
-// Reads 16 keys from a shared tile as left operands, a slice of 16 columns at a time. `fragment` is this lane's
-// ldmatrix address: of key lane % 16, at chunk lane / 16.
+// Reads 16 keys from a shared tile as left operands, a slice of 16 columns at a time, given their fragment_address().
 template <typename T, int kHeadDim, bool kFp8, int kAtomBytes>
 struct KvFragments {
   using ValueType = std::conditional_t<kFp8, __half, T>;  // e4m3 widens to fp16 in one instruction
@@ -29,7 +20,7 @@ struct KvFragments {
 
   // ldmatrix gives a lane four neighbouring FP8 columns where the mma expects two and two. A dot product does not
   // care, as long as Q's columns are dealt the same way. This is the pair that a lane's half of a slice takes.
-  static PYOPS_DEVICE int q_pair(int lane, int half) { return kFp8 ? lane % 4 * 2 + half : lane % 4 + half * 4; }
+  static PYOPS_DEVICE int q_pair(int half) { return kFp8 ? lane_id() % 4 * 2 + half : lane_id() % 4 + half * 4; }
 
   template <typename Use>
   static PYOPS_DEVICE void for_each_k(uint32_t fragment, Use use) {
@@ -53,7 +44,7 @@ struct KvFragments {
 
   // Transposed as 16-bit pairs, a register of FP8 holds two columns of two keys. Regrouped by column, the even one
   // serves as the operand's upper half and the odd one as its lower. This is the column that a lane's half yields.
-  static PYOPS_DEVICE int out_column(int lane, int half) { return kFp8 ? lane / 4 * 2 + half : lane / 4 + half * 8; }
+  static PYOPS_DEVICE int out_column(int half) { return kFp8 ? lane_id() / 4 * 2 + half : lane_id() / 4 + half * 8; }
 
   template <typename Use>
   static PYOPS_DEVICE void for_each_v(uint32_t fragment, Use use) {
@@ -80,72 +71,53 @@ struct KvFragments {
 };
 
 template <typename Fragments>
-struct N8Tile {
+struct N8Tile : SoftmaxFragment<Fragments::kSlices, true> {
   static constexpr int kSlices = Fragments::kSlices;
 
   uint32_t q[kSlices][2];
-  int positions[2];  // less the place of this lane's first key in a group
-  float out[kSlices][4] = {};
-  float row_max[2] = {kInitialMax, kInitialMax};
-  float row_sum[2] = {};  // of this lane's keys
-
-  static PYOPS_DEVICE int lane() { return threadIdx.x % 32; }
+  int last_keys[2];  // less the place of this lane's first key in a group
 
   PYOPS_DEVICE void load_q(const AttentionParams& p, const Tile& tile, int first_row) {
-    const auto* pairs = reinterpret_cast<const uint32_t*>(tile.address(p.q, tile.query(p, first_row + lane() / 4)));
+    const auto* pairs = reinterpret_cast<const uint32_t*>(tile.address(p.q, tile.query(p, first_row + lane_id() / 4)));
 #pragma unroll
-    for (int i = 0; i < kSlices * 2; ++i) q[i / 2][i % 2] = pairs[i / 2 * 8 + Fragments::q_pair(lane(), i % 2)];
+    for (int i = 0; i < kSlices * 2; ++i) q[i / 2][i % 2] = pairs[i / 2 * 8 + Fragments::q_pair(i % 2)];
   }
 
-  PYOPS_DEVICE void find_positions(const AttentionParams& p, const Tile& tile, int first_row) {
+  PYOPS_DEVICE void find_last_keys(const AttentionParams& p, const Tile& tile, int first_row) {
 #pragma unroll
-    for (int odd = 0; odd < 2; ++odd) positions[odd] = tile.position(p, first_row + lane() % 4 * 2 + odd) - lane() / 4;
+    for (int odd = 0; odd < 2; ++odd)
+      last_keys[odd] = tile.last_key(p, first_row + lane_id() % 4 * 2 + odd) - lane_id() / 4;
   }
 
-  PYOPS_DEVICE void mask(float (&scores)[4], int first_key, unsigned window) const {
+  // For Mask::apply().
+  template <typename IsHidden>
+  PYOPS_DEVICE void hide(float (&scores)[4], int step_key, int group, IsHidden is_hidden) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const unsigned distance = positions[i % 2] - (first_key + i / 2 * 8);
-      if (distance >= window) scores[i] = -INFINITY;
+      if (is_hidden(group * 16 + i / 2 * 8, last_keys[i % 2] - step_key)) scores[i] = -INFINITY;
     }
   }
 
-  template <int kGroups>
-  PYOPS_DEVICE void update_row_max(const float (&scores)[kGroups][4]) {
-    float step_max[2] = {scores[0][0], scores[0][1]};
-#pragma unroll
-    for (int i = 2; i < kGroups * 4; ++i) step_max[i % 2] = fmaxf(step_max[i % 2], scores[i / 4][i % 4]);
-    if (!__any_sync(kAllLanes,
-                    step_max[0] > row_max[0] + kRescaleThreshold || step_max[1] > row_max[1] + kRescaleThreshold))
-      return;
-#pragma unroll
-    for (int odd = 0; odd < 2; ++odd) {
-      const float factor = raise_max(row_max[odd], warp_reduce_max<8, 4>(step_max[odd]));
-      row_sum[odd] *= factor;
-#pragma unroll
-      for (auto& slice : out) slice[odd] *= factor, slice[odd + 2] *= factor;
-    }
-  }
-
-  // Turns one group's scores into the right operand of the product with V.
+  // Turns one group's scores into p, the right operand of the product with V.
   PYOPS_DEVICE void exponentiate(const float (&scores)[4], uint32_t (&p_frag)[2]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float even = ex2_approx(scores[half * 2] - row_max[0]), odd = ex2_approx(scores[half * 2 + 1] - row_max[1]);
-      row_sum[0] += even, row_sum[1] += odd;
+      const float even = ex2_approx(scores[half * 2] - this->row_max[0]);
+      const float odd = ex2_approx(scores[half * 2 + 1] - this->row_max[1]);
+      this->row_sum[0] += even, this->row_sum[1] += odd;
       p_frag[half] = movmatrix_trans(pack<typename Fragments::ValueType>(even, odd));
     }
   }
 
-  PYOPS_DEVICE void store(SoftmaxState<kSlices * 16>* partials) const {
+  PYOPS_DEVICE void store(SoftmaxState<kSlices * 16>* states) const {
 #pragma unroll
     for (int odd = 0; odd < 2; ++odd) {
-      auto& row = partials[lane() % 4 * 2 + odd];
+      auto& row = states[lane_id() % 4 * 2 + odd];
 #pragma unroll
       for (int i = 0; i < kSlices * 2; ++i)
-        row.out[i / 2 * 16 + Fragments::out_column(lane(), i % 2)] = out[i / 2][i % 2 * 2 + odd];
-      const float sum = warp_reduce_sum<8, 4>(row_sum[odd]);
-      if (lane() < 4) row.row_max = row_max[odd], row.sum = sum;
+        row.out[i / 2 * 16 + Fragments::out_column(i % 2)] = this->out[i / 2][i % 2 * 2 + odd];
+      const float sum = this->whole_sum(odd);
+      if (lane_id() < 4) row.row_max = this->row_max[odd], row.row_sum = sum;
     }
   }
 };

@@ -1,12 +1,12 @@
-// One warp's share of a decode tile: its rows, over steps of keys that arrive through a ring in shared memory.
+// One warp's share of a decode tile: its rows, over steps of keys that arrive through a pipeline in shared memory.
 #pragma once
 
 #include "attention/decode/n8_tile.cuh"
 
 namespace pyops {
 
-// How a decode block is built. One of 8 rows gives each warp a ring of its own, and has no barrier in its loop.
-// One of more rows has a single ring.
+// How a decode block is built. One of 8 rows gives each warp a pipeline of its own, and has no barrier in its loop.
+// One of more rows has a single pipeline.
 template <int kHeadDim_, bool kFp8_, int kRows_, bool kSplitKv_, int kWarps_, int kStepKeys_, int kStages_>
 struct DecodeShape {
   static constexpr int kHeadDim = kHeadDim_, kRows = kRows_, kWarps = kWarps_, kStepKeys = kStepKeys_,
@@ -28,8 +28,8 @@ class DecodeWarp {
   using Fragments = KvFragments<T, kHeadDim, kFp8, Loader::kAtomBytes>;
   static constexpr int kN8Tiles = Shape::kWarpRows / 8;
   static constexpr int kGroups = Shape::kStepKeys / 16;
-  static constexpr int kGroupBytes = 16 * kAtomRowBytes;
-  // A short decode waits for K and V apart, so that its softmax is done by the time that V has come.
+
+  // Without split-KV, a step waits for K and V apart, so that its softmax is done by the time that V has come.
   static constexpr int kWaitsPerStep = Shape::kSplitKv || kFp8 ? 1 : 2;
 
  public:
@@ -54,10 +54,11 @@ class DecodeWarp {
     };
     const auto load = [&](const Loader& loader, int steps_ahead, int stage, auto between) {
       const uint32_t destination = stages + stage * Shape::kStepBytes;
-      if (exists(steps_ahead)) kFp8 ? loader.load_fp8(p, tile, destination) : loader.load_keys(p, tile, destination);
+      if (exists(steps_ahead))
+        kFp8 ? loader.template load_fp8<false>(p, tile, destination) : loader.load_k(p, tile, destination);
       if (kWaitsPerStep == 2) cp_async_commit();
       between();
-      if (exists(steps_ahead) && !kFp8) loader.load_values(p, tile, destination);
+      if (exists(steps_ahead) && !kFp8) loader.load_v(p, tile, destination);
       cp_async_commit();
     };
 
@@ -75,7 +76,7 @@ class DecodeWarp {
 #pragma unroll
     for (int step = 1; step < kStages; ++step) load(loaders[step], step, step, [] {});
     Loader& next = loaders[kStages];
-    for_each_n8_tile([&](int i) { rows_[i].find_positions(p, tile, first_row + i * 8); });
+    for_each_n8_tile([&](int i) { rows_[i].find_last_keys(p, tile, first_row + i * 8); });
     meanwhile();
     scale_ *= p.scale * kLog2e;
 
@@ -85,8 +86,7 @@ class DecodeWarp {
       cp_async_wait<kWaitsPerStep * kStages - 1>();
       sync_pipeline();
 
-      const uint32_t fragment =
-          chunk_address(stages + stage * Shape::kStepBytes, threadIdx.x % 16, threadIdx.x % 32 / 16);
+      const uint32_t fragment = fragment_address(stages + stage * Shape::kStepBytes);
       if (Shape::kPipelines == 1 && divides_keys(tile)) {
         take<1>(p, tile, key + warp * 16, fragment + warp * kGroupBytes);
       } else if (kWaitsPerStep == 2 || first_row < tile.num_rows) {  // take() may have a barrier
@@ -100,8 +100,8 @@ class DecodeWarp {
     }
   }
 
-  PYOPS_DEVICE void store(SoftmaxState<kHeadDim>* partials) const {
-    for_each_n8_tile([&](int i) { rows_[i].store(partials + i * 8); });
+  PYOPS_DEVICE void store(SoftmaxState<kHeadDim>* states) const {
+    for_each_n8_tile([&](int i) { rows_[i].store(states + i * 8); });
   }
 
  private:
@@ -123,10 +123,9 @@ class DecodeWarp {
 #pragma unroll
       for (int i = 0; i < kN8Tiles * 4; ++i) scores[i / 4][group][i % 4] *= scale_;
     }
-    const auto mask = [&](int group) {
-      for_each_n8_tile([&](int i) { rows_[i].mask(scores[i][group], first_key + group * 16, p.window); });
-    };
-    for_masked_groups<kCount>(max(tile.unmasked_begin(p), 0) - first_key, tile.unmasked_end(p) - first_key, mask, mask);
+    Mask{p.window}.apply<kCount>(tile.unmasked(p, first_key), [&](int group, auto is_hidden) {
+      for_each_n8_tile([&](int i) { rows_[i].hide(scores[i][group], first_key, group, is_hidden); });
+    });
     for_each_n8_tile([&](int i) { rows_[i].update_row_max(scores[i]); });
 
     uint32_t p_frag[kCount][kN8Tiles][2];

@@ -1,8 +1,8 @@
 // Prefill attention for sm_80 and later: out = softmax(scale * Q K^T, sink) V, causal, within a window.
 //
 // A block owns one tile, and each of its four warps 32 rows of it (16 at head dim 128). The block walks the tile's keys
-// a step at a time through a ring in shared memory, with one barrier a step. It starts at the first key that the tile
-// can see, so a window's cost does not depend on the context.
+// a step at a time through a pipeline in shared memory, with one barrier a step. It starts at the first key that the
+// tile can see, so a window's cost does not depend on the context.
 
 #include "attention/kernels.cuh"
 #include "attention/prefill/m16_tile.cuh"
@@ -17,7 +17,7 @@ constexpr int kStages = 3;
 
 template <int kHeadDim>
 struct Shape {
-  static constexpr int kM16Tiles = 128 / kHeadDim;  // of 16 rows, in a warp
+  static constexpr int kM16Tiles = 128 / kHeadDim;  // in a warp
   static constexpr int kWarpRows = 16 * kM16Tiles;
   static constexpr int kRows = kWarpRows * kThreads / 32;
   using Loader = KvLoader<kHeadDim, kKeys, kThreads>;
@@ -38,7 +38,6 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int first_row = warp * S::kWarpRows;
   const uint32_t stages = shared_address(shared);
   const uint32_t staging = stages + kStages * S::kStageBytes + warp * S::kWarpQBytes;
-  constexpr int kM16TileBytes = 16 * kAtomRowBytes;
 
   warm_up(p, p.q.data);
   pdl_wait(), pdl_trigger();
@@ -47,19 +46,22 @@ __global__ void __launch_bounds__(kThreads, 2)
   padding.clear<kHeadDim>(p, kThreads);
   if (tile.num_rows == 0) return;
 
-  // Steps at fixed positions make a row's sums independent of which rows share its tile.
-  const int first_key = p.batch_invariant ? tile.key_begin / kKeys * kKeys : tile.key_begin;
-  const int num_steps = tile.key_end > tile.key_begin ? ceil_div(tile.key_end - first_key, kKeys) : 0;
+  // Steps at fixed distances from the sequence's own first key make a row's sums independent of which rows share its
+  // tile, and of where its keys are stored.
+  int first_key = tile.keys.begin;
+  if (p.batch_invariant) first_key -= (first_key - Sequence(p, tile.sequence).kv_begin) % kKeys;
+  const int num_steps = tile.keys.end > tile.keys.begin ? ceil_div(tile.keys.end - first_key, kKeys) : 0;
   const auto look_up = [&](Loader& loader, int step) {
     if (step < num_steps) loader.look_up(p, tile, first_key + step * kKeys);
   };
   const auto load = [&](const Loader& loader, int step, int stage) {
     const uint32_t destination = stages + stage * S::kStageBytes;
-    if (step < num_steps) kFp8 ? loader.load_fp8_spread(p, tile, destination) : loader.load(p, tile, destination);
+    if (step < num_steps && kFp8) loader.template load_fp8<true>(p, tile, destination);
+    if (step < num_steps && !kFp8) loader.load_k(p, tile, destination), loader.load_v(p, tile, destination);
     cp_async_commit();
   };
 
-  // Fill all but one stage of the ring. Q comes first, and needs no page id.
+  // Fill all but one stage. Q comes first, and needs no page id.
   Loader loaders[kStages];
 #pragma unroll
   for (int step = 0; step < kStages; ++step) look_up(loaders[step], step);
@@ -76,7 +78,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   cp_async_wait<kStages - 1>();
   __syncwarp();
 #pragma unroll
-  for (int m = 0; m < S::kM16Tiles; ++m) rows[m].load_q(staging + m * kM16TileBytes, plan.negate_q);
+  for (int m = 0; m < S::kM16Tiles; ++m) rows[m].load_q(staging + m * kGroupBytes, plan.negate_q);
 
   int stage = 0;
 #pragma unroll 1
@@ -91,33 +93,31 @@ __global__ void __launch_bounds__(kThreads, 2)
     if (first_row >= tile.num_rows) continue;
 
     // scores = Q K^T. One ldmatrix brings 16 keys by 16 columns.
-    const uint32_t fragment = chunk_address(keys, lane % 16, lane / 16);
-    const auto fragment_address = [&](int group, int columns) {
-      return skip_chunks(fragment, columns % 4 * 2) + columns / 4 * Loader::kAtomBytes + group * kM16TileBytes;
-    };
+    const uint32_t fragment = fragment_address(keys);
     float scores[S::kM16Tiles][kKeys / 8][4] = {};
 #pragma unroll
-    for (int columns = 0; columns < kHeadDim / 16; ++columns) {
+    for (int slice = 0; slice < kHeadDim / 16; ++slice) {
 #pragma unroll
       for (int group = 0; group < kKeys / 16; ++group) {
         uint32_t k[4];
-        ldmatrix_x4(k, fragment_address(group, columns));
+        ldmatrix_x4(k, slice_address(fragment, slice, Loader::kAtomBytes) + group * kGroupBytes);
 #pragma unroll
         for (int m = 0; m < S::kM16Tiles; ++m) {
-          mma<T>(scores[m][group * 2], rows[m].q[columns], k[0], k[2]);
-          mma<T>(scores[m][group * 2 + 1], rows[m].q[columns], k[1], k[3]);
+          mma<T>(scores[m][group * 2], rows[m].q[slice], k[0], k[2]);
+          mma<T>(scores[m][group * 2 + 1], rows[m].q[slice], k[1], k[3]);
         }
       }
     }
 
     if (const int key = first_key + step * kKeys; plan.needs_mask(key, kKeys)) {
 #pragma unroll
-      for (int m = 0; m < S::kM16Tiles; ++m) Rows::mask(scores[m], table.positions + first_row + m * 16, key, p.window);
+      for (int m = 0; m < S::kM16Tiles; ++m)
+        Rows::apply_mask(scores[m], {p.window}, table.last_keys + first_row + m * 16, key);
     }
 #pragma unroll
     for (int m = 0; m < S::kM16Tiles; ++m) rows[m].update_row_max(scores[m], plan.scale, step == 0);
 
-    // out += 2^scores V. A group's exponentials overlap the products of the group before.
+    // out += p V. A group's exponentials overlap the products of the group before.
 #pragma unroll
     for (int group = 0; group < kKeys / 16; ++group) {
       uint32_t p_frag[S::kM16Tiles][4];
@@ -125,13 +125,14 @@ __global__ void __launch_bounds__(kThreads, 2)
       for (int m = 0; m < S::kM16Tiles; ++m)
         rows[m].exponentiate(scores[m], group, plan.scale, p_frag[m], rows[m].row_sum);
 #pragma unroll
-      for (int columns = 0; columns < kHeadDim / 16; ++columns) {
+      for (int slice = 0; slice < kHeadDim / 16; ++slice) {
         uint32_t v[4];
-        ldmatrix_x4_trans(v, fragment_address(group, columns) + Loader::kTileBytes);
+        ldmatrix_x4_trans(
+            v, slice_address(fragment, slice, Loader::kAtomBytes) + group * kGroupBytes + Loader::kTileBytes);
 #pragma unroll
         for (int m = 0; m < S::kM16Tiles; ++m) {
-          mma<T>(rows[m].out[columns * 2], p_frag[m], v[0], v[1]);
-          mma<T>(rows[m].out[columns * 2 + 1], p_frag[m], v[2], v[3]);
+          mma<T>(rows[m].out[slice * 2], p_frag[m], v[0], v[1]);
+          mma<T>(rows[m].out[slice * 2 + 1], p_frag[m], v[2], v[3]);
         }
       }
     }
@@ -139,27 +140,20 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   __syncwarp();
 #pragma unroll
-  for (int m = 0; m < S::kM16Tiles; ++m) {
-    const uint32_t m16_staging = staging + m * kM16TileBytes;
-    rows[m].store(table.targets + first_row + m * 16, plan.v_scale, p.lse, m16_staging,
-                  [&](int slice, const auto& quarters) { Rows::stage_by_words(m16_staging, slice, quarters); });
-  }
-}
-
-template <typename T, int kHeadDim, bool kFp8>
-Status launch(const AttentionParams& params, int decoded_q_len, Stream stream) {
-  using S = Shape<kHeadDim>;
-  const PrefillTileScheduler<S::kRows> scheduler(params, decoded_q_len);
-  const LaunchShape shape{static_cast<unsigned>(std::max(scheduler.count, 1)), kThreads, S::kSharedBytes};
-  return launch_kernel<prefill_kernel<T, kHeadDim, kFp8>, S::kSharedBytes>(shape, stream, params, scheduler);
+  for (int m = 0; m < S::kM16Tiles; ++m)
+    rows[m].template store<false>(table.targets + first_row + m * 16, plan.v_scale, p.lse, staging + m * kGroupBytes);
 }
 
 }  // namespace
 
-Status launch_prefill(const AttentionParams& params, int decoded_q_len, Stream stream) {
-  return visit_head_type(params.dtype, params.cache.head_dim, [&]<typename T>(T, auto head_dim) {
-    return visit_bool(params.cache.is_fp8,
-                      [&](auto is_fp8) { return launch<T, head_dim, is_fp8>(params, decoded_q_len, stream); });
+Status launch_prefill(const AttentionParams& p, const AttentionConfig& config, Stream stream) {
+  return visit_head_type(p.dtype, p.cache.head_dim, [&]<typename T>(T, auto head_dim) {
+    using S = Shape<head_dim>;
+    const PrefillTileScheduler<S::kRows> scheduler(p, config.decode.max_q_len);
+    const LaunchShape shape{static_cast<unsigned>(std::max(scheduler.count, 1)), kThreads, S::kSharedBytes};
+    return p.cache.is_fp8
+               ? launch_kernel<prefill_kernel<T, head_dim, true>, S::kSharedBytes>(shape, stream, p, scheduler)
+               : launch_kernel<prefill_kernel<T, head_dim, false>, S::kSharedBytes>(shape, stream, p, scheduler);
   });
 }
 

@@ -1,8 +1,8 @@
 // Prefill attention for Hopper: out = softmax(scale * Q K^T, sink) V, causal, within a window.
 //
 // One block stays on each SM and draws tiles of 192 rows from a shared counter, longest first. Its last warpgroup, the
-// producer, finds each tile, describes its rows, and fills two rings in shared memory: one of queries, and one of keys
-// with their values. It runs ahead across tiles, which is what keeps memory busy under a window, where a tile is a
+// producer, finds each tile, describes its rows, and fills two pipelines in shared memory: one of queries, and one of
+// keys with their values. It runs ahead across tiles, which is what keeps memory busy under a window, where a tile is a
 // single step. Three consumer warpgroups own 64 rows each, so that one's exponentials overlap the others' products.
 
 #include "attention/kernels.cuh"
@@ -20,7 +20,7 @@ constexpr int kRows = kHopperTileRows;
 constexpr int kProducerBarrier = 1;
 static_assert(kRows == kConsumerThreads / 32 * 16);
 
-// While a lane's terms of a row add up to no more than this, they are safe in fp16 and the row_max can stay as it is.
+// While a lane's p of a row add up to no more than this, they are safe in fp16 and row_max can stay as it is.
 constexpr float kMaxStepSum = 512;
 
 // A block's shared memory, for steps of kKeys keys.
@@ -31,7 +31,7 @@ struct Shared {
   static constexpr int kQStages = kHeadDim == 64 ? 3 : 2;
   static constexpr int kKvStages = kHeadDim == 64 && kKeys == 128 ? 4 : 3;
 
-  char q[kQStages][kRows * kHeadDim * 2];  // a slot later stages its tile's result
+  char q[kQStages][kRows * kHeadDim * 2];  // a stage later holds its tile's result
   char kv[kKvStages][2 * Loader::kTileBytes];
   RowTable<kRows> tables[kQStages];
   TilePlan plans[kQStages];
@@ -55,7 +55,7 @@ PYOPS_DEVICE void produce(const AttentionParams& p, const PrefillTileScheduler<k
 
   for (int index = blockIdx.x, turn = 0; index < scheduler.count; turn ^= 1) {
     const Tile tile = scheduler(p, index);
-    const int key_end = tile.num_rows > 0 ? tile.key_end : tile.key_begin;
+    const int key_end = tile.num_rows > 0 ? tile.keys.end : tile.keys.begin;
 
     // Each tile draws the index of another, along with its last step: late, so that blocks which are free sooner come
     // first, yet soon enough to hide the latency.
@@ -65,7 +65,7 @@ PYOPS_DEVICE void produce(const AttentionParams& p, const PrefillTileScheduler<k
       if (key < key_end) loader.look_up(p, tile, key);
       if (thread == 0 && key_end - key <= S::kKeys) ticket = atom_inc(counter, scheduler.count);
     };
-    look_up(tile.key_begin);
+    look_up(tile.keys.begin);
 
     if (tile.num_rows > 0) {
       shared.q_pipeline.producer_acquire(q_state);
@@ -76,9 +76,10 @@ PYOPS_DEVICE void produce(const AttentionParams& p, const PrefillTileScheduler<k
       announce(plan);
     }
 #pragma unroll 1
-    for (int key = tile.key_begin; key < key_end; kv_state.advance()) {
+    for (int key = tile.keys.begin; key < key_end; kv_state.advance()) {
       shared.kv_pipeline.producer_acquire(kv_state);
-      loader.load(p, tile, shared_address(shared.kv[kv_state.stage]));
+      const uint32_t stage = shared_address(shared.kv[kv_state.stage]);
+      loader.load_k(p, tile, stage), loader.load_v(p, tile, stage);
       shared.kv_pipeline.producer_commit_cp_async(kv_state);
       if ((key += S::kKeys) < key_end) look_up(key);
     }
@@ -100,8 +101,8 @@ struct Consumer : M16Tile<T, S::kHeadDim, kRows * kAtomRowBytes> {
   using Scores = float[S::kKeys / 8][4];
   static constexpr int kAtomBytes = S::Loader::kAtomBytes;
 
-  // Finding the largest score is a sixth of a step's instructions, and it seldom moves the row_max. So long runs of
-  // keys skip it, and go back only if the terms turn out large. That keeps the scores alive, so 128 go in halves.
+  // Finding the largest score is a sixth of a step's instructions, and it seldom moves row_max. So long runs of keys
+  // skip it, and go back only if p turns out large. That keeps the scores alive, so 128 go in halves.
   static constexpr bool kOptimistic = S::kKeys != 160;
   static constexpr int kParts = S::kKeys == 128 ? 2 : 1;
   static constexpr int kGroups = S::kKeys / 16 / kParts;
@@ -128,7 +129,7 @@ struct Consumer : M16Tile<T, S::kHeadDim, kRows * kAtomRowBytes> {
     fence_operand(this->out);
   }
 
-  // Starts out += 2^scores V for one part of a step.
+  // Starts out += p V for one part of a step.
   template <int kPart>
   PYOPS_DEVICE void multiply_values(GmmaDesc values, const Scores& scores, float scale) {
     uint32_t p_frag[kGroups][4];
@@ -151,7 +152,7 @@ struct Consumer : M16Tile<T, S::kHeadDim, kRows * kAtomRowBytes> {
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kGroups; ++i) {
-      const GmmaDesc group = values + (kPart * kGroups + i) * 16 * kAtomRowBytes;
+      const GmmaDesc group = values + (kPart * kGroups + i) * kGroupBytes;
 #pragma unroll
       for (int atom = 0; atom < S::kHeadDim / 64; ++atom) {
         wgmma<T, 64, true, true>(&this->out[atom * 8], p_frag[i], group + atom * kAtomBytes);
@@ -178,10 +179,10 @@ PYOPS_DEVICE void consume(const AttentionParams& p, S& shared) {
     if constexpr (kQStays) rows.load_q(staging, plan.negate_q);
 
 #pragma unroll 1
-    for (int key = plan.key_begin; key < plan.key_end; key += S::kKeys, kv_state.advance()) {
+    for (int key = plan.keys.begin; key < plan.keys.end; key += S::kKeys, kv_state.advance()) {
       const GmmaDesc keys = GmmaDesc::at(shared_address(shared.kv[kv_state.stage]));
       const GmmaDesc values = keys + S::Loader::kTileBytes;
-      const bool is_first = key == plan.key_begin, needs_mask = plan.needs_mask(key, S::kKeys);
+      const bool is_first = key == plan.keys.begin, needs_mask = plan.needs_mask(key, S::kKeys);
       if constexpr (!kQStays) rows.load_q(staging, plan.negate_q), fence_operand(rows.q);
       shared.kv_pipeline.consumer_wait(kv_state);
       fence_proxy_async();
@@ -189,7 +190,7 @@ PYOPS_DEVICE void consume(const AttentionParams& p, S& shared) {
       typename Rows::Scores scores;
       rows.multiply_keys(keys, scores);
       if (!Rows::kOptimistic || is_first || needs_mask) {
-        if (needs_mask) Rows::mask(scores, table.positions + first_row, key, p.window);
+        if (needs_mask) Rows::apply_mask(scores, {p.window}, table.last_keys + first_row, key);
         rows.update_row_max(scores, plan.scale, is_first);
       }
       rows.template multiply_values<0>(values, scores, plan.scale);
@@ -199,8 +200,7 @@ PYOPS_DEVICE void consume(const AttentionParams& p, S& shared) {
     }
 
     __syncwarp();
-    rows.store(table.targets + first_row, shared.plans[q_state.stage].v_scale, p.lse, staging,
-               [&](int slice, const auto& quarters) { stmatrix_x4(Rows::slice_address(staging, slice), quarters); });
+    rows.template store<true>(table.targets + first_row, shared.plans[q_state.stage].v_scale, p.lse, staging);
     shared.q_pipeline.consumer_release(q_state);
   }
 }
@@ -247,7 +247,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <typename T, typename S>
 Status launch(const AttentionParams& params, int decoded_q_len, Stream stream) {
-  static_assert(sizeof(S) <= 227 * 1024);
+  static_assert(sizeof(S) <= kHopperSharedBytes);
   uint32_t* counter;
   PYOPS_TRY(find_counters(stream, &counter));
   const PrefillTileScheduler<kRows> scheduler(params, decoded_q_len);
@@ -259,14 +259,11 @@ Status launch(const AttentionParams& params, int decoded_q_len, Stream stream) {
 
 }  // namespace
 
-Status launch_prefill_hopper(const AttentionParams& params, int decoded_q_len, Stream stream) {
-  // Steps of 160 keys cost a tenth more for each, but fit some windows much better: one covers a window of 128.
-  const int keys = max_visible_keys(params, ceil_div(kRows, params.group_size.value));
-  const bool wide_steps_fit = ceil_div(keys, 160) * 176 < ceil_div(keys, 128) * 128;
-  return visit_16_bit_type(params.dtype, [&]<typename T>(T) {
-    if (params.cache.head_dim == 128) return launch<T, Shared<128, 64>>(params, decoded_q_len, stream);
-    return wide_steps_fit ? launch<T, Shared<64, 160>>(params, decoded_q_len, stream)
-                          : launch<T, Shared<64, 128>>(params, decoded_q_len, stream);
+Status launch_prefill_hopper(const AttentionParams& p, const AttentionConfig& config, Stream stream) {
+  return visit_16_bit_type(p.dtype, [&]<typename T>(T) {
+    if (config.hopper_step_keys == 64) return launch<T, Shared<128, 64>>(p, config.decode.max_q_len, stream);
+    if (config.hopper_step_keys == 128) return launch<T, Shared<64, 128>>(p, config.decode.max_q_len, stream);
+    return launch<T, Shared<64, 160>>(p, config.decode.max_q_len, stream);
   });
 }
 
