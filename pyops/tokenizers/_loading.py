@@ -10,7 +10,7 @@ from pyops._utils import hub
 from pyops._utils.environment import enabled
 
 from . import _modelscope
-from ._memoize import Memoized
+from ._memoize import memoize
 from ._protocol import TokenizerLike
 from ._registry import TokenizerRegistry
 from ._source import Source, StrPath
@@ -128,8 +128,8 @@ def _is_from_transformers(cls: Any) -> bool:
     return str(getattr(cls.from_pretrained, "__module__", "")).startswith("transformers.")
 
 
-cached_resolve_tokenizer_args = Memoized(resolve_tokenizer_args)
-cached_get_tokenizer = Memoized(get_tokenizer)
+cached_resolve_tokenizer_args = memoize(resolve_tokenizer_args)
+cached_get_tokenizer = memoize(get_tokenizer)
 
 
 def tokenizer_args_from_config(config: Any, **kwargs: Any) -> _Resolved:
