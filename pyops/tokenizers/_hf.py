@@ -1,28 +1,29 @@
 """The `hf` mode: a transformers tokenizer that threads can share, with its vocabulary cached."""
 
+import copy
 import functools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from transformers import TokenizersBackend
 
 from pyops._utils.environment import enabled
 
 from . import _fastokens, _hf_loading
 from ._chat import choose_messages, finish_prompt
-from ._hf_encoding import Encoding, Prompt, Translating
+from ._hf_encoding import Encoding, Prompt
 from ._protocol import Message, Tool
 from ._source import Source, StrPath
-from ._turns import Turns
 
-_OWN_STATE = ("_turns", "_use_fastokens", "_memory")
+
+def _cached(name: str) -> Any:
+    """transformers' attribute, read once."""
+    return property(lambda self: copy.copy(self._remember(name, lambda: getattr(self._uncached(), name))))
 
 
 class HfTokenizer(Encoding):
     """Mixed into the class that transformers chose, so that the result is still an instance of that class."""
-
-    _original_class: Any
 
     @classmethod
     def from_pretrained(
@@ -65,8 +66,8 @@ class HfTokenizer(Encoding):
                 encoding["return_offsets_mapping"] = False
             options["tokenizer_kwargs"] = encoding | (options.get("tokenizer_kwargs") or {})
             result = apply(messages, tools=tools, tokenize=tokenize, **({"return_dict": False} | options))
-            is_foreign = isinstance(result, str) and not self._has_chat_format() and self._repeats_bos(result)
-            return Prompt(result) if is_foreign else result
+            is_foreign = isinstance(result, str) and not self._has_chat_format()
+            return Prompt(result) if is_foreign and self._count_prompts([Prompt(result)]) else result
 
         for name in ("return_dict", "return_tensors", "padding"):
             if options.get(name):
@@ -83,17 +84,26 @@ class HfTokenizer(Encoding):
 
     # An id without a token gives no text. The Rust tokenizer sees to that only for ids that fit in a u32.
 
-    def _decode(self, token_ids: Any, *args: Any, **options: Any) -> Any:
+    def decode(self, token_ids: Any, *args: Any, **options: Any) -> Any:
         try:
-            return super()._decode(token_ids, *args, **options)
+            return super().decode(token_ids, *args, **options)
         except OverflowError:
-            ids = [token_ids] if isinstance(token_ids, int) else token_ids
-            return super()._decode([index for index in ids if 0 <= index <= self.max_token_id], *args, **options)
+            ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
+            ids = [ids] if isinstance(ids, int) else ids
+            if np.ndim(ids[0]):
+                return [self.decode(row, *args, **options) for row in ids]
+            return super().decode([index for index in ids if 0 <= index <= self.max_token_id], *args, **options)
 
     def convert_tokens_to_string(self, tokens: Sequence[str | None], *args: Any, **options: Any) -> Any:
         return super().convert_tokens_to_string([token for token in tokens if token is not None], *args, **options)
 
     # transformers computes all of these afresh each time. Callers get copies, which they are free to change.
+
+    all_special_tokens = _cached("all_special_tokens")
+    all_special_ids = _cached("all_special_ids")
+    bos_token_id = _cached("bos_token_id")
+    eos_token_id = _cached("eos_token_id")
+    pad_token_id = _cached("pad_token_id")
 
     def get_vocab(self) -> dict[str, int]:
         return dict(self._remember("vocab", super().get_vocab))
@@ -108,72 +118,39 @@ class HfTokenizer(Encoding):
     def max_token_id(self) -> int:
         return self._remember("max_token_id", lambda: max(self.get_vocab().values()))
 
-    @property
-    def all_special_tokens(self) -> list[str]:
-        return list(self._remember("all_special_tokens", lambda: super(HfTokenizer, self).all_special_tokens))
+    def _uncached(self) -> Any:
+        """This tokenizer as transformers' own class sees it. The two share their attributes."""
+        return self._as_original(self.__dict__)
 
-    @property
-    def all_special_ids(self) -> list[int]:
-        return list(self._remember("all_special_ids", lambda: super(HfTokenizer, self).all_special_ids))
+    # A change drops whatever it may have outdated.
 
-    @property
-    def bos_token_id(self) -> int | None:
-        return self._special_id("bos_token")
+    def add_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        return self._change("add_tokens", *args, **kwargs)
 
-    @property
-    def eos_token_id(self) -> int | None:
-        return self._special_id("eos_token")
+    def add_special_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        return self._change("add_special_tokens", *args, **kwargs)
 
-    @property
-    def pad_token_id(self) -> int | None:
-        return self._special_id("pad_token")
+    def update_post_processor(self) -> None:
+        self._change("update_post_processor")
 
-    def _special_id(self, name: str) -> int | None:
-        def look_up() -> int | None:
-            token = getattr(self, name)
-            return None if token is None else self.convert_tokens_to_ids(token)
-
-        return self._remember(name, look_up)
-
-    # Whatever changes the vocabulary empties the cache.
-
-    def add_tokens(self, *args: Any, **kwargs: Any) -> int:
-        with self._changing():
-            return int(super().add_tokens(*args, **kwargs))
-
-    def add_special_tokens(self, *args: Any, **kwargs: Any) -> int:
-        with self._changing():
-            return int(super().add_special_tokens(*args, **kwargs))
+    def _change(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return getattr(self._uncached(), method)(*args, **kwargs)
+        finally:
+            self.__dict__.update(_idle_copies=[], _memory={})
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if self._memory and "token" in name:
-            self._memory = {}
-
-    @contextmanager
-    def _changing(self) -> Iterator[None]:
-        is_outermost = self._memory is not None
-        self._memory = None
-        try:
-            yield
-        finally:
-            self._memory = {} if is_outermost else None
+        self.__dict__.update(_idle_copies=[], _memory={} if "token" in name else self._memory)
+        self._memory.pop("frame", None)  # which may depend on a language or a task
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A class made at run time has no name to be pickled by, so the original travels and is adopted again.
-        original = object.__new__(self._original_class)
-        vars(original).update({key: value for key, value in vars(self).items() if key not in _OWN_STATE})
-        return _adopt, (original, self._mode_class, self._use_fastokens)
-
-    def __copy__(self) -> "HfTokenizer":
-        # A shallow copy shares the Rust tokenizer, so it must take turns with this one.
-        twin = object.__new__(type(self))
-        twin.__dict__.update(self.__dict__, _memory={})
-        return twin
+        return _adopt, (self._as_original(self._original_state()), self._mode_class, self._use_fastokens)
 
 
 def _adopt(original: Any, mode_class: type, use_fastokens: bool) -> HfTokenizer:
-    vars(original).update(_turns=Turns(), _use_fastokens=use_fastokens, _memory={})
+    vars(original).update(_use_fastokens=use_fastokens, _idle_copies=[], _memory={})
     original.__class__ = _mix(mode_class, original.__class__)
     tokenizer: HfTokenizer = original
     tokenizer._fastokens()  # built now, so that the first request does not wait for it
@@ -182,11 +159,8 @@ def _adopt(original: Any, mode_class: type, use_fastokens: bool) -> HfTokenizer:
 
 @functools.cache
 def _mix(mode_class: type, original_class: type) -> type:
-    translates = hasattr(original_class, "_switch_to_target_mode")
-    is_stock = not translates and all(
-        getattr(original_class, name, None) is getattr(TokenizersBackend, name)
-        for name in ("__call__", "encode", "_encode_plus")
-    )
+    encoding_methods = (name for name in dir(TokenizersBackend) if "encode" in name or name == "__call__")
+    is_stock = all(getattr(original_class, name, None) is getattr(TokenizersBackend, name) for name in encoding_methods)
     # `save_pretrained` records the class's name, and copies its module if that is the checkpoint's own code.
     namespace = {
         "__module__": original_class.__module__,
@@ -194,5 +168,4 @@ def _mix(mode_class: type, original_class: type) -> type:
         "_original_class": original_class,
         "_is_stock": is_stock,
     }
-    bases = (Translating, mode_class, original_class) if translates else (mode_class, original_class)
-    return type(original_class.__name__, bases, namespace)
+    return type(original_class.__name__, (mode_class, original_class), namespace)

@@ -1,7 +1,7 @@
 """Encoding with a transformers tokenizer so that typed markers stay text."""
 
 import secrets
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
@@ -9,6 +9,17 @@ from tokenizers import AddedToken, Tokenizer
 from ._chat import Markers
 from ._hf_loading import is_byte_level
 from ._text import check_unicode, spell_bytes
+
+
+def copy_backend(backend: Any, added_tokens: Iterable[AddedToken] | None = None) -> Any:
+    """A Rust tokenizer that shares another's vocabulary and pipeline, without its truncation and padding."""
+    if added_tokens is None:
+        added_tokens = (token for _, token in sorted(backend.get_added_tokens_decoder().items()))
+    copy = Tokenizer(backend.model)
+    for step in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
+        setattr(copy, step, getattr(backend, step))
+    copy.add_tokens(list(added_tokens))
+    return copy
 
 
 class TextEncoder:
@@ -29,14 +40,12 @@ class TextEncoder:
             for index, token in backend.get_added_tokens_decoder().items()
             if index in markers or not token.special
         }
-        self._rust = Tokenizer(self._model)
-        self._rust.normalizer, self._rust.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
-        self._rust.add_tokens(list(added.values()))
+        self._rust = copy_backend(backend, added.values())
         self._added_ids = {self._rust.token_to_id(token.content): index for index, token in added.items()}
 
     def encode(self, text: str) -> list[int]:
         check_unicode(text)
-        (encoding,) = self._rust.encode_batch([text])  # which releases the GIL
+        (encoding,) = self._rust.encode_batch([text], add_special_tokens=False)  # which releases the GIL
         ids = []
         for index, token in zip(encoding.ids, encoding.tokens, strict=True):
             # If the vocabulary's ids have gaps, an added token may have been given that of an ordinary one.

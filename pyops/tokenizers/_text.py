@@ -7,6 +7,9 @@ from collections.abc import Iterable, Sequence
 _PRINTABLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
 _SPELLING = {byte: 0x100 + index for index, byte in enumerate(sorted(set(range(256)).difference(_PRINTABLE)))}
 
+# The values of transformers' `truncation` that apply to a text without a pair.
+SINGLE_TRUNCATIONS = (None, False, "do_not_truncate", True, "longest_first", "only_first")
+
 # What transformers' `clean_up_tokenization_spaces` replaces, in order.
 SPACE_CLEAN_UPS = (
     *((f" {mark}", mark) for mark in ".?!,"),
@@ -48,17 +51,17 @@ def check_max_length(max_length: int | None) -> None:
 
 def length_limit(truncation: object, max_length: int | None, model_max_length: int | None = None) -> int | None:
     """The length to truncate to. As in transformers, `max_length` alone turns truncation on."""
+    check_max_length(max_length)
     if truncation in (False, "do_not_truncate") or (truncation is None and max_length is None):
         return None
-    if truncation not in (None, True, "longest_first", "only_first"):
+    if truncation not in SINGLE_TRUNCATIONS:
         raise ValueError(f"truncation must be True, False, 'longest_first' or 'only_first', got {truncation!r}")
-    check_max_length(max_length)
     return model_max_length if max_length is None else max_length
 
 
 def fit(ids: list[int], limit: int | None, side: str, head: Sequence[int] = (), tail: Sequence[int] = ()) -> list[int]:
     """`head + ids + tail`, with `ids` cut on one side to keep the whole within `limit`."""
-    if limit is not None:
+    if limit is not None and len(head) + len(ids) + len(tail) > limit:
         room = max(limit - len(head) - len(tail), 0)
         ids = ids[max(len(ids) - room, 0) :] if side == "left" else ids[:room]
     return [*head, *ids, *tail] if head or tail else ids

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+import logging
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +21,6 @@ from transformers import (
 )
 
 from pyops.tokenizers import Detokenizer, TokenizerLike, get_tokenizer
-from pyops.tokenizers._turns import Turns
 
 from . import checkpoints
 from .checkpoints import PROSE, SMOL, TEXTS, write_json
@@ -182,6 +182,44 @@ def test_the_caches_follow_changes(folder):
     assert (tokenizer.pad_token, tokenizer.pad_token_id) == ("<new>", size)
 
 
+def test_encoding_follows_changes(tmp_path):
+    folder = checkpoints.byte_fallback(tmp_path, pad_token="</s>")
+    tokenizer, library = get_tokenizer(folder), AutoTokenizer.from_pretrained(folder, truncation_side="left")
+
+    def results(t):
+        texts = [f"{PROSE}<new>", "a"]
+        return t.encode(texts[0]), t(texts, padding=True, truncation=True, max_length=9), t(texts, texts)
+
+    for change in (
+        lambda t: t.add_tokens([AddedToken("<new>", lstrip=True)]),
+        lambda t: setattr(t, "truncation_side", "right"),
+        lambda t: setattr(t, "padding_side", "right" if t.padding_side == "left" else "left"),
+        lambda t: setattr(t, "add_eos_token", True),
+        lambda t: setattr(t, "eos_token", "<new>"),
+        lambda t: t.update_post_processor(),
+        lambda t: None,
+    ):
+        assert results(tokenizer) == results(library)
+        change(tokenizer)
+        change(library)
+
+
+def test_a_text_too_long_for_the_model_is_reported(folder, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    tokenizer = get_tokenizer(folder, model_max_length=7)
+    tokenizer.encode(PROSE, verbose=False)
+    assert len(tokenizer(PROSE, truncation=True).input_ids) == 7
+    assert "maximum length" not in caplog.text
+    assert len(tokenizer.encode(PROSE)) > 7
+    assert "maximum length, 7" in caplog.text
+
+
+def test_decoding_a_batch_of_padded_labels(folder):
+    tokenizer = get_tokenizer(folder)
+    ids = tokenizer.encode(PROSE, add_special_tokens=False)
+    assert tokenizer.batch_decode(np.array([[*ids, -100], [-100, *ids]])) == [PROSE, PROSE]
+
+
 def test_it_is_still_a_transformers_tokenizer(tmp_path):
     folder = checkpoints.byte_fallback(tmp_path / "in", pad_token="</s>")
     tokenizer, library = get_tokenizer(folder), AutoTokenizer.from_pretrained(folder, truncation_side="left")
@@ -190,7 +228,11 @@ def test_it_is_still_a_transformers_tokenizer(tmp_path):
     assert tokenizer([PROSE, "a"], ["b", "c"], **options) == library([PROSE, "a"], ["b", "c"], **options)
     assert tokenizer.tokenize(PROSE) == library.tokenize(PROSE)
     assert tokenizer.apply_chat_template(CHAT, return_dict=True) == library.apply_chat_template(CHAT, return_dict=True)
-    for twin in (copy.copy(tokenizer), copy.deepcopy(tokenizer)):
+    tokenizer.max_chars_per_token = 9  # as vLLM does
+    for twin in (copy.copy(tokenizer), copy.deepcopy(tokenizer), pickle.loads(pickle.dumps(tokenizer))):
+        assert isinstance(twin, TokenizersBackend)
+        assert twin.max_chars_per_token == 9
+        assert len({twin, tokenizer}) == 2
         assert twin.encode(PROSE) == library.encode(PROSE)
 
     tokenizer.save_pretrained(tmp_path / "out")
@@ -210,8 +252,10 @@ def test_everyday_calls_equal_transformers(subjects, name):
             {},
             {"add_special_tokens": False, "max_length": 5},
             {"truncation": True, "return_offsets_mapping": True, "return_attention_mask": False},
+            {"truncation": "only_first", "max_length": 300},
             {"return_token_type_ids": True, "return_special_tokens_mask": True},
             {"padding": True, "return_tensors": "np"},
+            {"padding": True, "truncation": True, "max_length": 9, "verbose": False},
             {"padding": "max_length", "truncation": True, "max_length": 9},
         ),
     ):
@@ -315,6 +359,13 @@ def test_threads_keep_a_translators_languages_apart(translator):
             assert list(pool.map(lambda call, t=shared: call(t), calls * 100)) == serial * 100
 
 
+def test_a_translator_can_change_its_language(translator):
+    tokenizer, library = translator
+    for language in ("ces_Latn", "fra_Latn"):
+        tokenizer.src_lang = library.src_lang = language
+        assert tokenizer.encode(PROSE) == tokenizer(PROSE).input_ids == library.encode(PROSE)
+
+
 def test_a_failed_call_leaves_the_source_language(translator):
     tokenizer, library = translator
     with pytest.raises(ValueError, match="must be of type"):
@@ -322,18 +373,17 @@ def test_a_failed_call_leaves_the_source_language(translator):
     assert tokenizer.encode(PROSE) == library.encode(PROSE)
 
 
-def test_threads_with_the_same_settings_do_not_wait_for_each_other():
-    turns, together = Turns(), threading.Barrier(3, timeout=60)
+def test_threads_do_not_wait_for_each_other(folder):
+    together = threading.Barrier(3, timeout=60)
 
-    def meet(_):
-        turns.enter("same")
-        try:
-            return together.wait()
-        finally:
-            turns.leave()
+    class Meeting(TokenizersBackend):
+        def __call__(self, *args, **options):
+            together.wait()
+            return super().__call__(*args, **options)
 
+    tokenizer = get_tokenizer(folder, tokenizer_cls=Meeting)
     with ThreadPoolExecutor(3) as pool:
-        assert sorted(pool.map(meet, range(3))) == [0, 1, 2]
+        assert list(pool.map(lambda size: len(tokenizer(PROSE, max_length=size).input_ids), [3, 4, 5])) == [3, 4, 5]
 
 
 @pytest.mark.hub
