@@ -35,13 +35,13 @@ def make_corpus() -> str:
 
 
 def race(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
-    """Seconds per call. The calls take turns, so that a busy spell of the machine slows them alike."""
+    """CPU seconds per call. The calls take turns, so that a busy spell of the machine slows them alike."""
     seconds: dict[str, list[float]] = {name: [] for name in calls}
     for round_ in range(rounds + 1):
         for name in list(calls)[:: 1 if round_ % 2 else -1]:
-            start = time.perf_counter()
+            start = time.process_time()
             calls[name]()
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append(time.process_time() - start)
     return {name: values[1:] for name, values in seconds.items()}  # the first round warms up
 
 
@@ -71,6 +71,7 @@ def time_encoding(name: str, ours: Any, corpus: str, rounds: int) -> None:
         "encode, 4,000, truncated": (cut(4000, 10), lambda t, text: t.encode(text, truncation=True, max_length=512)),
         "call, 60 characters": (cut(60, 300), lambda t, text: t(text)["input_ids"]),
         "call, pair of 60": (cut(60, 300), lambda t, text: t(text, text)["input_ids"]),
+        "call, 60, with stride": (cut(60, 300), lambda t, text: t(text, stride=0)["input_ids"]),
         "call, batch of 64 x 1,000": ([cut(1000, 64)], lambda t, texts: t(texts)["input_ids"]),
     }
     for case, (inputs, encode) in cases.items():
