@@ -4,9 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from pyops import _interrupt  # noqa: F401 (must precede torch)
+from pyops.layers import DenseExperts, Mxfp4Experts
 from pyops.ops import (
-    DenseExperts,
-    Mxfp4Experts,
     Routing,
     add_norm_route,
     add_rms_norm,

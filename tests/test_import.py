@@ -34,3 +34,12 @@ def test_import_loads_no_transformers_and_leaves_cuda_alone():
 @pytest.mark.cuda
 def test_import_does_not_initialise_the_driver():
     assert _run(_DRIVER_PROBE) == 3
+
+
+def test_the_experts_keep_their_released_paths():
+    import pyops
+    from pyops.layers import DenseExperts, Mxfp4Experts
+
+    for module in pyops, pyops.ops:
+        assert (module.DenseExperts, module.Mxfp4Experts) == (DenseExperts, Mxfp4Experts)
+        assert all(hasattr(module, name) for name in module.__all__)

@@ -58,23 +58,28 @@ Argument::Argument(const char* name, const Tensor& tensor)
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &device_type));
 }
 
-Tensor new_tensor(Sizes sizes, int32_t dtype, const Argument& other) {
-  int64_t strides[4], stride = 1;
+Tensor new_tensor(Sizes sizes, int32_t dtype_code, const Argument& other) {
+  std::vector<int64_t> strides(sizes.size());
+  int64_t stride = 1;
   for (size_t dim = sizes.size(); dim-- > 0; stride *= std::max<int64_t>(sizes[dim], 1)) strides[dim] = stride;
   AtenTensorHandle handle;
-  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides, dtype, other.device_type, other.device_index,
-                               &handle) != AOTI_TORCH_SUCCESS) {
+  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype_code, other.device_type,
+                               other.device_index, &handle) != AOTI_TORCH_SUCCESS) {
     throw std::runtime_error("pyops is out of memory for a result of shape " + describe(sizes));
   }
   return Tensor(handle);
 }
 
 void* Copies::copy(const Argument& argument) {
-  int32_t dtype;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(argument.handle, &dtype));
-  const Tensor& tensor = tensors_.emplace_back(new_tensor(argument.sizes, dtype, argument));
+  const Tensor& tensor = tensors_.emplace_back(new_tensor(argument.sizes, argument.dtype_code(), argument));
   TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(tensor.get(), argument.handle, false));
   return tensor.data_ptr();
+}
+
+int32_t Argument::dtype_code() const {
+  int32_t code;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(handle, &code));
+  return code;
 }
 
 Dtype Argument::dtype() const {

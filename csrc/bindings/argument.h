@@ -17,6 +17,7 @@ namespace pyops {
 
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
 using Sizes = std::span<const int64_t>;
 
 template <typename... Parts>
@@ -46,6 +47,7 @@ class Argument {
 
   int rank() const { return static_cast<int>(sizes.size()); }
   Dtype dtype() const;
+  int32_t dtype_code() const;  // the C interface's
   bool is_contiguous() const;
   bool is_cuda() const { return device_type == aoti_torch_device_type_cuda(); }
 
@@ -71,8 +73,8 @@ class Argument {
   bool is_dense() const;
 };
 
-// A contiguous tensor of at most four dimensions, on the device of `other`. `dtype` is the C interface's code.
-Tensor new_tensor(Sizes sizes, int32_t dtype, const Argument& other);
+// A contiguous tensor on the device of `other`.
+Tensor new_tensor(Sizes sizes, int32_t dtype_code, const Argument& other);
 
 // For inputs that an op takes with any strides, and its kernels only contiguous. It must live until they are queued.
 class Copies {

@@ -14,11 +14,6 @@ inline Status launch(const AttentionParams& params, CudaCall& call) {
 
 namespace {
 
-using OptionalTensor = std::optional<Tensor>;
-
-constexpr char kDenseQueries[] = "[batch, q_len, q_heads, dim]";
-constexpr char kPackedQueries[] = "[tokens, q_heads, dim]";
-
 IntVector last_dimension(const Argument& ints) {
   const int64_t stride = ints.sizes.back() > 1 ? ints.strides.back() : 0;
   if (stride > kMaxLength) refuse(ints.name, " must have a last stride of at most ", kMaxLength, ", got ", stride);
@@ -36,15 +31,14 @@ IntVector int_vector(const std::optional<Argument>& vector, const Argument& q, i
 int clamp_length(int64_t length) { return static_cast<int>(std::min<int64_t>(length, kMaxLength)); }
 
 // Checks and describes what every layout of the keys shares.
-AttentionParams describe_attention(const Argument& q, const KvCache& cache, int64_t batch,
+AttentionParams describe_attention(Results& results, const Argument& q, const KvCache& cache, int64_t batch,
                                    const OptionalTensor& sinks_tensor, std::optional<int64_t> window,
-                                   std::optional<double> scale, const Tensor& out_tensor,
-                                   const OptionalTensor& lse_tensor) {
+                                   std::optional<double> scale, bool return_lse) {
   const int64_t num_q_heads = q.sizes.rbegin()[1];
   if (num_q_heads == 0 || num_q_heads % cache.num_heads != 0) {
     refuse("q must have a whole number of heads per KV head, got ", num_q_heads, " on ", cache.num_heads);
   }
-  const Argument out("out", out_tensor);
+  const Argument out = results.out(q);
   out.expect_like(q);
   out.expect_vector_rows();
   out.expect_writable();
@@ -64,13 +58,7 @@ AttentionParams describe_attention(const Argument& q, const KvCache& cache, int6
     params.sinks_stride = sinks->strides[0];
     params.sinks_dtype = sinks->dtype();
   }
-  if (const auto lse = optional_argument("lse", lse_tensor)) {
-    lse->expect_device_of(q);
-    lse->expect_dtype({ScalarType::Float});
-    lse->expect_shape(q.sizes.first(q.rank() - 1), "q without its last dimension");
-    lse->expect_contiguous();
-    params.lse = static_cast<float*>(lse->data);
-  }
+  if (return_lse) params.lse = results.add<float>(q.sizes.first(q.rank() - 1), q);
   params.q = head_tensor(q);
   params.out = head_tensor(out);
   params.num_tokens = bounded(q.numel / cache.head_dim, "the tokens of q times its heads") / num_q_heads;
@@ -101,18 +89,18 @@ void describe_packed_queries(AttentionParams& params, const Argument& q, const O
   params.out.outer_stride = params.out.token_stride;
 }
 
-AttentionParams sink_attention(const Tensor& q_tensor, const Tensor& k_tensor, const Tensor& v,
+AttentionParams sink_attention(Results& results, const Tensor& q_tensor, const Tensor& k_tensor, const Tensor& v,
                                const OptionalTensor& sinks, const OptionalTensor& kv_starts,
                                const OptionalTensor& kv_ends, std::optional<int64_t> window,
-                               std::optional<double> scale, const Tensor& out, const OptionalTensor& lse) {
+                               std::optional<double> scale, bool return_lse) {
   const Argument q("q", q_tensor), k("k", k_tensor);
-  q.expect_rank(4, kDenseQueries);
+  q.expect_rank(4, "[batch, q_len, q_heads, dim]");
   k.expect_rank(4, "[batch, kv_len, kv_heads, dim]");
   const int64_t batch = q.sizes[0];
   k.expect_shape({batch, k.sizes[1], k.sizes[2], k.sizes[3]}, "the batch of q");
 
   const KvCache cache = describe_keys(q, k, {"v", v}, false);
-  AttentionParams params = describe_attention(q, cache, batch, sinks, window, scale, out, lse);
+  AttentionParams params = describe_attention(results, q, cache, batch, sinks, window, scale, return_lse);
   params.q_len = params.max_q_len = clamp_length(q.sizes[1]);
   params.kv_capacity = bounded(k.sizes[1], "the length of k");
   params.kv_starts = int_vector(optional_argument("kv_starts", kv_starts), q, batch, "one per sequence");
@@ -121,21 +109,21 @@ AttentionParams sink_attention(const Tensor& q_tensor, const Tensor& k_tensor, c
 }
 
 // Keys packed like the queries: every sequence has the same one page, and its own range in it.
-AttentionParams packed_sink_attention(const Tensor& q_tensor, const Tensor& k_tensor, const Tensor& v,
+AttentionParams varlen_sink_attention(Results& results, const Tensor& q_tensor, const Tensor& k_tensor, const Tensor& v,
                                       const Tensor& kv_starts, const Tensor& kv_ends_tensor,
                                       const OptionalTensor& sinks, const Tensor& q_offsets,
                                       std::optional<int64_t> max_q_len, std::optional<int64_t> window,
                                       std::optional<double> scale, const OptionalTensor& k_scales,
-                                      const OptionalTensor& v_scales, const Tensor& out, const OptionalTensor& lse) {
+                                      const OptionalTensor& v_scales, bool return_lse) {
   const Argument q("q", q_tensor), k("k", k_tensor), kv_ends("kv_ends", kv_ends_tensor);
-  q.expect_rank(3, kPackedQueries);
+  q.expect_rank(3, "[tokens, q_heads, dim]");
   k.expect_rank(3, "[keys, kv_heads, dim]");
   kv_ends.expect_rank(1, "[batch]");
   const int64_t batch = kv_ends.sizes[0];
 
   KvCache cache = describe_keys(q, k, {"v", v}, true);
   describe_scales(cache, q, {k_scales}, {v_scales});
-  AttentionParams params = describe_attention(q, cache, batch, sinks, window, scale, out, lse);
+  AttentionParams params = describe_attention(results, q, cache, batch, sinks, window, scale, return_lse);
   describe_packed_queries(params, q, q_offsets, max_q_len);
   params.kv_capacity = bounded(k.sizes[0], "the length of k");
   params.kv_starts = int_vector(Argument("kv_starts", kv_starts), q, batch, "one per sequence");
@@ -143,22 +131,22 @@ AttentionParams packed_sink_attention(const Tensor& q_tensor, const Tensor& k_te
   return params;
 }
 
-AttentionParams paged_sink_attention(const Tensor& q_tensor, const Tensor& k_cache, const Tensor& v_cache,
-                                     const Tensor& page_table, const Tensor& kv_lens, const OptionalTensor& sinks,
-                                     const OptionalTensor& q_offsets, std::optional<int64_t> max_q_len,
-                                     std::optional<int64_t> window, std::optional<double> scale,
-                                     const OptionalTensor& k_scales, std::optional<double> k_scale,
-                                     const OptionalTensor& v_scales, std::optional<double> v_scale,
-                                     bool batch_invariant, const Tensor& out, const OptionalTensor& lse) {
+AttentionParams paged_sink_attention(Results& results, const Tensor& q_tensor, const Tensor& k_cache,
+                                     const Tensor& v_cache, const Tensor& page_table, const Tensor& kv_lens,
+                                     const OptionalTensor& sinks, const OptionalTensor& q_offsets,
+                                     std::optional<int64_t> max_q_len, std::optional<int64_t> window,
+                                     std::optional<double> scale, const OptionalTensor& k_scales,
+                                     std::optional<double> k_scale, const OptionalTensor& v_scales,
+                                     std::optional<double> v_scale, bool batch_invariant, bool return_lse) {
   const Argument q("q", q_tensor), table("page_table", page_table);
-  q.expect_rank(3, kPackedQueries);
+  q.expect_rank(3, "[tokens, q_heads, dim]");
   const KvCache cache = describe_cache(q, k_cache, v_cache, {k_scales, k_scale}, {v_scales, v_scale});
   table.expect_device_of(q);
   table.expect_dtype({ScalarType::Int});
   table.expect_rank(2, "[batch, max_pages]");
   const int64_t batch = table.sizes[0];
 
-  AttentionParams params = describe_attention(q, cache, batch, sinks, window, scale, out, lse);
+  AttentionParams params = describe_attention(results, q, cache, batch, sinks, window, scale, return_lse);
   params.kv_ends = int_vector(Argument("kv_lens", kv_lens), q, batch, "one per row of page_table");
   describe_packed_queries(params, q, q_offsets, max_q_len);
   params.page_table = last_dimension(table);
@@ -169,51 +157,19 @@ AttentionParams paged_sink_attention(const Tensor& q_tensor, const Tensor& k_cac
   return params;
 }
 
-PYOPS_DEFINE_OP(sink_attention,
-                "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? kv_starts, Tensor? kv_ends, int? window, "
-                "float? scale, Tensor(a!) out, Tensor(b!)? lse")
-PYOPS_DEFINE_OP(packed_sink_attention,
-                "Tensor q, Tensor k, Tensor v, Tensor kv_starts, Tensor kv_ends, Tensor? sinks, Tensor q_offsets, "
-                "SymInt? max_q_len, int? window, float? scale, Tensor? k_scales, Tensor? v_scales, Tensor(a!) out, "
-                "Tensor(b!)? lse")
-PYOPS_DEFINE_OP(paged_sink_attention,
-                "Tensor q, Tensor k_cache, Tensor v_cache, Tensor page_table, Tensor kv_lens, Tensor? sinks, "
-                "Tensor? q_offsets, SymInt? max_q_len, int? window, float? scale, Tensor? k_scales, float? k_scale, "
-                "Tensor? v_scales, float? v_scale, bool batch_invariant, Tensor(a!) out, Tensor(b!)? lse")
-
-Tensor new_result(const Tensor& q_tensor, int rank, const char* layout) {
-  const Argument q("q", q_tensor);
-  q.expect_rank(rank, layout);
-  int32_t dtype;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(q_tensor.get(), &dtype));
-  return new_tensor(q.sizes, dtype, q);
-}
-
-Tensor plain_sink_attention(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& sinks,
-                            const OptionalTensor& kv_starts, const OptionalTensor& kv_ends,
-                            std::optional<int64_t> window, std::optional<double> scale) {
-  const Tensor out = new_result(q, 4, kDenseQueries);
-  sink_attention_op::run_on_cuda(q, k, v, sinks, kv_starts, kv_ends, window, scale, out, std::nullopt);
-  return out;
-}
-
-Tensor plain_paged_sink_attention(const Tensor& q, const Tensor& k_cache, const Tensor& v_cache,
-                                  const Tensor& page_table, const Tensor& kv_lens, const OptionalTensor& sinks,
-                                  const OptionalTensor& q_offsets, std::optional<int64_t> max_q_len,
-                                  std::optional<int64_t> window, std::optional<double> scale) {
-  const Tensor out = new_result(q, 3, kPackedQueries);
-  paged_sink_attention_op::run_on_cuda(q, k_cache, v_cache, page_table, kv_lens, sinks, q_offsets, max_q_len, window,
-                                       scale, std::nullopt, std::nullopt, std::nullopt, std::nullopt, false, out,
-                                       std::nullopt);
-  return out;
-}
-
-PYOPS_DEFINE_SHORTCUT(plain_sink_attention,
-                      "(Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? kv_starts, Tensor? kv_ends, int? window, "
-                      "float? scale) -> Tensor")
-PYOPS_DEFINE_SHORTCUT(plain_paged_sink_attention,
-                      "(Tensor q, Tensor k_cache, Tensor v_cache, Tensor page_table, Tensor kv_lens, Tensor? sinks, "
-                      "Tensor? q_offsets, SymInt? max_q_len, int? window, float? scale) -> Tensor")
+PYOPS_DEFINE_OP_WITH_OUT(
+    sink_attention, 2,
+    "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? kv_starts, Tensor? kv_ends, int? window, "
+    "float? scale, bool return_lse")
+PYOPS_DEFINE_OP_WITH_OUT(
+    varlen_sink_attention, 2,
+    "Tensor q, Tensor k, Tensor v, Tensor kv_starts, Tensor kv_ends, Tensor? sinks, Tensor q_offsets, "
+    "SymInt? max_q_len, int? window, float? scale, Tensor? k_scales, Tensor? v_scales, bool return_lse")
+PYOPS_DEFINE_OP_WITH_OUT(
+    paged_sink_attention, 2,
+    "Tensor q, Tensor k_cache, Tensor v_cache, Tensor page_table, Tensor kv_lens, Tensor? sinks, "
+    "Tensor? q_offsets, SymInt? max_q_len, int? window, float? scale, Tensor? k_scales, float? k_scale, "
+    "Tensor? v_scales, float? v_scale, bool batch_invariant, bool return_lse")
 
 }  // namespace
 }  // namespace pyops

@@ -42,12 +42,12 @@ Projection describe_projection(const Argument& blocks, const Argument& scales, c
           .num_blocks = static_cast<int>(num_blocks)};
 }
 
-ExpertsCall mxfp4_experts(const Tensor& x_tensor, const Tensor& weights_tensor, const Tensor& ids_tensor,
-                          const Tensor& order_tensor, const Tensor& offsets_tensor, const Tensor& gate_up_blocks,
-                          const Tensor& gate_up_scales, const Tensor& gate_up_bias, const Tensor& down_blocks_tensor,
-                          const Tensor& down_scales, const Tensor& down_bias, double alpha, double limit,
-                          const Tensor& out_tensor) {
-  const Argument x("x", x_tensor), down_blocks("down_blocks", down_blocks_tensor), out("out", out_tensor);
+ExpertsCall mxfp4_experts(Results& results, const Tensor& x_tensor, const Tensor& weights_tensor,
+                          const Tensor& ids_tensor, const Tensor& order_tensor, const Tensor& offsets_tensor,
+                          const Tensor& gate_up_blocks, const Tensor& gate_up_scales, const Tensor& gate_up_bias,
+                          const Tensor& down_blocks_tensor, const Tensor& down_scales, const Tensor& down_bias,
+                          double alpha, double limit) {
+  const Argument x("x", x_tensor), down_blocks("down_blocks", down_blocks_tensor), out = results.out(x);
   down_blocks.expect_rank(4, "[experts, hidden, width / 32, 16]");
   const int64_t num_experts = down_blocks.sizes[0], hidden = down_blocks.sizes[1], width_blocks = down_blocks.sizes[2];
   if (num_experts < 1 || num_experts > kMaxExperts || hidden < 1 || hidden % kBlockValues != 0 || width_blocks < 1) {
@@ -102,10 +102,11 @@ ExpertsCall mxfp4_experts(const Tensor& x_tensor, const Tensor& weights_tensor, 
   return call;
 }
 
-PYOPS_DEFINE_OP(mxfp4_experts,
-                "Tensor x, Tensor weights, Tensor ids, Tensor order, Tensor expert_offsets, Tensor gate_up_blocks, "
-                "Tensor gate_up_scales, Tensor gate_up_bias, Tensor down_blocks, Tensor down_scales, Tensor down_bias, "
-                "float alpha, float limit, Tensor(a!) out")
+PYOPS_DEFINE_OP_WITH_OUT(
+    mxfp4_experts, 1,
+    "Tensor x, Tensor weights, Tensor ids, Tensor order, Tensor expert_offsets, Tensor gate_up_blocks, "
+    "Tensor gate_up_scales, Tensor gate_up_bias, Tensor down_blocks, Tensor down_scales, Tensor down_bias, "
+    "float alpha, float limit")
 
 }  // namespace
 }  // namespace pyops

@@ -76,18 +76,18 @@ NormParams describe_norm(const Argument& x, const std::optional<Argument>& resid
 
 namespace {
 
-NormParams rms_norm(const Tensor& x, const Tensor& weight, double eps, bool round_first, const Tensor& out) {
-  return describe_norm({"x", x}, std::nullopt, {"weight", weight}, eps, round_first, {"out", out});
+NormParams rms_norm(Results& results, const Tensor& x, const Tensor& weight, double eps, bool round_first) {
+  return describe_norm({"x", x}, std::nullopt, {"weight", weight}, eps, round_first, results.out_laid_out_as(x));
 }
 
-NormParams add_rms_norm(const Tensor& x, const Tensor& residual, const Tensor& weight, double eps, bool round_first,
-                        const Tensor& out) {
-  return describe_norm({"x", x}, Argument("residual", residual), {"weight", weight}, eps, round_first, {"out", out});
+NormParams add_rms_norm(Results& results, const Tensor& x, const Tensor& residual, const Tensor& weight, double eps,
+                        bool round_first) {
+  const Argument out = results.out_laid_out_as(x);
+  return describe_norm({"x", x}, Argument("residual", residual), {"weight", weight}, eps, round_first, out);
 }
 
-PYOPS_DEFINE_OP(rms_norm, "Tensor x, Tensor weight, float eps, bool round_first, Tensor(a!) out")
-PYOPS_DEFINE_OP(add_rms_norm,
-                "Tensor x, Tensor(a!) residual, Tensor weight, float eps, bool round_first, Tensor(b!) out")
+PYOPS_DEFINE_OP_WITH_OUT(rms_norm, 1, "Tensor x, Tensor weight, float eps, bool round_first")
+PYOPS_DEFINE_OP_WITH_OUT(add_rms_norm, 1, "Tensor x, Tensor(a!) residual, Tensor weight, float eps, bool round_first")
 
 }  // namespace
 }  // namespace pyops

@@ -7,7 +7,7 @@
 #include <memory>
 #include <string>
 
-#include "bindings/argument.h"
+#include "bindings/results.h"
 #include "common/runtime.h"
 
 #ifdef PYOPS_WITH_CUDA
@@ -85,44 +85,59 @@ inline void expect_success(Status status) {
 }
 #endif
 
-// `describe` checks an op's arguments and returns its launcher's parameters; an overload of
-// `Status launch(const Params&, CudaCall&)` queues the kernels. Outputs are mutable arguments.
-template <auto describe>
+// `describe` checks an op's arguments, asks for its results, and returns its launcher's parameters. An overload of
+// `Status launch(const Params&, CudaCall&)` queues the kernels. Given CPU tensors, the op stops short of that, and
+// Python fills the results in.
+template <auto describe, int kResults>
 struct Op;
 
-template <typename Params, typename... Rest, Params (*describe)(const Tensor&, Rest...)>
-struct Op<describe> {
-  static void check(const Tensor& first, Rest... rest) { describe(first, rest...); }
+template <int kResults, typename Params, typename... Rest, Params (*describe)(Results&, const Tensor&, Rest...)>
+struct Op<describe, kResults> {
+  static auto call(const Tensor& first, Rest... rest) { return run<kResults>(nullptr, first, rest...); }
+  static auto call_with_out(const Tensor& first, Rest... rest, const Tensor& out) {
+    return run<kResults - 1>(&out, first, rest...);
+  }
 
-  static void run_on_cuda(const Tensor& first, Rest... rest) {
-    [[maybe_unused]] const Params params = describe(first, rest...);
+  template <int kReturned>
+  static auto run(const Tensor* out, const Tensor& first, Rest... rest) {
+    Results results(out);
+    [[maybe_unused]] const Params params = describe(results, first, rest...);
+    if (first.is_cuda()) {
 #ifdef PYOPS_WITH_CUDA
-    int current_device;
-    expect_success(cudaGetDevice(&current_device));
-    CudaCall call(first.get_device_index(), current_device);
-    expect_success(launch(params, call));
+      int current_device;
+      expect_success(cudaGetDevice(&current_device));
+      CudaCall call(first.get_device_index(), current_device);
+      expect_success(launch(params, call));
 #else
-    throw std::runtime_error(
-        "pyops was built without its CUDA kernels. Put nvcc on PATH or set CUDA_HOME, then rebuild it from its source "
-        "folder: pip install --force-reinstall --no-deps .");
+      throw std::runtime_error(
+          "pyops was built without its CUDA kernels. Put nvcc on PATH or set CUDA_HOME, then rebuild it from its "
+          "source "
+          "folder: pip install --force-reinstall --no-deps .");
 #endif
+    }
+    return results.take(std::make_index_sequence<kReturned>());
   }
 };
 
+inline std::string schema(const char* signature, int num_results) {
+  std::string results;
+  for (int i = 0; i < num_results; ++i) results += i == 0 ? "Tensor" : ", Tensor";
+  return signature + (" -> (" + results + ")");
+}
+
 }  // namespace pyops
 
-// Defines `name` for CUDA, and `check_<name>`, which the CPU path calls first.
-#define PYOPS_DEFINE_OP(name, arguments)                                                                         \
-  using name##_op = ::pyops::Op<name>;                                                                           \
-  STABLE_TORCH_LIBRARY_FRAGMENT(pyops, library) {                                                                \
-    library.def(#name "(" arguments ") -> ()");                                                                  \
-    library.def("check_" #name "(" arguments ") -> ()");                                                         \
-  }                                                                                                              \
-  STABLE_TORCH_LIBRARY_IMPL(pyops, CPU, library) { library.impl("check_" #name, TORCH_BOX(&name##_op::check)); } \
-  STABLE_TORCH_LIBRARY_IMPL(pyops, CUDA, library) { library.impl(#name, TORCH_BOX(&name##_op::run_on_cuda)); }
+#define PYOPS_DEFINE_OVERLOAD(name, arguments, num_results, function)                                                 \
+  STABLE_TORCH_LIBRARY_FRAGMENT(pyops, library) { library.def(schema(name "(" arguments ")", num_results).c_str()); } \
+  STABLE_TORCH_LIBRARY_IMPL(pyops, CUDA, library) { library.impl(name, TORCH_BOX(&function)); }
 
-// Defines a CUDA op that allocates its results and calls another. That costs the host a fifth less than allocating
-// them in Python and converting every argument.
-#define PYOPS_DEFINE_SHORTCUT(name, signature)                                    \
-  STABLE_TORCH_LIBRARY_FRAGMENT(pyops, library) { library.def(#name signature); } \
-  STABLE_TORCH_LIBRARY_IMPL(pyops, CUDA, library) { library.impl(#name, TORCH_BOX(&name)); }
+// Defines an op that returns new tensors.
+#define PYOPS_DEFINE_OP(name, num_results, arguments) \
+  using name##_op = Op<name, num_results>;            \
+  PYOPS_DEFINE_OVERLOAD(#name, arguments, num_results, name##_op::call)
+
+// The same, and `name.out`, which writes the first result to one more argument. Unlike torch's own, it returns only
+// the others: torch.compile cannot trace a custom op that returns its argument.
+#define PYOPS_DEFINE_OP_WITH_OUT(name, num_results, arguments) \
+  PYOPS_DEFINE_OP(name, num_results, arguments)                \
+  PYOPS_DEFINE_OVERLOAD(#name ".out", arguments ", Tensor(z!) out", num_results - 1, name##_op::call_with_out)

@@ -38,18 +38,18 @@ RopeParams describe_append(const Argument& first, int64_t num_q_heads, const Arg
           .dtype = first.dtype()};
 }
 
-RopeParams append_kv(const Tensor& k_tensor, const Tensor& v, const Tensor& k_cache, const Tensor& v_cache,
-                     const Tensor& slots, const std::optional<Tensor>& k_scales, std::optional<double> k_scale,
-                     const std::optional<Tensor>& v_scales, std::optional<double> v_scale) {
+RopeParams append_kv(Results&, const Tensor& k_tensor, const Tensor& v, const Tensor& k_cache, const Tensor& v_cache,
+                     const Tensor& slots, const OptionalTensor& k_scales, std::optional<double> k_scale,
+                     const OptionalTensor& v_scales, std::optional<double> v_scale) {
   const Argument k("k", k_tensor);
   k.expect_rank(3, "[tokens, kv_heads, dim]");
   return describe_append(k, 0, k, {"v", v}, k_cache, v_cache, slots, {k_scales, k_scale}, {v_scales, v_scale});
 }
 
-RopeParams rope_append_kv(const Tensor& q_tensor, const Tensor& k_tensor, const Tensor& v_tensor,
+RopeParams rope_append_kv(Results&, const Tensor& q_tensor, const Tensor& k_tensor, const Tensor& v_tensor,
                           const Tensor& positions, const Tensor& cos_sin_tensor, const Tensor& k_cache,
-                          const Tensor& v_cache, const Tensor& slots, const std::optional<Tensor>& k_scales,
-                          std::optional<double> k_scale, const std::optional<Tensor>& v_scales,
+                          const Tensor& v_cache, const Tensor& slots, const OptionalTensor& k_scales,
+                          std::optional<double> k_scale, const OptionalTensor& v_scales,
                           std::optional<double> v_scale) {
   const Argument q("q", q_tensor), k("k", k_tensor), v("v", v_tensor), cos_sin("cos_sin", cos_sin_tensor);
   q.expect_rank(3, "[tokens, q_heads, dim]");
@@ -74,10 +74,10 @@ RopeParams rope_append_kv(const Tensor& q_tensor, const Tensor& k_tensor, const 
   return params;
 }
 
-PYOPS_DEFINE_OP(append_kv,
+PYOPS_DEFINE_OP(append_kv, 0,
                 "Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, Tensor? k_scales, "
                 "float? k_scale, Tensor? v_scales, float? v_scale")
-PYOPS_DEFINE_OP(rope_append_kv,
+PYOPS_DEFINE_OP(rope_append_kv, 0,
                 "Tensor(a!) q, Tensor k, Tensor v, Tensor positions, Tensor cos_sin, Tensor(b!) k_cache, "
                 "Tensor(c!) v_cache, Tensor slots, Tensor? k_scales, float? k_scale, Tensor? v_scales, float? v_scale")
 

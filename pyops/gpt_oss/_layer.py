@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pyops import ops
+from pyops import layers, ops
 from pyops._runtime.batch import PagedBatch
 from pyops._runtime.device import without_autocast
 from pyops._runtime.parallel import Group, ParallelState
@@ -78,7 +78,7 @@ class GptOssLayer(nn.Module):
             name: new_weight(len(parallel.experts), *shape, dtype=torch.uint8 if name.endswith(_PACKED) else dtype)
             for name, shape in _names.expert_shapes(config).items()
         }
-        experts = ops.Mxfp4Experts if config.mxfp4 else ops.DenseExperts
+        experts = layers.Mxfp4Experts if config.mxfp4 else layers.DenseExperts
         self.experts = experts(**tensors, alpha=config.swiglu_alpha, limit=config.swiglu_limit)
         for name in _names.SCALE_NAMES:
             self.register_buffer(name, None)

@@ -1,7 +1,15 @@
-"""The ops. CUDA tensors run the kernels and CPU tensors plain PyTorch, behind the same checks."""
+"""The ops. CUDA tensors run the kernels and CPU tensors plain PyTorch, behind the same checks.
+
+The two that `__all__` leaves out serve pyops' own layers and adapters, and may change.
+"""
+
+import importlib
+from typing import Any
 
 from pyops.ops._attention import paged_sink_attention, sink_attention
-from pyops.ops._experts import DenseExperts, Mxfp4Experts, mxfp4_experts
+from pyops.ops._attention import varlen_sink_attention as varlen_sink_attention
+from pyops.ops._experts import dense_experts as dense_experts
+from pyops.ops._experts import mxfp4_experts
 from pyops.ops._kv_cache import append_kv, rope_append_kv
 from pyops.ops._norm import add_rms_norm, rms_norm
 from pyops.ops._routing import Routing, add_norm_route, route, sort_routing, topk_route
@@ -22,3 +30,9 @@ __all__ = [
     "sort_routing",
     "topk_route",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("DenseExperts", "Mxfp4Experts"):  # They live in pyops.layers, and may be imported from here too.
+        return getattr(importlib.import_module("pyops.layers"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

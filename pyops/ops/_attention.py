@@ -1,45 +1,26 @@
 """Causal attention with sinks and a sliding window, over dense or paged keys."""
 
-from collections.abc import Callable
-from functools import partial
 from numbers import Integral
 from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
-from pyops._utils.checks import expect_tensor
-from pyops.ops._autograd import forbid_backward
 from pyops.ops._kv_cache import split_scales
-from pyops.ops._registration import register, register_shortcut
-from pyops.reference import _attention as reference
+from pyops.ops._registration import register
+from pyops.reference import attention as reference
 
 _INTEGERS = int, torch.SymInt, Integral  # the last for NumPy's
 
-_sink_attention = register("sink_attention", reference.sink_attention)
-_packed_sink_attention = register("packed_sink_attention", reference.packed_sink_attention)
-_paged_sink_attention = register("paged_sink_attention", reference.paged_sink_attention)
+
+def _fake(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+    return q.new_empty(q.shape), q.new_empty(q.shape[:-1], dtype=torch.float32) if arguments[-1] else None
 
 
-def _new_out(q: Tensor) -> Tensor:
-    return torch.empty_like(expect_tensor("q", q), memory_format=torch.contiguous_format)
-
-
-def _new_lse(q: Tensor) -> Tensor:
-    return expect_tensor("q", q).new_empty(q.shape[:-1], dtype=torch.float32)
-
-
-def _allocate_and_attend(op: Callable[..., None], defaults: tuple[object, ...], q: Tensor, *arguments: Any) -> Tensor:
-    out = _new_out(q)
-    op(q, *arguments, *defaults, out, None)
-    return out
-
-
-_plain_sink_attention = register_shortcut("plain_sink_attention", partial(_allocate_and_attend, _sink_attention, ()))
-_plain_paged_sink_attention = register_shortcut(
-    "plain_paged_sink_attention",
-    partial(_allocate_and_attend, _paged_sink_attention, (*split_scales(None, None), False)),
-)
+_sink_attention = register("sink_attention", reference.sink_attention, _fake)
+_paged_sink_attention = register("paged_sink_attention", reference.paged_sink_attention, _fake)
+# For the flash_attn calls: `k` and `v` are `[keys, kv_heads, dim]`, in which each sequence has a range.
+varlen_sink_attention = register("varlen_sink_attention", reference.varlen_sink_attention, _fake)
 
 
 @overload
@@ -116,18 +97,8 @@ def sink_attention(
         return_lse: return `(out, lse)`, where `lse` is the natural log of the softmax's denominator,
             sink included: fp32 `[batch, q_len, q_heads]`.
     """
-    if out is None and not return_lse:
-        result: Tensor = _plain_sink_attention(q, k, v, sinks, kv_starts, kv_ends, window, scale)
-        if torch.is_grad_enabled():
-            forbid_backward((result,), (q, k, v, sinks))
-        return result
-    if out is None:
-        out = _new_out(q)
-    lse = _new_lse(q) if return_lse else None
-    if torch.is_grad_enabled():
-        forbid_backward((out, lse), (q, k, v, sinks))
-    _sink_attention(q, k, v, sinks, kv_starts, kv_ends, window, scale, out, lse)
-    return out if lse is None else (out, lse)
+    result, lse = _sink_attention(q, k, v, sinks, kv_starts, kv_ends, window, scale, bool(return_lse), out=out)
+    return result if lse is None else (result, lse)
 
 
 @overload
@@ -234,60 +205,8 @@ def paged_sink_attention(
     """
     if max_kv_len is not None and not (isinstance(max_kv_len, _INTEGERS) and max_kv_len >= 0):
         raise ValueError(f"pyops: max_kv_len must be an integer that is not negative, got {max_kv_len!r}")
-    if out is None and k_scale is None and v_scale is None and not (batch_invariant or return_lse):
-        result: Tensor = _plain_paged_sink_attention(
-            q, k_cache, v_cache, page_table, kv_lens, sinks, q_offsets, max_q_len, window, scale
-        )
-        if torch.is_grad_enabled():
-            forbid_backward((result,), (q, k_cache, v_cache, sinks))
-        return result
-    if out is None:
-        out = _new_out(q)
-    lse = _new_lse(q) if return_lse else None
-    if torch.is_grad_enabled():
-        forbid_backward((out, lse), (q, k_cache, v_cache, sinks))
-    _paged_sink_attention(
-        q,
-        k_cache,
-        v_cache,
-        page_table,
-        kv_lens,
-        sinks,
-        q_offsets,
-        max_q_len,
-        window,
-        scale,
-        *split_scales(k_scale, v_scale),
-        batch_invariant,
-        out,
-        lse,
+    keys, queries = (k_cache, v_cache, page_table, kv_lens, sinks), (q_offsets, max_q_len, window, scale)
+    result, lse = _paged_sink_attention(
+        q, *keys, *queries, *split_scales(k_scale, v_scale), batch_invariant, bool(return_lse), out=out
     )
-    return out if lse is None else (out, lse)
-
-
-def packed_sink_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    kv_starts: Tensor,
-    kv_ends: Tensor,
-    sinks: Tensor | None,
-    *,
-    q_offsets: Tensor,
-    max_q_len: int | None,
-    window: int | None,
-    scale: float | None,
-    k_scale: Tensor | None,
-    v_scale: Tensor | None,
-    out: Tensor | None,
-    lse: Tensor | None,
-) -> Tensor:
-    """For the flash_attn calls: `k` and `v` are `[keys, kv_heads, dim]`, in which each sequence has a range."""
-    if out is None:
-        out = _new_out(q)
-    if torch.is_grad_enabled():
-        forbid_backward((out, lse), (q, k, v, sinks))
-    _packed_sink_attention(
-        q, k, v, kv_starts, kv_ends, sinks, q_offsets, max_q_len, window, scale, k_scale, v_scale, out, lse
-    )
-    return out
+    return result if lse is None else (result, lse)

@@ -8,7 +8,7 @@ from torch import Tensor
 _MESSAGE = "pyops is for inference only: its ops have no backward pass"
 
 
-def forbid_backward(outputs: tuple[Tensor | None, ...], inputs: tuple[Tensor | None, ...]) -> None:
+def forbid_backward(outputs: tuple[Tensor | None, ...], inputs: tuple[object, ...]) -> None:
     """Call in grad mode, before an op writes its caller's tensors: autograd then refuses a bad write in time."""
     tracked = [each for each in (*inputs, *outputs) if isinstance(each, Tensor) and each.requires_grad]
     if not tracked:

@@ -5,10 +5,10 @@ from torch import Tensor
 
 from pyops.ops._autograd import forbid_backward
 from pyops.ops._registration import register
-from pyops.reference import _kv_cache as reference
+from pyops.reference import kv_cache as reference
 
-_append_kv = register("append_kv", reference.append_kv)
-_rope_append_kv = register("rope_append_kv", reference.rope_append_kv)
+_append_kv = register("append_kv", reference.append_kv, lambda *_: None)
+_rope_append_kv = register("rope_append_kv", reference.rope_append_kv, lambda *_: None)
 
 
 def split_scales(

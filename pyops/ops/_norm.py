@@ -3,13 +3,12 @@
 import torch
 from torch import Tensor
 
-from pyops._utils.checks import expect_tensor
 from pyops.ops._autograd import forbid_backward
 from pyops.ops._registration import register
-from pyops.reference import _norm as reference
+from pyops.reference import norm as reference
 
-_rms_norm = register("rms_norm", reference.rms_norm)
-_add_rms_norm = register("add_rms_norm", reference.add_rms_norm)
+_rms_norm = register("rms_norm", reference.rms_norm, lambda x, *_: torch.empty_like(x))
+_add_rms_norm = register("add_rms_norm", reference.add_rms_norm, lambda x, *_: torch.empty_like(x))
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, *, round_first: bool = False, out: Tensor | None = None) -> Tensor:
@@ -23,12 +22,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, *, round_first: bool = False
             By default the result is rounded once, as in GPT-OSS.
         out: where to write the result. It may be `x`.
     """
-    if out is None:
-        out = torch.empty_like(expect_tensor("x", x))
-    if torch.is_grad_enabled():
-        forbid_backward((out,), (x, weight))
-    _rms_norm(x, weight, eps, round_first, out)
-    return out
+    normed: Tensor = _rms_norm(x, weight, eps, round_first, out=out)
+    return normed
 
 
 def add_rms_norm(
@@ -38,10 +33,7 @@ def add_rms_norm(
 
     `residual` has the shape and dtype of `x`. `out` may be `x`, but not `residual`.
     """
-    if out is None:
-        out = torch.empty_like(expect_tensor("x", x))
     if torch.is_grad_enabled():
         forbid_backward((residual,), (x,))
-        forbid_backward((out,), (residual, weight))
-    _add_rms_norm(x, residual, weight, eps, round_first, out)
-    return out
+    normed: Tensor = _add_rms_norm(x, residual, weight, eps, round_first, out=out)
+    return normed

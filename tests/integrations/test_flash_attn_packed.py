@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pyops.integrations.flash_attn import flash_attn_varlen_func
-from pyops.ops._attention import packed_sink_attention
+from pyops.ops import varlen_sink_attention
 from tests.ops import formulas
 from tests.ops.support import assert_gaps_untouched, assert_same_bits, grid, int32, laid_out, moved, nans
 
@@ -49,9 +49,13 @@ def arguments(batch):
         "scale": batch.scale,
         "k_scale": torch.tensor([0.6, 1.7]) if fp8 else None,
         "v_scale": torch.tensor([2.1]) if fp8 else None,
+        "return_lse": True,
         "out": laid_out(torch.full_like(batch.q, math.nan), "padded"),
-        "lse": nans(batch.q.shape[:2], torch.float32, "cpu"),
     }
+
+
+def attend(out, **arguments):
+    return varlen_sink_attention(*arguments.values(), out=out)
 
 
 @grid("name", list(LENGTHS))
@@ -62,8 +66,8 @@ def test_against_the_formula(device, name, window, fp8, dtype, dim):
     batch = Batch(*LENGTHS[name], window=window, dtype=dtype, dim=dim, fp8=fp8)
     host = arguments(batch)
     call = on(device, host)
-    out = packed_sink_attention(**call)
-    batch.verify(out, call["lse"].T.contiguous(), k_descale=host["k_scale"], v_descale=host["v_scale"])
+    out, lse = attend(**call)
+    batch.verify(out, lse.T.contiguous(), k_descale=host["k_scale"], v_descale=host["v_scale"])
     assert_gaps_untouched(moved(out, "cpu"))
 
 
@@ -78,16 +82,16 @@ def test_ranges_are_clamped_and_spare_rows_cleared(device, q_len):
     assert (lse[:, -4:] == -math.inf).all()
 
 
-@grid("name", ["kv_starts", "q_offsets", "k", "v", "k_scale", "lse"])
+@grid("name", ["kv_starts", "q_offsets", "k", "v", "k_scale", "out"])
 def test_bad_arguments_are_named(device, name):
     call = on(device, arguments(Batch([3, 2], [20, 9])))
     call[name] = torch.ones(1, device=device) if name == "k_scale" else call[name][0:1].squeeze(0)
     with pytest.raises(ValueError, match=rf"\b{name} (must|is for)"):
-        packed_sink_attention(**call)
+        attend(**call)
 
 
 def test_opcheck(device):
-    op = torch.ops.pyops.packed_sink_attention.default
+    op = torch.ops.pyops.varlen_sink_attention.out
     call = on(device, arguments(Batch([1, 20], [30, 25], window=16)))
     args = tuple(value.nan_to_num() if isinstance(value, torch.Tensor) else value for value in call.values())
     assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}

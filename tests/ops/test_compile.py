@@ -40,6 +40,31 @@ def test_opcheck(device, name):
     assert set(torch.library.opcheck(op, args, kwargs, **options).values()) == {"SUCCESS"}
 
 
+@grid("name", WITH_OUT)
+def test_opcheck_of_out_variants(device, name):
+    call = workload(name, device)
+    finite = call.replace(**{key: t.double().nan_to_num().to(t.dtype) for key, t in call.tensors.items()})
+    [(op, args, kwargs)] = finite.replace(out=torch.zeros_like(call()[0])).ops()
+    assert op.name().endswith(".out")
+    assert set(torch.library.opcheck(op, args, kwargs).values()) == {"SUCCESS"}
+
+
+@grid("name", ["rms_norm", "sorted_topk_route", "route", "dense_decode", "paged_mixed", "experts_function"])
+def test_an_autograd_formula_attaches(name):
+    """Torch takes one only for a functional schema."""
+    [(op, args, _)] = workload(name, "cpu").ops()
+    first = args[0].detach().requires_grad_()
+
+    def backward(ctx, *gradients):
+        return torch.full_like(first, 3), *[None] * (len(args) - 1)
+
+    with torch.library._scoped_library("pyops", "FRAGMENT") as library:
+        torch.library.register_autograd(op, backward, lib=library)
+        result = op(first, *args[1:])
+        (result[0] if isinstance(result, tuple) else result).sum().backward()
+    assert (first.grad == 3).all()
+
+
 @every_op
 @grid("parameters", [False, True])
 def test_fullgraph(device, name, parameters):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pyops.integrations.flash_attn._fp8 import FP8, Descales, dequantize, scale_heads_
 from pyops.integrations.flash_attn._options import causal_window, check_options, either
-from pyops.ops._attention import packed_sink_attention, paged_sink_attention
+from pyops.ops import paged_sink_attention, varlen_sink_attention
 
 
 def flash_attn_with_kvcache(
@@ -227,7 +227,7 @@ def _attend(
     out: Tensor | None,
     return_lse: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """Runs the paged op if there is a `page_table`, and the packed one on `kv_starts` if not."""
+    """Runs the paged op if there is a `page_table`, and the varlen one on `kv_starts` if not."""
     k_scale = v_scale = out_scale = lse = None
     if k.dtype == FP8:
         q, k_scale, v_scale, out_scale = dequantize(q, descales, k.shape[-2], q_offsets, out, batch_invariant)
@@ -252,24 +252,8 @@ def _attend(
         )
         out, lse = result if isinstance(result, tuple) else (result, None)
     else:
-        assert kv_starts is not None and q_offsets is not None
-        lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if return_lse else None
-        out = packed_sink_attention(
-            q,
-            k,
-            v,
-            kv_starts,
-            kv_ends,
-            sinks,
-            q_offsets=q_offsets,
-            max_q_len=max_q_len,
-            window=window,
-            scale=scale,
-            k_scale=k_scale,
-            v_scale=v_scale,
-            out=out,
-            lse=lse,
-        )
+        keys, queries = (k, v, kv_starts, kv_ends, sinks), (q_offsets, max_q_len, window, scale)
+        out, lse = varlen_sink_attention(q, *keys, *queries, k_scale, v_scale, return_lse, out=out)
     return out if out_scale is None else scale_heads_(out, out_scale), lse
 
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyops.reference._kv_cache import head_scale
+from pyops.reference.kv_cache import head_scale
 
 # Queries go a block at a time, so that memory is linear in the length and a window's cost does not depend on it.
 _MAX_BLOCK_QUERIES = 128
@@ -31,7 +31,7 @@ def sink_attention(
         _attend(q[b], k[b, seen], v[b, seen], sinks, window, scale, out[b], None if lse is None else lse[b])
 
 
-def packed_sink_attention(
+def varlen_sink_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,

@@ -1,5 +1,4 @@
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -32,45 +31,13 @@ def mxfp4_experts(
     for expert in ids[(ids >= 0) & (ids < len(down_bias))].unique().tolist():
         tokens, choices = torch.where(ids == expert)
         gate_up = _project(x[tokens], gate_up_blocks[expert], gate_up_scales[expert]) + gate_up_bias[expert]
-        activations = _swiglu(gate_up, alpha, limit).to(x.dtype)
+        activations = swiglu(gate_up, alpha, limit).to(x.dtype)
         results = _project(activations, down_blocks[expert], down_scales[expert]) + down_bias[expert]
         total.index_add_(0, tokens, (results * weights[tokens, choices, None]).float())
     out.copy_(total)
 
 
-def dense_experts(
-    x: Tensor,
-    weights: Tensor,
-    order: Tensor,
-    expert_offsets: Tensor,
-    gate_up: Tensor,
-    gate_up_bias: Tensor,
-    down: Tensor,
-    down_bias: Tensor,
-    alpha: float,
-    limit: float,
-    out: Tensor,
-) -> None:
-    """No shape here depends on the routing, so nothing waits for the device."""
-    if not len(x):
-        return
-    gate_up, down = (each.clone() if each.is_cuda and each.data_ptr() % 16 else each for each in (gate_up, down))
-    (num_tokens, top_k), ends = weights.shape, expert_offsets[1:].contiguous()
-    experts = torch.searchsorted(ends, torch.arange(len(order), device=x.device), right=True)
-    is_absent = experts == len(ends)
-    experts.clamp_(max=len(ends) - 1)
-
-    # The products leave the rows of absent experts unwritten.
-    projected = F.grouped_mm(x[order // top_k].contiguous(), gate_up, offs=ends).float() + gate_up_bias[experts]
-    activations = _swiglu(projected, alpha, limit).to(x.dtype)
-    results = F.grouped_mm(activations, down, offs=ends).float() + down_bias[experts]
-    results.mul_(weights.flatten()[order, None]).masked_fill_(is_absent[:, None], 0)
-
-    by_slot = torch.empty_like(results).index_copy_(0, order.long(), results)
-    out.copy_(by_slot.unflatten(0, (num_tokens, top_k)).sum(1))
-
-
-def _swiglu(gate_up: Tensor, alpha: float, limit: float) -> Tensor:
+def swiglu(gate_up: Tensor, alpha: float, limit: float) -> Tensor:
     # A gate that overflowed to -inf would give -inf * 0.
     largest = torch.finfo(gate_up.dtype).max
     limit = limit if limit <= largest else torch.inf

@@ -2,7 +2,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyops.reference._norm import add_rms_norm
+from pyops.reference.norm import add_rms_norm
 
 
 def topk_route(
