@@ -136,7 +136,6 @@ def paged(inputs: Inputs, caches: Sequence[Sequence[Tensor]] | None = None, **ch
         "sinks": inputs.sinks,
         "q_offsets": inputs.q_offsets,
         "max_q_len": inputs.max_q_len,
-        "max_kv_len": inputs.max_kv_len,
         "window": inputs.case.window,
         **changes,
     }

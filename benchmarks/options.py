@@ -8,15 +8,11 @@ from benchmarks.attention import WINDOW, Attention, Inputs, paged
 from benchmarks.cases import Contenders
 
 
-class Unhinted(Attention):
-    """No `max_kv_len`, on a table as wide as the whole context: how engines capture graphs."""
+class WideTable(Attention):
+    """A page table as wide as the whole context, as engines have, beside one no wider than the batch needs."""
 
     def contenders(self, inputs: Inputs) -> Contenders:
-        return {
-            "hinted": partial(paged, inputs),
-            "narrow table": partial(paged, inputs, page_table=inputs.page_table),
-            "pyops": partial(paged, inputs, max_kv_len=None),
-        }
+        return {"narrow table": partial(paged, inputs, page_table=inputs.page_table), "pyops": partial(paged, inputs)}
 
 
 class Fp8(Attention):
@@ -41,8 +37,7 @@ def _decodes(option: type[Attention], prefix: str, *sizes: tuple[int, int]) -> l
 
 
 OPTIONS = [
-    Unhinted("unhinted window decode 16", [1] * 16, [1000] * 16, WINDOW),
-    *_decodes(Unhinted, "unhinted", (1, 4096), (64, 400), (16, 4096)),
+    *_decodes(WideTable, "wide table", (64, 400)),
     *_decodes(Fp8, "fp8", (1, 131072), (16, 4096), (64, 4096)),
     Fp8("fp8 full prefill 1x8192", [8192], [8192]),
     BatchInvariant("invariant window decode 64", [1] * 64, [1000] * 64, WINDOW),

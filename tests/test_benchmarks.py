@@ -21,7 +21,7 @@ from benchmarks.cases import Workload, count_sets, row_error
 from benchmarks.experts import Dense, Experts
 from benchmarks.measure import TOLERANCE, GpuFault, GraphTimer, measure
 from benchmarks.norm import AddRmsNorm, RmsNorm
-from benchmarks.options import BatchInvariant, Fp8, Unhinted
+from benchmarks.options import BatchInvariant, Fp8
 from benchmarks.page import Page
 from benchmarks.results import Results, Row, merge
 from benchmarks.rope import RopeAppendKv
@@ -98,11 +98,10 @@ def test_the_check_notices_wrong_attention(monkeypatch, mistake):
 @pytest.mark.parametrize(
     ("option", "has_option"),
     [
-        (Unhinted, lambda k_cache, options: options["max_kv_len"] is None),
         (Fp8, lambda k_cache, options: k_cache.dtype == torch.float8_e4m3fn),
         (BatchInvariant, lambda k_cache, options: options.get("batch_invariant", False)),
     ],
-    ids=["unhinted", "fp8", "batch invariant"],
+    ids=["fp8", "batch invariant"],
 )
 def test_only_pyops_has_the_option_and_all_pass_the_check(monkeypatch, option, has_option):
     spy = mock.Mock(wraps=pyops.paged_sink_attention)
