@@ -22,6 +22,10 @@ class Probe:
             "cache_groups": len(self.model_runner.kv_cache_config.kv_cache_groups),
         }
 
+    def spoil_weights(self):
+        for parameter in self.get_model().parameters():
+            parameter.data.fill_(1)
+
     def start_trace(self):
         self.trace = profile(activities=[ProfilerActivity.CUDA if torch.cuda.is_available() else ProfilerActivity.CPU])
         self.trace.start()
@@ -39,6 +43,9 @@ def main(folder):
     llm = LLM(**options, worker_extension_cls="tests.vllm.engine.Probe", max_logprobs=-1)
     sampling = SamplingParams(temperature=0, max_tokens=num_new, ignore_eos=True, logprobs=-1, detokenize=False)
     lora = LoRARequest("adapter", 1, adapter) if adapter else None
+    if options.get("load_format") == "pyops":
+        llm.collective_rpc("spoil_weights")
+        llm.collective_rpc("reload_weights")
     llm.collective_rpc("start_trace")
     replies = [
         {

@@ -32,7 +32,7 @@ def _graphs(mode, **options):
 @pytest.mark.parametrize(
     "options",
     [
-        {"load_format": "pyops"},  # compiled, and on a GPU with both kinds of graph
+        {"load_format": "pyops"},  # compiled, with both kinds of graph on a GPU; and then reloaded
         {"enforce_eager": True, "speculative_config": HAS_GPU and {"method": "ngram", "num_speculative_tokens": 3}},
         _graphs("PIECEWISE"),
         _graphs("FULL"),

@@ -123,6 +123,11 @@ def test_the_load_format_gives_every_tensor(packed):
     config = configure(packed, load_format="pyops")
     loader = get_model_loader(config.load_config)
     loader.download_model(config.model_config)
-    got = dict(loader.get_all_weights(config.model_config, torch.nn.Linear(1, 1)))
+    model = torch.nn.Linear(1, 1, device="meta")
+    got = dict(loader.get_all_weights(config.model_config, model))
     assert type(loader).__name__ == "PyopsLoader"
-    torch.testing.assert_close(got, seeded_weights(tiny_config()), rtol=0, atol=0)
+    torch.testing.assert_close(got, seeded_weights(tiny_config()), rtol=0, atol=0, check_device=False)
+
+    model.allow_patterns_overrides = ["mtp.safetensors"]
+    with pytest.raises(ValueError, match="Linear, which chooses its own files"):
+        dict(loader.get_all_weights(config.model_config, model))

@@ -13,8 +13,8 @@ def register() -> None:
     """Adds `--quantization pyops`, `--attention-backend CUSTOM`, `--load-format pyops` and the tokenizer modes."""
     try:
         _register()
-    except ImportError as error:  # Being installed must not stop a vLLM that pyops does not know.
-        warnings.warn(f"pyops cannot plug into this vLLM, which will run without it: {error}", stacklevel=2)
+    except Exception as error:  # Being installed must not stop a vLLM that pyops does not know.
+        warnings.warn(f"pyops cannot plug into this vLLM, which will run without it: {error!r}", stacklevel=2)
 
 
 def _register() -> None:

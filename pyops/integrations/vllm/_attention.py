@@ -47,7 +47,7 @@ class PyopsMetadataBuilder(AttentionMetadataBuilder[PyopsMetadata]):
     ) -> PyopsMetadata:
         common = common_attn_metadata
         refuse(_NAME, {"non-causal attention": common.causal is not True})
-        # A graph of a mixed batch is replayed on longer queries than it was captured with.
+        # In 0.26, a graph of a mixed batch may be replayed on longer queries than it was captured with.
         may_grow = self.vllm_config.compilation_config.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL
         return PyopsMetadata(
             common.num_actual_tokens,

@@ -1,7 +1,5 @@
 """A rank's share of a layer's experts, under the checkpoint's names and in its layout."""
 
-from functools import partial
-
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
@@ -52,17 +50,15 @@ class Experts(nn.Module):
 
     def _add(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...], stays_zero: bool = False) -> None:
         whole = torch.empty(shape, dtype=None if name.endswith("bias") else torch.uint8, device="meta")
+
+        def load(param: Tensor, loaded_weight: Tensor) -> None:
+            if loaded_weight.shape != whole.shape or loaded_weight.is_floating_point() != whole.is_floating_point():
+                raise ValueError(
+                    f"config.json makes the experts' {name} {whole.dtype} {list(whole.shape)}, "
+                    f"but the checkpoint's is {loaded_weight.dtype} {list(loaded_weight.shape)}"
+                )
+            param.data.copy_(torch.zeros_like(param) if stays_zero else loaded_weight[part])
+
         parameter = nn.Parameter(torch.zeros(whole[part].shape, dtype=whole.dtype), requires_grad=False)
-        set_weight_attrs(parameter, {"weight_loader": partial(_load, name, whole, part, stays_zero)})
+        set_weight_attrs(parameter, {"weight_loader": load})
         self.register_parameter(name, parameter)
-
-
-def _load(
-    name: str, whole: Tensor, part: tuple[slice, ...], stays_zero: bool, param: Tensor, loaded_weight: Tensor
-) -> None:
-    if loaded_weight.shape != whole.shape or loaded_weight.is_floating_point() != whole.is_floating_point():
-        raise ValueError(
-            f"config.json makes the experts' {name} {whole.dtype} {list(whole.shape)}, "
-            f"but the checkpoint's is {loaded_weight.dtype} {list(loaded_weight.shape)}"
-        )
-    param.data.copy_(torch.zeros_like(param) if stays_zero else loaded_weight[part])

@@ -1,5 +1,6 @@
 """`--load-format pyops`, which streams any model's checkpoint straight to its device."""
 
+import time
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 from vllm.config import ModelConfig
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.platforms import current_platform
 
 import pyops
-from pyops.integrations.vllm._support import warn_if_untested
+from pyops.integrations.vllm._support import refuse, warn_if_untested
 
 
 class PyopsLoader(DefaultModelLoader):
@@ -17,8 +19,12 @@ class PyopsLoader(DefaultModelLoader):
         self._stream(self.Source(model_config.model, model_config.revision), model_config, "cpu").close()
 
     def get_all_weights(self, model_config: ModelConfig, model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-        device = next(model.parameters()).device
-        for source in self.Source(model_config.model, model_config.revision), *getattr(model, "secondary_weights", ()):
+        device = self.load_config.device or current_platform.device_type  # During a reload, the model is on none.
+        sources = self.Source(model_config.model, model_config.revision), *getattr(model, "secondary_weights", ())
+        names_files = any(getattr(each, "allow_patterns_overrides", None) for each in (model, *sources))
+        refuse("--load-format pyops", {f"{type(model).__name__}, which chooses its own files": names_files})
+        self.counter_before_loading_weights = time.perf_counter()  # for vLLM's log
+        for source in sources:
             with closing(self._stream(source, model_config, device)) as tensors:
                 yield from ((source.prefix + name, tensor) for name, tensor in tensors)
 

@@ -1,14 +1,17 @@
 """vLLM's GPT-OSS, with everything between a layer's two dense projections on pyops."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
+from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.attention.attention import get_attention_context, unified_attention_with_output
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.models import gpt_oss
-from vllm.model_executor.models.utils import WeightsMapper, maybe_prefix
+from vllm.model_executor.models.utils import PPMissingLayer, WeightsMapper, maybe_prefix
 from vllm.utils.torch_utils import direct_register_custom_op
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
@@ -32,10 +35,15 @@ direct_register_custom_op("pyops_attention", _rope_and_attend, ["qkv", "out"], f
 
 
 class Attention(gpt_oss.OAIAttention):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        # A draft model may share rotary_emb, whose own forward pass swaps its table for a rounded one.
+        self.register_buffer("cos_sin", self.rotary_emb.cos_sin_cache, persistent=False)
+
     def forward(self, hidden_states: Tensor, positions: Tensor) -> Tensor:
         qkv = self.qkv_proj(hidden_states)[0].unflatten(1, (-1, self.head_dim))
         out = qkv.new_empty(qkv.shape[0], self.attn.num_heads, self.head_dim)
-        torch.ops.vllm.pyops_attention(qkv, positions, self.rotary_emb.cos_sin_cache, out, self.attn.layer_name)
+        torch.ops.vllm.pyops_attention(qkv, positions, self.cos_sin, out, self.attn.layer_name)
         projected: Tensor = self.o_proj(out.flatten(1))[0]
         return projected
 
@@ -89,8 +97,7 @@ class PyopsGptOssForCausalLM(gpt_oss.GptOssForCausalLM):
 
         self.vllm_config, self.config = vllm_config, vllm_config.model_config.hf_config
         self.model = Model(vllm_config=vllm_config, prefix=maybe_prefix(prefix, "model"))
-        self.lm_head = ParallelLMHead(
-            self.config.vocab_size, self.config.hidden_size, prefix=maybe_prefix(prefix, "lm_head")
-        )
+        sizes, is_last = (self.config.vocab_size, self.config.hidden_size), get_pp_group().is_last_rank
+        self.lm_head = ParallelLMHead(*sizes, prefix=maybe_prefix(prefix, "lm_head")) if is_last else PPMissingLayer()
         self.logits_processor = LogitsProcessor(self.config.vocab_size)
         self.make_empty_intermediate_tensors = self.model.make_empty_intermediate_tensors
