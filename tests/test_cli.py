@@ -15,7 +15,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import pyops
@@ -25,6 +25,7 @@ from pyops.cli import _machine as machine
 from pyops.cli import main
 from pyops.cli._errors import CommandError
 from pyops.cli._patched import PatchedModel
+from pyops.cli._prompt import prompt_ids
 from pyops.gpt_oss import GptOss
 from tests.gpt_oss import checkpoints as gpt_oss
 from tests.integrations.recording import GRANITE
@@ -321,6 +322,15 @@ def test_a_prompt_far_past_the_context_is_not_read_to_its_end(cli, checkpoint, m
     pipe = pipe_in(monkeypatch, b"word " * 2_000_000)
     assert_one_line_error(cli("generate", checkpoint, "-"), rf"over \d+ tokens.*context of {CONTEXT}")
     assert pipe.tell() < 100_000
+
+
+def test_a_panic_in_the_tokenizer_is_one_line():
+    """GPT-OSS's pattern backtracks over megabytes of spaces, which are few enough tokens to fit its context."""
+    backend = Tokenizer(models.BPE({"x": 0}, []))
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"\s*[\r\n]+|\s+"), "isolated")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
+    with pytest.raises(CommandError, match="the tokenizer failed on PROMPT"):
+        prompt_ids(" " * 11_000_000 + "x", tokenizer, mock.Mock(context=131_072), raw=True)
 
 
 def test_a_long_prompt_that_just_fits_is_read_whole(ids_read):

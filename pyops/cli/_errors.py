@@ -23,12 +23,13 @@ def note(message: str) -> None:
 def reported_as(problem: str) -> Iterator[None]:
     """Turns any failure to read a user's files into a CommandError, keeping the first paragraph of its message.
 
-    The libraries that read them raise many types for a damaged or missing file, plain Exception among them.
+    The libraries that read them raise many types for a damaged or missing file, plain Exception among them,
+    and a panic in Rust is not even that.
     """
     try:
         yield
-    except CommandError:
+    except (CommandError, KeyboardInterrupt, SystemExit):
         raise
-    except Exception as error:
+    except BaseException as error:
         cause = str(error).strip().split("\n\n")[0] or type(error).__name__
         raise CommandError(f"{problem}: {cause}") from error

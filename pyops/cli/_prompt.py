@@ -61,7 +61,8 @@ def _read_within(context: int, stream: TextIO, tokenizer: Any) -> str:
 def _encode(tokenizer: Any, prompt: str, raw: bool) -> list[int]:
     """Only in a raw prompt do typed markers become control tokens."""
     if not is_chat(tokenizer, raw):
-        return list(tokenizer.encode(prompt, split_special_tokens=not raw))
+        with reported_as("the tokenizer failed on PROMPT"):
+            return list(tokenizer.encode(prompt, split_special_tokens=not raw))
     messages = [{"role": "user", "content": prompt}]
     with reported_as("the model's chat template failed (--raw skips it)"):
         return list(tokenizer.apply_chat_template(messages, add_generation_prompt=True, split_special_tokens=True))

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pyops import ops
+from pyops import layers, ops
 from pyops._runtime.cache import Batches, Caches, CacheSpec
 from pyops._runtime.model import CausalLM
 from pyops._runtime.parallel import Group
@@ -109,5 +109,5 @@ class GptOss(CausalLM):
 
     def _is_graphed(self) -> bool:
         """Collectives are not captured, and experts that make the host wait cannot be."""
-        waits = (each._waits_for_gpu() for each in self.modules() if isinstance(each, ops.DenseExperts))
+        waits = (each._waits_for_gpu() for each in self.modules() if isinstance(each, layers.DenseExperts))
         return self.norm.is_cuda and self._parallel.num_ranks == 1 and not any(waits)

@@ -6,6 +6,7 @@ import inspect
 import json
 import re
 import secrets
+import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -62,15 +63,21 @@ def check_fields(messages: Iterable[tuple[int, Message]], fields: Mapping[str, C
             raise ValueError(f"message {index}: this chat format has no place for the {message['role']}'s {unknown}")
 
 
-def check_keywords(options: Mapping[str, Any], read: Collection[str], **always: object) -> None:
-    """Refuses a keyword that the format does not `read`, unless it asks for nothing, or for what is `always` so."""
+def check_keywords(options: Mapping[str, Any], read: Collection[str], lenient: bool = False, **always: object) -> None:
+    """Refuses a keyword that the format does not `read`, unless it asks for nothing, or for what is `always` so.
+
+    A `lenient` format only warns of a keyword that is no part of a chat request.
+    """
     for name, value in options.items():
         if value is None or name in read or name in ENCODING_OPTIONS:
             continue
         if name == "tool_choice" and value == "none" and not options.get("tools"):
             continue
         if (value or name in always) and value != (_DEFAULTS | always).get(name):
-            raise ValueError(f"{name}={value!r:.80} would have no effect: this chat format does not read {name}")
+            message = f"{name}={value!r:.80} would have no effect: this chat format does not read {name}"
+            if not lenient or name in (*_DEFAULTS, "documents", "chat_template"):
+                raise ValueError(message)
+            warnings.warn(message, stacklevel=3)
 
 
 @functools.lru_cache

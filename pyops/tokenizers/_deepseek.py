@@ -66,7 +66,7 @@ class DeepseekTokenizer(HfTokenizer):
         messages = choose_messages(messages, conversation)
         check_messages(messages, self._FIELDS)
         check_fields(enumerate(messages), self._FIELDS)
-        check_keywords(options | {"tools": tools}, _KEYWORDS)
+        check_keywords(options | {"tools": tools}, _KEYWORDS, lenient=True)
         final_role = messages[-1]["role"] if messages else None
         if options.get("continue_final_message") and final_role != "assistant":
             raise ValueError(f"continue_final_message needs a final assistant message, got {final_role!r}")

@@ -28,7 +28,8 @@ def apply(subject, messages, **options):
     ids=lambda options: next(iter(options)),
 )
 def test_a_keyword_that_would_be_ignored_is_refused(subjects, name, options):
-    with pytest.raises(ValueError, match=next(iter(options))):
+    only_warns = name.startswith("deepseek") and "thinking_budget" in options
+    with pytest.warns(match="thinking_budget") if only_warns else pytest.raises(ValueError, match=next(iter(options))):
         apply(subjects(name), [USER], **options)
     assert apply(subjects(name), [USER], **dict.fromkeys(options)) == apply(subjects(name), [USER], padding=True)
 

@@ -51,9 +51,10 @@ def test_example_cases(subjects, mode, case):
 @pytest.mark.parametrize("mode", [V32, V4])
 def test_the_call(render, mode):
     messages = [say("user", "a"), say("assistant", "b", reasoning_content="why")]
-    options = {"thinking": True, "add_generation_prompt": False} | LOW
+    options = {"thinking": True, "add_generation_prompt": False, "unknown": 1} | LOW
     expected = f"{BOS}{USER}a{ASSISTANT}<think>why</think>b{EOS}"
-    assert render(mode, [say("user", "ignored")], conversation=messages, **options) == expected
+    with pytest.warns(UserWarning, match="unknown=1 would have no effect"):
+        assert render(mode, [say("user", "ignored")], conversation=messages, **options) == expected
     assert render(mode, []) == BOS
 
 

@@ -11,7 +11,7 @@ import torch
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
 os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0")  # Each process takes many seconds to import vLLM.
-os.environ.update(VLLM_USE_FLASHINFER_SAMPLER="0")  # It would compile for minutes.
+os.environ.update(VLLM_USE_FLASHINFER_SAMPLER="0", HUMMING_DISABLE_PARALLEL_BUILD="1")  # Both compile for minutes.
 
 if find_spec("vllm") is None:
     collect_ignore_glob = ["test_*.py"]
