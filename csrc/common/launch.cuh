@@ -43,14 +43,10 @@ int device_attribute(int device) {
   return value;
 }
 
-// Whether to go beyond what every GPU has.
-inline bool use_hopper_kernels(int device) {
-  static const bool portable = is_switched_on("PYOPS_PORTABLE_KERNELS");
-  return !portable && device_attribute<cudaDevAttrComputeCapabilityMajor>(device) == 9;
-}
-
 inline Gpu describe_gpu(int device) {
-  return {device_attribute<cudaDevAttrMultiProcessorCount>(device), kHasHopperKernels && use_hopper_kernels(device)};
+  static const bool may_be_hopper = kHasHopperKernels && !is_switched_on("PYOPS_PORTABLE_KERNELS");
+  return {.num_sms = device_attribute<cudaDevAttrMultiProcessorCount>(device),
+          .is_hopper = may_be_hopper && device_attribute<cudaDevAttrComputeCapabilityMajor>(device) == 9};
 }
 
 // What the code was compiled for decides, not the GPU: sm_80's PTX runs on an H100, but lacks the wait.
