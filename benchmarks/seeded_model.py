@@ -67,7 +67,7 @@ def write_checkpoint(model: GptOss, size: str, folder: Path) -> None:
     shards: dict[str, dict[str, torch.Tensor]] = {}
     for name, pieces in _names.model_recipes(model.config, model._parallel, is_original=False, has_head=True).items():
         file = f"model-{name.split('.')[1] if name.startswith('layers.') else name}.safetensors"
-        parts = weights[name].split([piece.num_rows for piece in pieces])
+        parts = weights[name].split([piece.shape[0] for piece in pieces])
         shards.setdefault(file, {}).update({piece.name: part for piece, part in zip(pieces, parts, strict=True)})
     for file, tensors in shards.items():
         save_file({name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}, folder / file)

@@ -99,8 +99,8 @@ def test_decode(kv_len, q_len, fp8, dtype, dim):
 
 
 @both_caches
-def test_decode_workers_wrap_their_rings(fp8):
-    """So many heads that each has few workers, whose shares are long and span sequences."""
+def test_split_kv_blocks_wrap_their_pipelines(fp8):
+    """So many heads that each has few blocks, whose shares are long and span sequences."""
     check(Paged(None, [1900, 70, 0, 300], kv_heads=66, group=1, fp8=fp8))
 
 
@@ -124,8 +124,8 @@ def test_prefill_on_a_wide_table(q_lens, fp8):
 
 
 @both_dims
-def test_persistent_blocks_wrap_their_rings(dtype, dim):
-    """More tiles than all the SMs' rings of queries hold, some empty, and one with more keys than a ring."""
+def test_persistent_blocks_wrap_their_pipelines(dtype, dim):
+    """More tiles than all the SMs' query stages hold, some empty, and one with more keys than its stages."""
     q_lens = [70] + [b % 12 and 1 for b in range(5120 // dim)]
     check(Paged(q_lens, [700] + [b % 9 for b in range(len(q_lens) - 1)], kv_heads=8, group=1, dtype=dtype, dim=dim))
 
