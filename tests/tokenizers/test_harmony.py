@@ -206,8 +206,9 @@ def test_a_prompt_equals_the_librarys(harmony, render, conversation, functions, 
     config = library.RenderConversationConfig(auto_drop_analysis=False)
     whole = library.Conversation.from_messages(head + expected)
     wanted = harmony_encoding().render_conversation_for_completion(whole, library.Role.ASSISTANT, config)
-    without_commas = re.sub(r"(// default: \S+),\n", r"\1\n", harmony.decode(ids))
-    assert without_commas == in_the_templates_spelling(harmony.decode(wanted))
+    texts = harmony.decode(ids), in_the_templates_spelling(harmony.decode(wanted))
+    got, want = (re.sub(r"(// default: \S+),\n", r"\1\n", text) for text in texts)  # The template adds that comma.
+    assert got == want
     end = harmony.convert_tokens_to_ids("<|end|>")
     assert ids.count(end) == wanted.count(end)
 
