@@ -45,20 +45,19 @@ std::string describe(Sizes sizes) {
   return '[' + text + ']';
 }
 
-Argument::Argument(const char* name, const Tensor& tensor)
-    : name(name),
-      handle(tensor.get()),
-      data(tensor.data_ptr()),
-      sizes(tensor.sizes().data(), tensor.dim()),
-      strides(tensor.strides().data(), sizes.size()),
-      scalar_type(tensor.scalar_type()),
-      device_index(tensor.get_device_index()),
-      element_bytes(tensor.element_size()),
-      numel(tensor.numel()) {
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &device_type));
+Argument::Argument(const char* name, AtenTensorHandle handle) : name(name), handle(handle) {
+  int64_t num_dims, *size_data, *stride_data;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_data_ptr(handle, &data) || aoti_torch_get_dim(handle, &num_dims) ||
+                         aoti_torch_get_sizes(handle, &size_data) || aoti_torch_get_strides(handle, &stride_data) ||
+                         aoti_torch_get_numel(handle, &numel) || aoti_torch_get_dtype(handle, &dtype_code) ||
+                         aoti_torch_get_device_type(handle, &device_type) ||
+                         aoti_torch_get_device_index(handle, &device_index));
+  sizes = Sizes(size_data, num_dims), strides = Sizes(stride_data, num_dims);
+  scalar_type = torch::stable::detail::to<ScalarType>(torch::stable::detail::from(dtype_code));
+  element_bytes = aoti_torch_dtype_element_size(dtype_code);
 }
 
-Tensor new_tensor(Sizes sizes, int32_t dtype_code, const Argument& other) {
+AtenTensorHandle new_tensor(Sizes sizes, int32_t dtype_code, const Argument& other) {
   std::vector<int64_t> strides(sizes.size());
   int64_t stride = 1;
   for (size_t dim = sizes.size(); dim-- > 0; stride *= std::max<int64_t>(sizes[dim], 1)) strides[dim] = stride;
@@ -67,19 +66,13 @@ Tensor new_tensor(Sizes sizes, int32_t dtype_code, const Argument& other) {
                                other.device_index, &handle) != AOTI_TORCH_SUCCESS) {
     throw std::runtime_error("pyops is out of memory for a result of shape " + describe(sizes));
   }
-  return Tensor(handle);
+  return handle;
 }
 
 void* Copies::copy(const Argument& argument) {
-  const Tensor& tensor = tensors_.emplace_back(new_tensor(argument.sizes, argument.dtype_code(), argument));
+  const Tensor& tensor = tensors_.emplace_back(new_tensor(argument.sizes, argument.dtype_code, argument));
   TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(tensor.get(), argument.handle, false));
   return tensor.data_ptr();
-}
-
-int32_t Argument::dtype_code() const {
-  int32_t code;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(handle, &code));
-  return code;
 }
 
 Dtype Argument::dtype() const {

@@ -32,13 +32,15 @@ std::string describe(Sizes sizes);
 
 class Argument {
  public:
-  Argument(const char* name, const Tensor& tensor);
+  Argument(const char* name, AtenTensorHandle handle);
+  Argument(const char* name, const Tensor& tensor) : Argument(name, tensor.get()) {}
 
   const char* name;
   AtenTensorHandle handle;  // borrowed
   void* data;
   Sizes sizes;
-  Sizes strides;  // in elements
+  Sizes strides;       // in elements
+  int32_t dtype_code;  // the C interface's
   ScalarType scalar_type;
   int32_t device_type;
   int32_t device_index;
@@ -47,7 +49,6 @@ class Argument {
 
   int rank() const { return static_cast<int>(sizes.size()); }
   Dtype dtype() const;
-  int32_t dtype_code() const;  // the C interface's
   bool is_contiguous() const;
   bool is_cuda() const { return device_type == aoti_torch_device_type_cuda(); }
 
@@ -73,8 +74,8 @@ class Argument {
   bool is_dense() const;
 };
 
-// A contiguous tensor on the device of `other`.
-Tensor new_tensor(Sizes sizes, int32_t dtype_code, const Argument& other);
+// A contiguous tensor on the device of `other`, which the caller owns.
+AtenTensorHandle new_tensor(Sizes sizes, int32_t dtype_code, const Argument& other);
 
 // For inputs that an op takes with any strides, and its kernels only contiguous. It must live until they are queued.
 class Copies {

@@ -165,11 +165,11 @@ PYOPS_DEFINE_OP_WITH_OUT(
     varlen_sink_attention, 2,
     "Tensor q, Tensor k, Tensor v, Tensor kv_starts, Tensor kv_ends, Tensor? sinks, Tensor q_offsets, "
     "SymInt? max_q_len, int? window, float? scale, Tensor? k_scales, Tensor? v_scales, bool return_lse")
-PYOPS_DEFINE_OP_WITH_OUT(
-    paged_sink_attention, 2,
-    "Tensor q, Tensor k_cache, Tensor v_cache, Tensor page_table, Tensor kv_lens, Tensor? sinks, "
-    "Tensor? q_offsets, SymInt? max_q_len, int? window, float? scale, Tensor? k_scales, float? k_scale, "
-    "Tensor? v_scales, float? v_scale, bool batch_invariant, bool return_lse")
+PYOPS_DEFINE_OP_WITH_OUT(paged_sink_attention, 2,
+                         "Tensor q, Tensor k_cache, Tensor v_cache, Tensor page_table, Tensor kv_lens, Tensor? sinks, "
+                         "Tensor? q_offsets, SymInt? max_q_len, int? window, float? scale, Tensor? k_scales=None, "
+                         "float? k_scale=None, Tensor? v_scales=None, float? v_scale=None, bool batch_invariant=False, "
+                         "bool return_lse=False")
 
 }  // namespace
 }  // namespace pyops

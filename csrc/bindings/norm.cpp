@@ -76,14 +76,15 @@ NormParams describe_norm(const Argument& x, const std::optional<Argument>& resid
 
 namespace {
 
-NormParams rms_norm(Results& results, const Tensor& x, const Tensor& weight, double eps, bool round_first) {
-  return describe_norm({"x", x}, std::nullopt, {"weight", weight}, eps, round_first, results.out_laid_out_as(x));
+NormParams rms_norm(Results& results, const Tensor& x_tensor, const Tensor& weight, double eps, bool round_first) {
+  const Argument x("x", x_tensor), out = results.out_laid_out_as(x, x_tensor);
+  return describe_norm(x, std::nullopt, {"weight", weight}, eps, round_first, out);
 }
 
-NormParams add_rms_norm(Results& results, const Tensor& x, const Tensor& residual, const Tensor& weight, double eps,
-                        bool round_first) {
-  const Argument out = results.out_laid_out_as(x);
-  return describe_norm({"x", x}, Argument("residual", residual), {"weight", weight}, eps, round_first, out);
+NormParams add_rms_norm(Results& results, const Tensor& x_tensor, const Tensor& residual, const Tensor& weight,
+                        double eps, bool round_first) {
+  const Argument x("x", x_tensor), out = results.out_laid_out_as(x, x_tensor);
+  return describe_norm(x, Argument("residual", residual), {"weight", weight}, eps, round_first, out);
 }
 
 PYOPS_DEFINE_OP_WITH_OUT(rms_norm, 1, "Tensor x, Tensor weight, float eps, bool round_first")

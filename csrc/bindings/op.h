@@ -6,6 +6,8 @@
 
 #include <memory>
 #include <string>
+#include <tuple>
+#include <utility>
 
 #include "bindings/results.h"
 #include "common/runtime.h"
@@ -88,56 +90,62 @@ inline void expect_success(Status status) {
 // `describe` checks an op's arguments, asks for its results, and returns its launcher's parameters. An overload of
 // `Status launch(const Params&, CudaCall&)` queues the kernels. Given CPU tensors, the op stops short of that, and
 // Python fills the results in.
-template <auto describe, int kResults>
-struct Op;
-
-template <int kResults, typename Params, typename... Rest, Params (*describe)(Results&, const Tensor&, Rest...)>
-struct Op<describe, kResults> {
-  static auto call(const Tensor& first, Rest... rest) { return run<kResults>(nullptr, first, rest...); }
-  static auto call_with_out(const Tensor& first, Rest... rest, const Tensor& out) {
-    return run<kResults - 1>(&out, first, rest...);
-  }
-
-  template <int kReturned>
-  static auto run(const Tensor* out, const Tensor& first, Rest... rest) {
-    Results results(out);
-    [[maybe_unused]] const Params params = describe(results, first, rest...);
-    if (first.is_cuda()) {
+template <typename Params, typename... Arguments, size_t... kIndices>
+void run(Params (*describe)(Results&, Arguments...), StableIValue* stack, bool has_out, int num_results,
+         std::index_sequence<kIndices...>) {
+  using torch::stable::detail::to;
+  const std::tuple arguments{to<std::decay_t<Arguments>>(stack[kIndices])...};
+  Results results(has_out ? to<AtenTensorHandle>(stack[sizeof...(Arguments)]) : nullptr);
+  [[maybe_unused]] const Params params = describe(results, std::get<kIndices>(arguments)...);
+  if (const Tensor& first = std::get<0>(arguments); first.is_cuda()) {
 #ifdef PYOPS_WITH_CUDA
-      int current_device;
-      expect_success(cudaGetDevice(&current_device));
-      CudaCall call(first.get_device_index(), current_device);
-      expect_success(launch(params, call));
+    int current_device;
+    expect_success(cudaGetDevice(&current_device));
+    CudaCall call(first.get_device_index(), current_device);
+    expect_success(launch(params, call));
 #else
-      throw std::runtime_error(
-          "pyops was built without its CUDA kernels. Put nvcc on PATH or set CUDA_HOME, then rebuild it from its "
-          "source "
-          "folder: pip install --force-reinstall --no-deps .");
+    throw std::runtime_error(
+        "pyops was built without its CUDA kernels. Put nvcc on PATH or set CUDA_HOME, then rebuild it from its source "
+        "folder: pip install --force-reinstall --no-deps .");
 #endif
-    }
-    return results.take(std::make_index_sequence<kReturned>());
   }
-};
+  results.move_to(stack, num_results);
+}
 
-inline std::string schema(const char* signature, int num_results) {
+// Either overload, as the dispatcher calls it.
+template <auto describe>
+void boxed(StableIValue* stack, uint64_t num_arguments, uint64_t num_results) {
+  constexpr size_t kInputs = []<typename Params, typename... Arguments>(Params (*)(Results&, Arguments...)) {
+    return sizeof...(Arguments);
+  }(describe);
+  run(describe, stack, num_arguments > kInputs, num_results, std::make_index_sequence<kInputs>());
+}
+
+inline std::string schema(const std::string& signature, int num_results) {
   std::string results;
   for (int i = 0; i < num_results; ++i) results += i == 0 ? "Tensor" : ", Tensor";
-  return signature + (" -> (" + results + ")");
+  return signature + " -> (" + results + ")";
+}
+
+// A keyword would cost the host half a microsecond, so `out` is positional, and nothing before it has a default.
+inline std::string with_out(std::string arguments) {
+  for (size_t at; (at = arguments.find('=')) != arguments.npos;) arguments.erase(at, arguments.find(',', at) - at);
+  return arguments + ", Tensor(z!) out";
 }
 
 }  // namespace pyops
 
-#define PYOPS_DEFINE_OVERLOAD(name, arguments, num_results, function)                                                 \
-  STABLE_TORCH_LIBRARY_FRAGMENT(pyops, library) { library.def(schema(name "(" arguments ")", num_results).c_str()); } \
-  STABLE_TORCH_LIBRARY_IMPL(pyops, CUDA, library) { library.impl(name, TORCH_BOX(&function)); }
+#define PYOPS_DEFINE_OVERLOAD(name, describe, num_results, arguments)                  \
+  STABLE_TORCH_LIBRARY_FRAGMENT(pyops, library) {                                      \
+    library.def(schema(name "(" + std::string(arguments) + ")", num_results).c_str()); \
+  }                                                                                    \
+  STABLE_TORCH_LIBRARY_IMPL(pyops, CUDA, library) { library.impl(name, &boxed<describe>); }
 
 // Defines an op that returns new tensors.
-#define PYOPS_DEFINE_OP(name, num_results, arguments) \
-  using name##_op = Op<name, num_results>;            \
-  PYOPS_DEFINE_OVERLOAD(#name, arguments, num_results, name##_op::call)
+#define PYOPS_DEFINE_OP(name, num_results, arguments) PYOPS_DEFINE_OVERLOAD(#name, name, num_results, arguments)
 
 // The same, and `name.out`, which writes the first result to one more argument. Unlike torch's own, it returns only
 // the others: torch.compile cannot trace a custom op that returns its argument.
 #define PYOPS_DEFINE_OP_WITH_OUT(name, num_results, arguments) \
   PYOPS_DEFINE_OP(name, num_results, arguments)                \
-  PYOPS_DEFINE_OVERLOAD(#name ".out", arguments ", Tensor(z!) out", num_results - 1, name##_op::call_with_out)
+  PYOPS_DEFINE_OVERLOAD(#name ".out", name, num_results - 1, with_out(arguments))

@@ -3,50 +3,52 @@
 
 #include <torch/csrc/stable/ops.h>
 
-#include <tuple>
-#include <utility>
-
 #include "bindings/argument.h"
 
 namespace pyops {
 
+// It owns bare handles, since wrapping each in a Tensor and out again is a tenth of a router's time on the host.
 class Results {
  public:
-  explicit Results(const Tensor* out) : out_(out) {}
+  explicit Results(AtenTensorHandle out) : out_(out) {}
+  Results(const Results&) = delete;
+  ~Results() {
+    if (out_) aoti_torch_delete_tensor_object(out_);
+    while (count_ > 0) aoti_torch_delete_tensor_object(handles_[--count_]);
+  }
 
   // The caller's `out` if there is one, or else a contiguous tensor like `x`.
-  Argument out(const Argument& x) { return {"out", out_ ? *out_ : keep(new_tensor(x.sizes, x.dtype_code(), x))}; }
+  Argument out(const Argument& x) { return {"out", out_ ? out_ : keep(new_tensor(x.sizes, x.dtype_code, x))}; }
 
   // The same, but a new tensor keeps the order of x's strides, as that of an elementwise op of torch's does.
-  Argument out_laid_out_as(const Tensor& tensor) {
-    const Argument x("x", tensor);
-    return out_ || x.is_contiguous() ? out(x) : Argument("out", keep(torch::stable::empty_like(tensor)));
+  Argument out_laid_out_as(const Argument& x, const Tensor& tensor) {
+    if (out_ || x.is_contiguous()) return out(x);
+    AtenTensorHandle handle;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_new_tensor_handle(torch::stable::empty_like(tensor).get(), &handle));
+    return {"out", keep(handle)};
   }
 
   // A contiguous tensor of float or int32_t, on the device of `other`.
   template <typename T>
   T* add(Sizes sizes, const Argument& other) {
     const int32_t dtype = std::is_same_v<T, float> ? aoti_torch_dtype_float32() : aoti_torch_dtype_int32();
-    return static_cast<T*>(keep(new_tensor(sizes, dtype, other)).data_ptr());
+    void* data;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_data_ptr(keep(new_tensor(sizes, dtype, other)), &data));
+    return static_cast<T*>(data);
   }
 
-  // Nothing, a tensor or a tuple.
-  template <size_t... kIndices>
-  auto take(std::index_sequence<kIndices...>) {
-    [[maybe_unused]] const auto get = [&](size_t index) {
-      return tensors_[index] ? std::move(*tensors_[index]) : Tensor();
-    };
-    if constexpr (sizeof...(kIndices) > 1)
-      return std::tuple(get(kIndices)...);
-    else
-      return (get(kIndices), ...);
+  // The dispatcher then owns them.
+  void move_to(StableIValue* stack, int num_results) {
+    for (; count_ < num_results; ++count_)
+      TORCH_ERROR_CODE_CHECK(aoti_torch_new_uninitialized_tensor(handles_ + count_));
+    while (count_ > 0) --count_, stack[count_] = torch::stable::detail::from(handles_[count_]);
   }
 
  private:
-  const Tensor& keep(Tensor tensor) { return tensors_[count_++].emplace(std::move(tensor)); }
+  AtenTensorHandle keep(AtenTensorHandle handle) { return handles_[count_++] = handle; }
 
-  const Tensor* out_;
-  std::optional<Tensor> tensors_[5];
+  AtenTensorHandle out_;
+  AtenTensorHandle handles_[5];
   int count_ = 0;
 };
 

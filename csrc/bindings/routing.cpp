@@ -101,12 +101,12 @@ RouteParams route(Results& results, const Tensor& x_tensor, const Tensor& weight
   return params;
 }
 
-RouteParams add_norm_route(Results& results, const Tensor& x, const Tensor& residual_tensor, const Tensor& norm_weight,
-                           double eps, const Tensor& weight, const OptionalTensor& bias, int64_t top_k,
-                           bool renormalize, bool sort) {
-  const Argument residual("residual", residual_tensor), out = results.out_laid_out_as(x);
-  RouteParams params = route(results, x, weight, bias, top_k, renormalize, sort);
-  params.norm = describe_norm({"x", x}, residual, {"norm_weight", norm_weight}, eps, false, out);
+RouteParams add_norm_route(Results& results, const Tensor& x_tensor, const Tensor& residual_tensor,
+                           const Tensor& norm_weight, double eps, const Tensor& weight, const OptionalTensor& bias,
+                           int64_t top_k, bool renormalize, bool sort) {
+  const Argument x("x", x_tensor), residual("residual", residual_tensor), out = results.out_laid_out_as(x, x_tensor);
+  RouteParams params = route(results, x_tensor, weight, bias, top_k, renormalize, sort);
+  params.norm = describe_norm(x, residual, {"norm_weight", norm_weight}, eps, false, out);
   for (const Argument* written : {&residual, &out}) {
     written->expect_apart_from({"weight", weight});
     if (bias) written->expect_apart_from({"bias", *bias});

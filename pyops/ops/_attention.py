@@ -97,8 +97,8 @@ def sink_attention(
         return_lse: return `(out, lse)`, where `lse` is the natural log of the softmax's denominator,
             sink included: fp32 `[batch, q_len, q_heads]`.
     """
-    result, lse = _sink_attention(q, k, v, sinks, kv_starts, kv_ends, window, scale, bool(return_lse), out=out)
-    return result if lse is None else (result, lse)
+    results = _sink_attention((q, k, v, sinks, kv_starts, kv_ends, window, scale, bool(return_lse)), out)
+    return results if return_lse else results[0]  # type: ignore[no-any-return]
 
 
 @overload
@@ -205,8 +205,9 @@ def paged_sink_attention(
     """
     if max_kv_len is not None and not (isinstance(max_kv_len, _INTEGERS) and max_kv_len >= 0):
         raise ValueError(f"pyops: max_kv_len must be an integer that is not negative, got {max_kv_len!r}")
-    keys, queries = (k_cache, v_cache, page_table, kv_lens, sinks), (q_offsets, max_q_len, window, scale)
-    result, lse = _paged_sink_attention(
-        q, *keys, *queries, *split_scales(k_scale, v_scale), batch_invariant, bool(return_lse), out=out
-    )
-    return result if lse is None else (result, lse)
+    arguments: tuple[Any, ...] = q, k_cache, v_cache, page_table, kv_lens, sinks, q_offsets, max_q_len, window, scale
+    # The schema's defaults cost the host less than arguments do.
+    if out is not None or k_scale is not None or v_scale is not None or batch_invariant or return_lse:
+        arguments += (*split_scales(k_scale, v_scale), batch_invariant, bool(return_lse))
+    results = _paged_sink_attention(arguments, out)
+    return results if return_lse else results[0]  # type: ignore[no-any-return]

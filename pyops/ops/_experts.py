@@ -35,14 +35,14 @@ def mxfp4_experts(
         out: where to write the result: contiguous, and on a GPU starting on 16 bytes. It may be `x`.
     """
     tensors = gate_up_blocks, gate_up_scales, gate_up_bias, down_blocks, down_scales, down_bias
-    result: Tensor = _mxfp4_experts(x, *_sorted(routing, down_bias), *tensors, alpha, limit, out=out)
+    result: Tensor = _mxfp4_experts((x, *_sorted(routing, down_bias), *tensors, alpha, limit), out)
     return result
 
 
 def dense_experts(x: Tensor, routing: Routing, *tensors: Tensor, alpha: float, limit: float) -> Tensor:
     """What `DenseExperts` calls, once it has checked the arguments."""
     weights, _, order, expert_offsets = _sorted(routing, tensors[-1])
-    result: Tensor = _dense_experts(x, weights, order, expert_offsets, *tensors, alpha, limit)
+    result: Tensor = _dense_experts((x, weights, order, expert_offsets, *tensors, alpha, limit))
     return result
 
 
@@ -85,8 +85,8 @@ def _grouped_products(
     results = F.grouped_mm(activations, down, offs=ends).float() + down_bias[experts]
     results.mul_(weights.flatten()[order, None]).masked_fill_(is_absent[:, None], 0)
 
-    by_slot: Tensor = torch.empty_like(results).index_copy_(0, order.long(), results)
-    return by_slot.unflatten(0, (num_tokens, top_k)).sum(1).to(x.dtype)
+    by_slot = torch.empty_like(results).index_copy_(0, order.long(), results)
+    return by_slot.view(num_tokens, top_k, -1).sum(1).to(x.dtype)
 
 
 LIBRARY.define("dense_experts" + torch.library.infer_schema(_grouped_products, mutates_args=()))

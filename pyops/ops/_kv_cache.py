@@ -35,7 +35,7 @@ def append_kv(
     """Writes `k` and `v` to the caches as they are: `rope_append_kv`, whose arguments these are, without RoPE."""
     if torch.is_grad_enabled():
         forbid_backward((k_cache, v_cache), (k, v))
-    _append_kv(k, v, k_cache, v_cache, slots, *split_scales(k_scale, v_scale))
+    _append_kv((k, v, k_cache, v_cache, slots, *split_scales(k_scale, v_scale)))
 
 
 def rope_append_kv(
@@ -72,4 +72,4 @@ def rope_append_kv(
     """
     if torch.is_grad_enabled():
         forbid_backward((q,), (k, v, cos_sin))  # whatever reads the caches reads q too
-    _rope_append_kv(q, k, v, positions, cos_sin, k_cache, v_cache, slots, *split_scales(k_scale, v_scale))
+    _rope_append_kv((q, k, v, positions, cos_sin, k_cache, v_cache, slots, *split_scales(k_scale, v_scale)))

@@ -22,7 +22,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, *, round_first: bool = False
             By default the result is rounded once, as in GPT-OSS.
         out: where to write the result. It may be `x`.
     """
-    normed: Tensor = _rms_norm(x, weight, eps, round_first, out=out)
+    normed: Tensor = _rms_norm((x, weight, eps, round_first), out)
     return normed
 
 
@@ -35,5 +35,5 @@ def add_rms_norm(
     """
     if torch.is_grad_enabled():
         forbid_backward((residual,), (x,))
-    normed: Tensor = _add_rms_norm(x, residual, weight, eps, round_first, out=out)
+    normed: Tensor = _add_rms_norm((x, residual, weight, eps, round_first), out)
     return normed

@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 
 import pyops._library  # noqa: F401 (loads the schemas)
 from pyops._utils.checks import expect_tensor
@@ -23,27 +24,25 @@ def register(name: str, reference: Callable[..., None], fake: Callable[..., Any]
         fake: takes the op's arguments, and returns empty results.
     """
     packet = getattr(torch.ops.pyops, name)
-    names = [argument.name for argument in packet.default._schema.arguments]
+    schema = packet.default._schema
+    names, defaults = [each.name for each in schema.arguments], [each.default_value for each in schema.arguments]
 
-    def run_on_cpu(checked_call: Any, keys: Any, *arguments: Any) -> Any:
+    def run_on_cpu(checked_call: Any, keys: Any, *given: Any) -> Any:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            results = checked_call.call_boxed(keys, *arguments)
-            inputs = (value for key, value in zip(names, arguments, strict=False) if key not in _FLAGS)
-            num_new = len(packet.default._schema.returns) - len(out := arguments[len(names) :])
-            reference(*inputs, *out, *_as_tuple(results)[:num_new])
+            results = checked_call.call_boxed(keys, *given)
+            arguments = zip(names, (*given, *defaults[len(given) :]), strict=False)
+            outputs = (*given[len(names) :], *_as_tuple(results))[: len(schema.returns)]
+            reference(*(value for key, value in arguments if key not in _FLAGS), *outputs)
         return results
 
-    def run_fake(*arguments: Any) -> Any:
+    def run_fake(*given: Any) -> Any:
         # One tensor on the meta device sends the whole call here, which must not pass for a result.
-        expected = arguments[0].device
-        for key, value in zip([*names, "out"], arguments, strict=False):
-            if isinstance(value, Tensor) and value.device != expected:
-                raise ValueError(f"{key} must be on the device of {names[0]}, {expected}, got {value.device}")
-        results = fake(*arguments[: len(names)])
-        if len(arguments) == len(names):
-            return results
-        others = _as_tuple(results)[1:]
-        return others if len(others) > 1 else next(iter(others), None)
+        for key, value in zip([*names, "out"], given, strict=False):
+            if isinstance(value, Tensor) and value.device != given[0].device:
+                raise ValueError(f"{key} must be on the device of {names[0]}, {given[0].device}, got {value.device}")
+        arguments, out = (*given, *defaults[len(given) :])[: len(names)], given[len(names) :]
+        results = _as_tuple(fake(*arguments))[len(out) :]
+        return results if len(results) > 1 else next(iter(results), None)
 
     for op in (getattr(packet, overload) for overload in packet.overloads()):
         LIBRARY.impl(op, partial(run_on_cpu, torch.library.get_kernel(op, "CUDA")), "CPU", with_keyset=True)
@@ -52,26 +51,28 @@ def register(name: str, reference: Callable[..., None], fake: Callable[..., Any]
 
 
 def caller(name: str) -> Callable[..., Any]:
-    """`call(*arguments, out=None)`, which returns all the op's results, `out` among them, and words its errors."""
+    """`call(arguments, out=None)`, which returns all the op's results, `out` among them, and words its errors."""
     packet = getattr(torch.ops.pyops, name)
-    functional, with_out = packet.default, getattr(packet, "out", None)
-    has_one_result = len(functional._schema.returns) == 1
+    traceable = packet.default, getattr(packet, "out", packet.default)
+    eager = tuple(op._op for op in traceable)  # without a Python frame, which is a twentieth of a call
+    num_results = len(packet.default._schema.returns)
 
-    def call(*arguments: Any, out: Tensor | None = None) -> Any:
-        if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in (*arguments, out)):
+    def call(arguments: tuple[Any, ...], out: Tensor | None = None) -> Any:
+        if is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in (*arguments, out)):
             forbid_backward((out,), arguments)
             with torch.no_grad():
-                results = call(*arguments, out=out)
+                results = call(arguments, out)
             forbid_backward(_as_tuple(results)[0 if out is None else 1 :], arguments)
             return results
+        functional, with_out = traceable if is_dynamo_compiling() else eager
         try:
             if out is None:
                 return functional(*arguments)
-            others = with_out(*arguments, out)  # type: ignore[misc]
-            return out if has_one_result else (out, *_as_tuple(others))
+            others = with_out(*arguments, out)
         except Exception as error:
-            _reword(error, functional._schema, arguments)
+            _reword(error, packet.default._schema, arguments)
             raise
+        return out if num_results == 1 else (out, others) if num_results == 2 else (out, *others)
 
     return call
 
@@ -82,7 +83,7 @@ def _as_tuple(results: Any) -> tuple[Any, ...]:
 
 def _reword(error: Exception, schema: torch.FunctionSchema, arguments: tuple[Any, ...]) -> None:
     """Torch makes a RuntimeError of a wrong type and, in newer releases, of any C++ exception."""
-    for parameter, value in zip(schema.arguments, arguments, strict=True):
+    for parameter, value in zip(schema.arguments, arguments, strict=False):
         if isinstance(parameter.type, torch.TensorType):  # The dispatcher takes None, and what then fails has no name.
             expect_tensor(parameter.name, value)
     message = str(error).partition("\n")[0]

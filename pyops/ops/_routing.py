@@ -58,7 +58,7 @@ def topk_route(logits: Tensor, top_k: int, *, renormalize: bool = True, sort: bo
         renormalize: take the softmax over the chosen logits; otherwise, over all of them.
         sort: also give `order` and `expert_offsets`, as `sort_routing` does.
     """
-    return Routing(*_topk_route(logits, top_k, renormalize, bool(sort)))
+    return Routing(*_topk_route((logits, top_k, renormalize, bool(sort))))
 
 
 def sort_routing(weights: Tensor, ids: Tensor, num_experts: int) -> Routing:
@@ -69,7 +69,7 @@ def sort_routing(weights: Tensor, ids: Tensor, num_experts: int) -> Routing:
         ids: int32 `[tokens, top_k]`. Those outside `0..num_experts - 1` sort last, past `expert_offsets[-1]`.
         num_experts: 1 to 512.
     """
-    return Routing(weights, ids, *_sort_routing(weights, ids, num_experts))
+    return Routing(weights, ids, *_sort_routing((weights, ids, num_experts)))
 
 
 def route(
@@ -82,7 +82,7 @@ def route(
         weight: `[experts, hidden]`, in the dtype of `x`.
         bias: `[experts]`, in the dtype of `x` or fp32; or None.
     """
-    return Routing(*_route(x, weight, bias, top_k, renormalize, bool(sort)))
+    return Routing(*_route((x, weight, bias, top_k, renormalize, bool(sort))))
 
 
 def add_norm_route(
@@ -104,5 +104,5 @@ def add_norm_route(
     """
     if torch.is_grad_enabled():
         forbid_backward((residual,), (x,))
-    results = _add_norm_route(x, residual, norm_weight, eps, weight, bias, top_k, renormalize, bool(sort), out=out)
+    results = _add_norm_route((x, residual, norm_weight, eps, weight, bias, top_k, renormalize, bool(sort)), out)
     return results[0], Routing(*results[1:])

@@ -55,7 +55,7 @@ def arguments(batch):
 
 
 def attend(out, **arguments):
-    return varlen_sink_attention(*arguments.values(), out=out)
+    return varlen_sink_attention(tuple(arguments.values()), out)
 
 
 @grid("name", list(LENGTHS))

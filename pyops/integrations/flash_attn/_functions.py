@@ -253,7 +253,7 @@ def _attend(
         out, lse = result if isinstance(result, tuple) else (result, None)
     else:
         keys, queries = (k, v, kv_starts, kv_ends, sinks), (q_offsets, max_q_len, window, scale)
-        out, lse = varlen_sink_attention(q, *keys, *queries, k_scale, v_scale, return_lse, out=out)
+        out, lse = varlen_sink_attention((q, *keys, *queries, k_scale, v_scale, return_lse), out)
     return out if out_scale is None else scale_heads_(out, out_scale), lse
 
 
