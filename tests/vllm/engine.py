@@ -23,8 +23,9 @@ class Probe:
         }
 
     def spoil_weights(self):
-        for parameter in self.get_model().parameters():
-            parameter.data.fill_(1)
+        for name, parameter in self.get_model().named_parameters():
+            if "sinks" not in name:  # vLLM 0.26 does not reload them, with or without pyops.
+                parameter.data.fill_(1)
 
     def start_trace(self):
         self.trace = profile(activities=[ProfilerActivity.CUDA if torch.cuda.is_available() else ProfilerActivity.CPU])
