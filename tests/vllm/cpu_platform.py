@@ -37,7 +37,8 @@ class Platform(CpuPlatform):
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
         backend = selected_backend.get_class()
-        if reasons := backend.validate_configuration(device_capability=(9, 0), **attn_selector_config._asdict()):
+        reasons = backend.validate_configuration(device_capability=(9, 0), **attn_selector_config._asdict())
+        if set(reasons) - {"compute capability not supported"}:  # pyops may be built without its kernels.
             raise ValueError(f"{selected_backend} is not valid: {reasons}")
         return selected_backend.get_path()
 
