@@ -19,13 +19,13 @@ import torch
 
 from benchmarks import seeded_model
 
-PROMPT_TOKENS, DECODE_STEPS, SERVED_REQUESTS = 1024, 256, 512
+BATCHES, PROMPT_TOKENS, LONG_TOKENS, DECODE_STEPS, SERVED_REQUESTS = (1, 16, 64), 1024, 8192, 256, 512
 
 
-def write_seeded(size: str, folder: Path) -> None:
+def write_seeded(size: str, folder: Path, device: str = "cuda") -> None:
     from transformers import GptOssConfig
 
-    seeded_model.write_checkpoint(seeded_model.build(size, torch.device("cuda")), size, folder)
+    seeded_model.write_checkpoint(seeded_model.build(size, torch.device(device)), size, folder)
     options = {"architectures": ["GptOssForCausalLM"], "quantization_config": {"quant_method": "mxfp4"}}
     GptOssConfig(**seeded_model.SIZES[size], **options, dtype="bfloat16").save_pretrained(folder)
 
@@ -45,12 +45,12 @@ def measure(**options: Any) -> dict[str, float]:
         return time.perf_counter() - start
 
     figures = {}
-    for batch in 1, 16, 64:
+    for batch in BATCHES:
         prompts = new_prompts(batch)
         seconds(prompts, 16)  # From now on they are in the prefix cache, and cost two calls the same.
         steps_s = statistics.median(seconds(prompts, 16 + DECODE_STEPS) - seconds(prompts, 16) for _ in range(3))
         figures[f"Decode, batch {batch}, tokens/s"] = batch * DECODE_STEPS / steps_s
-    for length in PROMPT_TOKENS, 8192:
+    for length in PROMPT_TOKENS, LONG_TOKENS:
         times_s = [seconds(new_prompts(1, length), 1) for _ in range(7)]
         figures[f"First token after {length}, ms"] = 1e3 * statistics.median(times_s)
     seconds(new_prompts(SERVED_REQUESTS), 40)  # Triton compiles for each new kind of step.
@@ -60,7 +60,7 @@ def measure(**options: Any) -> dict[str, float]:
     return figures
 
 
-def _in_new_process(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def in_new_process(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """Only a process's end frees all of the GPU."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments, **options).result()
@@ -87,8 +87,8 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         if not args.model:
-            _in_new_process(write_seeded, args.size, Path(folder))
-        stock, ours = (_in_new_process(measure, model=args.model or folder, quantization=q) for q in (None, "pyops"))
+            in_new_process(write_seeded, args.size, Path(folder))
+        stock, ours = (in_new_process(measure, model=args.model or folder, quantization=q) for q in (None, "pyops"))
     print(f"\n{torch.cuda.get_device_name()}, vLLM {vllm.__version__}, torch {torch.__version__}\n")
     print(table(stock, ours))
 
