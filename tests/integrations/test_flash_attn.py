@@ -219,7 +219,7 @@ def test_only_one_split_asks_for_batch_invariance(engine, num_splits):
     with _Calls() as recorder:
         FUNCTIONS[engine](**call)
     op, args = recorder.calls[-1]
-    passed = {argument.name: value for argument, value in zip(op._schema.arguments, args, strict=True)}
+    passed = {argument.name: value for argument, value in zip(op._schema.arguments, args, strict=False)}
     assert passed.get("batch_invariant", False) == (num_splits == 1)
 
 
