@@ -4,9 +4,10 @@ import torch
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from vllm.platforms.cpu import CpuPlatform
 
-# The worker calls two C++ functions that only vLLM's CPU build has.
+# The worker calls C++ functions that only vLLM's CPU build has.
 _LIBRARY = torch.library.Library("_C", "FRAGMENT")
 _LIBRARY.define("init_cpu_memory_env(int[] nodes) -> ()")
+_LIBRARY.define("cpu_topk_topp_exact(Tensor(a!) logits, Tensor? k, Tensor? p) -> ()")
 _LIBRARY.define(
     "compute_slot_mapping_kernel_impl(Tensor starts, Tensor positions, Tensor table, Tensor(a!) slots, int size) -> ()"
 )
@@ -19,6 +20,7 @@ def _compute_slots(starts, positions, table, slots, size):
 
 
 _LIBRARY.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
+_LIBRARY.impl("cpu_topk_topp_exact", lambda logits, k, p: None, "CPU")  # For the warm-up: the tests sample greedily.
 _LIBRARY.impl("compute_slot_mapping_kernel_impl", _compute_slots, "CPU")
 
 

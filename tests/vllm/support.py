@@ -21,7 +21,7 @@ if not HAS_GPU:
 SMALL = {
     "dtype": "bfloat16",
     "max_model_len": 2048,
-    "max_num_seqs": 6,  # From 8 on, sampling on the CPU takes a kernel that the CUDA wheel lacks.
+    "max_num_seqs": 6,
     "max_num_batched_tokens": 64,
     "block_size": 16,
     "kv_cache_memory_bytes": 2**26,

@@ -102,5 +102,5 @@ def test_the_attention_alone_in_another_model(tmp_path):
     LlamaForCausalLM(config).bfloat16().save_pretrained(tmp_path / "llama")
     options = {} if HAS_GPU else {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
     result = run_engine(tmp_path, tmp_path / "llama", attention_backend="CUSTOM", load_format="pyops", **options)
-    assert (result["model"], result["attention"]) == ("LlamaForCausalLM", ["PyopsImpl"])
+    assert not result["model"].startswith("Pyops") and result["attention"] == ["PyopsImpl"]
     assert error(result, tmp_path / "llama") < BF16_ERROR

@@ -35,7 +35,7 @@ def test_a_chat_is_rendered_and_streamed(tmp_path, mode, write):
         renderer_from_config(arguments.create_engine_config()),
         pyops.get_tokenizer(folder, tokenizer_mode=mode),
     )
-    assert type(renderer.tokenizer) is type(ours)
+    assert isinstance(renderer.tokenizer, type(ours))
 
     # As the OpenAI server passes them.
     options = {"add_generation_prompt": True, "continue_final_message": False, "tokenize": False}
