@@ -4,9 +4,10 @@ import torch
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from vllm.platforms.cpu import CpuPlatform
 
-# The worker calls C++ functions that only vLLM's CPU build has.
+# The worker needs C++ functions that only vLLM's CPU build has.
 _LIBRARY = torch.library.Library("_C", "FRAGMENT")
 _LIBRARY.define("init_cpu_memory_env(int[] nodes) -> ()")
+_LIBRARY.define("silu_and_mul(Tensor(a!) out, Tensor x) -> ()")  # Llama looks it up, and does not call it.
 _LIBRARY.define("cpu_topk_topp_exact(Tensor(a!) logits, Tensor? k, Tensor? p) -> ()")
 _LIBRARY.define(
     "compute_slot_mapping_kernel_impl(Tensor starts, Tensor positions, Tensor table, Tensor(a!) slots, int size) -> ()"
