@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 import json
 import re
 
@@ -248,6 +249,9 @@ def test_a_sound_prompt_is_the_templates(render, transformers, length, tools, ad
 
 @pytest.mark.parametrize(("length", "field"), [(2, True), (5, True), (5, "thinking"), (3, "thinking")])
 def test_continuing_a_message(render, transformers, length, field):
+    takes = inspect.signature(transformers.apply_chat_template).parameters["continue_final_message"].annotation
+    if field is not True and "str" not in str(takes):
+        pytest.skip("this transformers continues only a message's content")
     options = {"add_generation_prompt": False, "continue_final_message": field, "tokenize": False}
     assert render(SOUND_CHAT[:length], **options) == transformers.apply_chat_template(SOUND_CHAT[:length], **options)
 
