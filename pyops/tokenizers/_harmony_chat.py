@@ -4,17 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ._chat import as_data, check_messages, function_of, is_empty, name_of, with_parsed_arguments
+from ._chat import REASONING_FIELDS, as_data, check_messages, function_of, is_empty, name_of, with_parsed_arguments
 from ._protocol import Message
 
 INSTRUCTING = ("system", "developer")
-REASONING_FIELDS = ("thinking", "reasoning", "reasoning_content")
+THINKING_FIELDS = ("thinking", *REASONING_FIELDS)
 _HEADER_FIELDS = ("name", "channel", "recipient", "content_type")
 _TEXT_BLOCKS = ("text", "input_text", "output_text", "refusal")
 _MEDIA_BLOCKS = ("image", "image_url", "input_image", "audio", "input_audio", "video_url", "file", "input_file")
 # What each role's messages may have besides their content.
 FIELDS = dict.fromkeys((*INSTRUCTING, "user"), ("name",)) | {
-    "assistant": (*_HEADER_FIELDS, *REASONING_FIELDS, "tool_calls"),
+    "assistant": (*_HEADER_FIELDS, *THINKING_FIELDS, "tool_calls"),
     "tool": _HEADER_FIELDS,
 }
 
@@ -67,10 +67,10 @@ def read_turns(messages: Sequence[Any]) -> list[Turn]:
 def _tidy(message: Message) -> dict[str, Any]:
     # Templates ask whether a key is there, not whether it holds anything.
     fields = {key: value for key, value in message.items() if value is not None}
-    for key in (*_HEADER_FIELDS, "reasoning", "reasoning_content", "refusal", "tool_calls", "function_call"):
+    for key in (*_HEADER_FIELDS, *REASONING_FIELDS, "refusal", "tool_calls", "function_call"):
         if is_empty(fields.get(key)):
             fields.pop(key, None)
-    for key in (*_HEADER_FIELDS, *REASONING_FIELDS, "refusal"):
+    for key in (*_HEADER_FIELDS, *THINKING_FIELDS, "refusal"):
         if not isinstance(fields.get(key, ""), str):
             raise ValueError(f"{key} must be a string, got {type(fields[key]).__name__}")
     if fields["role"] == "function":
@@ -96,11 +96,11 @@ def _tidy(message: Message) -> dict[str, Any]:
     if calls:
         fields["tool_calls"] = calls
 
-    thoughts = {fields[key] for key in REASONING_FIELDS if fields.get(key)}
+    thoughts = {fields[key] for key in THINKING_FIELDS if fields.get(key)}
     if fields.get("channel") == "analysis" and not recipient:
         thoughts.add(fields.pop("content", ""))
     if len(thoughts) > 1:
-        raise ValueError(f"its reasoning is given twice, differently: keep one of {', '.join(REASONING_FIELDS)}")
+        raise ValueError(f"its reasoning is given twice, differently: keep one of {', '.join(THINKING_FIELDS)}")
     return fields | {"thinking": thoughts.pop()} if thoughts else {"content": ""} | fields
 
 

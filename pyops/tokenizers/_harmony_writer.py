@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ._chat import Markup
-from ._harmony_chat import INSTRUCTING, REASONING_FIELDS, Turn
+from ._harmony_chat import INSTRUCTING, THINKING_FIELDS, Turn
 from ._harmony_parser import CHANNEL, CONSTRAIN, MESSAGE, START, HarmonyMessage
 
 
@@ -42,7 +42,7 @@ class Writer:
 
         if self.continue_final_message:
             field = "content" if self.continue_final_message is True else self.continue_final_message
-            if not messages or field not in ("content", *REASONING_FIELDS):
+            if not messages or field not in ("content", *THINKING_FIELDS):
                 raise ValueError(f"continue_final_message: there is no final turn with a {field!r} to continue")
             if field != "content" and "thinking" not in turns[-1].message:
                 raise ValueError(f"continue_final_message: the final message has no {field!r} to continue")
