@@ -24,8 +24,9 @@ class CacheSpec(NamedTuple):
     windows: tuple[int | None, ...]  # one for each layer
     num_kv_heads: int
     head_dim: int
-    dtype: torch.dtype
+    dtype: torch.dtype  # the cache's
     device: torch.device
+    model_dtype: torch.dtype  # of the activations and the logits
 
 
 class CacheShape(NamedTuple):

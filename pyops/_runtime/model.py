@@ -41,11 +41,13 @@ class CausalLM(nn.Module, ABC):
         self._spare = Spare()
 
     @abstractmethod
-    def _run_layers(self, tokens: Tensor, batches: Batches, caches: Caches) -> tuple[Tensor, Tensor]:
+    def _run_layers(
+        self, tokens: Tensor, batches: Batches, caches: Caches, batch_invariant: bool
+    ) -> tuple[Tensor, Tensor]:
         """The last layer's `x` and `residual`, a row for each token."""
 
     @abstractmethod
-    def _unembed(self, x: Tensor, residual: Tensor) -> Tensor:
+    def _unembed(self, x: Tensor, residual: Tensor, batch_invariant: bool) -> Tensor:
         """The logits of any of those rows."""
 
     @abstractmethod
@@ -59,6 +61,9 @@ class CausalLM(nn.Module, ABC):
     def _is_graphed(self) -> bool:
         """Whether a CUDA graph can hold a decode step."""
 
+    def _expect_invariance(self) -> None:
+        """Refuses `batch_invariant=True`, if the model cannot honour it."""
+
     @torch.no_grad()
     def logits(self, token_ids: Sequence[int], *, chunk_size: int = _CHUNK_SIZE) -> Tensor:
         """`[len(token_ids), vocab]` in the model's dtype: row `i` predicts the token after `token_ids[i]`."""
@@ -68,12 +73,12 @@ class CausalLM(nn.Module, ABC):
         chunk_logits = min(len(prompt), chunk_size) * self.config.vocab_size
         spec = self._cache_spec()
         plan = CachePlan(spec, chunks, [len(prompt)])
-        self._expect_room(plan, plan.shape.size_bytes + (shape.numel() + 3 * chunk_logits) * spec.dtype.itemsize)
-        caches, logits = plan.shape.allocate(), empty(shape, spec.dtype, spec.device)
+        self._expect_room(plan, plan.shape.size_bytes + (shape.numel() + 3 * chunk_logits) * spec.model_dtype.itemsize)
+        caches, logits = plan.shape.allocate(), empty(shape, spec.model_dtype, spec.device)
         for chunk in chunks:
             [(_, start, stop)] = chunk
             with without_autocast(logits.device):
-                logits[start:stop] = self._unembed(*self._prefill([prompt], chunk, plan, caches))
+                logits[start:stop] = self._unembed(*self._prefill([prompt], chunk, plan, caches), False)
         return logits
 
     def generate(
@@ -127,6 +132,9 @@ class CausalLM(nn.Module, ABC):
     def release_memory(self) -> None:
         """Frees the cache and the CUDA graphs that a model on a GPU keeps from one request for the next."""
         self._spare.take(None)
+
+    def _forget(self) -> None:
+        """Drops the keys and values that earlier requests left, since the weights have changed. Graphs stay."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "CausalLM":
         """What `to`, `cpu` and the like call."""
@@ -186,7 +194,7 @@ class CausalLM(nn.Module, ABC):
                     if token_id == NO_TOKEN:
                         raise FloatingPointError(
                             f"the logits for new token {step - lag} of prompt {sequence} are not finite: "
-                            f"the weights hold NaN, or the activations overflow {plan.shape.spec.dtype}"
+                            f"the weights hold NaN, or the activations overflow {plan.shape.spec.model_dtype}"
                         )
                     is_live[sequence] = token_id not in request.stop_ids
                 yield new
@@ -199,7 +207,7 @@ class CausalLM(nn.Module, ABC):
     def _expect_room(self, plan: CachePlan, other_bytes: int) -> None:
         """Refuses a request whose activations and `other_bytes` do not fit on every rank."""
         device = plan.shape.spec.device
-        expect_dtype_runs(device.type, plan.shape.spec.dtype)
+        expect_dtype_runs(device.type, plan.shape.spec.model_dtype)
         first_chunk = plan.chunks[0] if plan.chunks else ()
         num_tokens = max(plan.shape.table[0], sum(stop - start for _, start, stop in first_chunk))
         needed = other_bytes + num_tokens * self._activation_bytes()
@@ -225,14 +233,14 @@ class CausalLM(nn.Module, ABC):
             if rows:
                 index = upload(np.array(rows), plan.shape.spec.device)
                 last_rows.append([part[index] for part in states])
-        return self._unembed(*map(torch.cat, zip(*last_rows, strict=True)))
+        return self._unembed(*map(torch.cat, zip(*last_rows, strict=True)), False)
 
     def _prefill(
         self, prompts: list[list[int]], chunk: Sequence[Span], plan: CachePlan, caches: Caches
     ) -> tuple[Tensor, Tensor]:
         token_ids = chain.from_iterable(prompts[sequence][start:stop] for sequence, start, stop in chunk)
         tokens = upload(np.fromiter(token_ids, np.int64), plan.shape.spec.device)
-        return self._run_layers(tokens, plan.prefill(chunk), caches)
+        return self._run_layers(tokens, plan.prefill(chunk), caches, False)
 
     def _forward(self, tokens: Tensor, batches: Batches, caches: Caches) -> Tensor:
-        return self._unembed(*self._run_layers(tokens, batches, caches))
+        return self._unembed(*self._run_layers(tokens, batches, caches, False), False)

@@ -78,7 +78,9 @@ class GptOss(CausalLM):
             layer._place_cos_sin()
         return model
 
-    def _run_layers(self, tokens: Tensor, batches: Batches, caches: Caches) -> tuple[Tensor, Tensor]:
+    def _run_layers(
+        self, tokens: Tensor, batches: Batches, caches: Caches, batch_invariant: bool
+    ) -> tuple[Tensor, Tensor]:
         x, residual = self._embed(tokens), None
         for layer, (k_cache, v_cache) in zip(self.layers, caches, strict=True):
             x, residual = layer(x, residual, batches[layer.window], k_cache, v_cache)
@@ -91,13 +93,14 @@ class GptOss(CausalLM):
         held = rows.clamp(0, len(self.embedding) - 1)
         return self._parallel.sum(F.embedding(held, self.embedding).masked_fill_((rows != held)[:, None], 0))
 
-    def _unembed(self, x: Tensor, residual: Tensor) -> Tensor:
+    def _unembed(self, x: Tensor, residual: Tensor, batch_invariant: bool) -> Tensor:
         normed = ops.add_rms_norm(x, residual, self.norm, self.config.rms_norm_eps, out=x)
         return self._parallel.join(F.linear(normed, self.unembedding), self.config.vocab_size)
 
     def _cache_spec(self) -> CacheSpec:
         windows = tuple(layer.window for layer in self.layers)
-        return CacheSpec(windows, len(self._parallel.kv_heads), self.config.head_dim, self.norm.dtype, self.norm.device)
+        dtype, device = self.norm.dtype, self.norm.device
+        return CacheSpec(windows, len(self._parallel.kv_heads), self.config.head_dim, dtype, device, model_dtype=dtype)
 
     def _activation_bytes(self) -> int:
         """A few fp32 copies of each stage's results, for every expert that a token chooses."""
