@@ -1,9 +1,7 @@
 """Writing to a paged KV cache."""
 
-import torch
 from torch import Tensor
 
-from pyops.ops._autograd import forbid_backward
 from pyops.ops._registration import register
 from pyops.reference import kv_cache as reference
 
@@ -33,8 +31,6 @@ def append_kv(
     v_scale: float | Tensor | None = None,
 ) -> None:
     """Writes `k` and `v` to the caches as they are: `rope_append_kv`, whose arguments these are, without RoPE."""
-    if torch.is_grad_enabled():
-        forbid_backward((k_cache, v_cache), (k, v))
     _append_kv((k, v, k_cache, v_cache, slots, *split_scales(k_scale, v_scale)))
 
 
@@ -70,6 +66,4 @@ def rope_append_kv(
             fp32 tensor of one element or one per KV head. None means 1.
         v_scale: likewise, for values.
     """
-    if torch.is_grad_enabled():
-        forbid_backward((q,), (k, v, cos_sin))  # whatever reads the caches reads q too
     _rope_append_kv((q, k, v, positions, cos_sin, k_cache, v_cache, slots, *split_scales(k_scale, v_scale)))

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from pyops.ops._autograd import forbid_backward
 from pyops.ops._registration import register
 from pyops.reference import norm as reference
 
@@ -33,7 +32,5 @@ def add_rms_norm(
 
     `residual` has the shape and dtype of `x`. `out` may be `x`, but not `residual`.
     """
-    if torch.is_grad_enabled():
-        forbid_backward((residual,), (x,))
     normed: Tensor = _add_rms_norm((x, residual, weight, eps, round_first), out)
     return normed

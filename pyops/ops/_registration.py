@@ -51,26 +51,40 @@ def register(name: str, reference: Callable[..., None], fake: Callable[..., Any]
 
 
 def caller(name: str) -> Callable[..., Any]:
-    """`call(arguments, out=None)`, which returns all the op's results, `out` among them, and words its errors."""
+    """`call(arguments, out=None)`, which returns all the op's results, `out` among them, and words its errors.
+
+    A backward pass raises, through the results and through the arguments that the schema marks as written.
+    """
     packet = getattr(torch.ops.pyops, name)
     traceable = packet.default, getattr(packet, "out", packet.default)
     eager = tuple(op._op for op in traceable)  # without a Python frame, which is a twentieth of a call
-    num_results = len(packet.default._schema.returns)
+    schema = packet.default._schema
+    num_results = len(schema.returns)
+    in_place = [index for index, each in enumerate(schema.arguments) if each.alias_info and each.alias_info.is_write]
+
+    def call_without_backward(arguments: tuple[Any, ...], out: Tensor | None) -> Any:
+        written = [index for index in in_place if index < len(arguments) and arguments[index] is not None]
+        if num_results:  # They depend on every argument, and `residual` only on those before it.
+            for index in written:
+                forbid_backward((arguments[index],), arguments[:index])
+        elif written:  # The first stands for a result: whatever reads the caches reads `q`, and they outlive a graph.
+            forbid_backward((arguments[written[0]],), arguments)
+        forbid_backward((out,), arguments)
+        with torch.no_grad():
+            results = call(arguments, out)
+        forbid_backward(_as_tuple(results)[0 if out is None else 1 :], arguments)
+        return results
 
     def call(arguments: tuple[Any, ...], out: Tensor | None = None) -> Any:
         if is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in (*arguments, out)):
-            forbid_backward((out,), arguments)
-            with torch.no_grad():
-                results = call(arguments, out)
-            forbid_backward(_as_tuple(results)[0 if out is None else 1 :], arguments)
-            return results
+            return call_without_backward(arguments, out)
         functional, with_out = traceable if is_dynamo_compiling() else eager
         try:
             if out is None:
                 return functional(*arguments)
             others = with_out(*arguments, out)
         except Exception as error:
-            _reword(error, packet.default._schema, arguments)
+            _reword(error, schema, arguments)
             raise
         return out if num_results == 1 else (out, others) if num_results == 2 else (out, *others)
 

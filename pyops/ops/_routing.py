@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyops.ops._autograd import forbid_backward
 from pyops.ops._registration import register
 from pyops.reference import routing as reference
 
@@ -102,7 +101,5 @@ def add_norm_route(
 
     `residual` receives `residual + x`. `out` may be `x`, but not `residual`.
     """
-    if torch.is_grad_enabled():
-        forbid_backward((residual,), (x,))
     results = _add_norm_route((x, residual, norm_weight, eps, weight, bias, top_k, renormalize, bool(sort)), out)
     return results[0], Routing(*results[1:])

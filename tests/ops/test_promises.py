@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from pyops.ops._registration import caller
+
 from .attention_cases import Dense, Paged
 from .support import assert_same_bits, grid, poisoned_allocations
 from .workloads import every_float_op, every_op, every_workload, with_parameters, workload
@@ -58,6 +60,38 @@ def test_backward_raises(device, name):
     loss = result.sum() + torch.ones((), device=device, requires_grad=True)
     with pytest.raises(RuntimeError, match=r"(?i)inference|backward"):
         loss.backward()
+
+
+@grid(
+    "name, learned, tracked",
+    [
+        ("add_rms_norm", "x", ["residual"]),
+        ("add_rms_norm", "weight", []),
+        ("add_norm_route", "x", ["residual"]),
+        ("add_norm_route", "bias", []),
+        ("rope_append_kv", "v", ["q"]),
+        ("append_kv", "v", ["k_cache"]),
+    ],
+)
+def test_backward_through_a_written_argument_raises(device, name, learned, tracked):
+    call = workload(name, device)
+    call = call.replace(**{each: call.arguments[each].clone() for each in [learned, *call.updated]})  # not views
+    call.arguments[learned].requires_grad_()
+    call.in_place()
+    assert [each for each in call.updated if call.arguments[each].requires_grad] == tracked
+    for each in tracked:
+        with pytest.raises(RuntimeError, match="inference"):
+            call.arguments[each].sum().backward()
+
+
+def test_a_written_argument_may_be_optional():
+    with torch.library._scoped_library("pyops", "FRAGMENT") as library:
+        library.define("accumulate(Tensor x, Tensor(a!)? total=None) -> Tensor")
+        library.impl("accumulate", lambda x, total=None: x.clone(), "CPU")
+        call, x, total = caller("accumulate"), torch.ones(2, requires_grad=True), torch.zeros(2)
+        for tracked in call((x,)), call((x, None)), call((x, total)), total:
+            with pytest.raises(RuntimeError, match="inference"):
+                tracked.sum().backward()
 
 
 @every_op
