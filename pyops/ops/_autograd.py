@@ -16,8 +16,8 @@ def forbid_backward(outputs: tuple[Tensor | None, ...], inputs: tuple[object, ..
     for output in outputs:
         if not isinstance(output, Tensor) or not output.is_floating_point():
             continue
-        if torch.compiler.is_compiling():
-            output.sub_(_TracedZero.apply(*tracked))  # torch.compile cannot trace mark_dirty
+        if torch.compiler.is_compiling():  # It can trace neither mark_dirty nor a Function that gets one tensor twice.
+            output.sub_(sum(_TracedZero.apply(each) for each in tracked))
         else:
             _Overwritten.apply(output, *(each for each in tracked if each is not output))
 
@@ -37,14 +37,13 @@ class _TracedZero(torch.autograd.Function):
     """torch.compile traces `backward` along with the forward pass, so the error has to wait inside an op."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
-        ctx.shapes = [each.shape for each in inputs]
-        return inputs[0].new_zeros(())
+    def forward(ctx: Any, tracked: Tensor) -> Tensor:
+        ctx.shape = tracked.shape
+        return tracked.new_zeros(())
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
-        never = torch.ops.pyops.no_backward(gradients[0])
-        return tuple(never.expand(shape) for shape in ctx.shapes)
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        return torch.ops.pyops.no_backward(gradients[0]).expand(ctx.shape)
 
 
 def _raise(gradient: Tensor) -> Tensor:

@@ -92,6 +92,16 @@ def test_compiled_backward_raises(device, name):
         loss.backward()
 
 
+def test_a_tensor_that_requires_grad_may_come_twice(device):
+    def block(x, weight):
+        doubled = x * 2
+        return pyops.rms_norm(doubled, weight, 1e-5, out=doubled)
+
+    x, weight = workload("rms_norm", device).tensors.values()
+    want = block(x, weight)
+    assert_same_bits(compiled(block)(x.requires_grad_(), weight), want)
+
+
 @grid("name", WITH_OUT)
 def test_out_argument(device, name):
     call = workload(name, device)
