@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from pyops._utils.messages import count, examples, quoted
 from pyops.loader import _header, _json, _pickle, _selection
-from pyops.loader._files import CheckpointError, DamagedFileError, StrPath, TensorInfo, open_file, opening_of
+from pyops.loader._files import CheckpointError, DamagedFileError, StrPath, TensorInfo, examine
 from pyops.loader._places import Folder, Repository, Source, locate
 
 
@@ -98,23 +98,18 @@ class Checkpoint:
         return infos
 
     def _check_file(self, path: Path) -> list[TensorInfo]:
-        if path.suffix != ".safetensors":
-            with open_file(path) as (file, _):
-                is_pickle = not _header.looks_like_safetensors(opening_of(file))
-            if is_pickle:
-                return _pickle.list_tensors(path, allow_pickle=self.allow_pickle)
-        return _header.list_tensors(path)
+        shard = examine(path)
+        if path.suffix == ".safetensors" or _header.looks_like_safetensors(shard.opening):
+            return _header.list_tensors(shard)
+        return _pickle.list_tensors(shard, allow_pickle=self.allow_pickle)
 
 
 def _refuse_duplicates(infos: list[TensorInfo]) -> None:
-    first: dict[str, TensorInfo] = {}
     files: dict[str, list[str]] = {}
     for info in infos:
-        if (earlier := first.setdefault(info.name, info)) is not info:
-            files.setdefault(info.name, [str(earlier.shard.path)]).append(str(info.shard.path))
-    if files:
-        shown = examples([f"{quoted(name)} (in {examples(paths)})" for name, paths in files.items()])
+        files.setdefault(info.name, []).append(str(info.shard.path))
+    if repeats := [f"{quoted(name)} (in {examples(paths)})" for name, paths in files.items() if len(paths) > 1]:
         raise CheckpointError(
-            f"{count(len(files), 'tensor name')} in more than one file, and no index says which counts: {shown}. "
-            "As the source, give a list of files that has each name once"
+            f"{count(len(repeats), 'tensor name')} in more than one file, and no index says which counts: "
+            f"{examples(repeats)}. As the source, give a list of files that has each name once"
         )

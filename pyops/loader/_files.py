@@ -4,18 +4,15 @@ import errno
 import math
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 StrPath = str | os.PathLike[str]
 
 NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
-ZIP_MAGIC = b"PK\x03\x04"
 
 # Lower-case openings, after any white space or byte-order mark.
 _IMPOSTORS = {
@@ -41,13 +38,23 @@ class DamagedFileError(CheckpointError):
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """A file of tensors, as it was when its header was checked."""
+    """A file of a checkpoint, as it was when it was checked."""
 
     path: Path
     status: os.stat_result
+    opening: bytes  # enough to tell its format
     is_pickle: bool = False
     is_mappable: bool = False
-    runs_code: bool = False  # a pickle that loads only with weights_only=False
+    runs_code: bool = False  # a pickle that is loaded with weights_only=False
+
+    def refuse_impostor(self) -> None:
+        """Says what a file that did not parse really is, if its first bytes tell."""
+        text = self.opening.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+        for prefixes, what in _IMPOSTORS.items():
+            if text.startswith(prefixes):
+                raise DamagedFileError(f"{self.path} is {what}")
+        if not any(self.opening):
+            raise DamagedFileError(f"{self.path} begins with zeros, as an unfinished download does: download it again")
 
     def check_unchanged(self) -> None:
         try:
@@ -78,9 +85,8 @@ class TensorInfo(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-@contextmanager
-def open_file(path: Path) -> Iterator[tuple[BinaryIO, os.stat_result]]:
-    """Opens a file that is not empty. A failure that is not the checkpoint's fault stays an OSError."""
+def examine(path: Path) -> Shard:
+    """Refuses all but a file that is not empty. A failure that is not the checkpoint's fault stays an OSError."""
     try:
         mode = os.stat(path).st_mode
     except OSError as error:
@@ -91,21 +97,7 @@ def open_file(path: Path) -> Iterator[tuple[BinaryIO, os.stat_result]]:
     if not stat.S_ISREG(mode):  # Opening a pipe would block.
         raise CheckpointError(f"{path} is {'a folder, not a file' if stat.S_ISDIR(mode) else 'not a regular file'}")
     with open(path, "rb", buffering=0) as file:
-        status = os.fstat(file.fileno())
-        if status.st_size == 0:
-            raise DamagedFileError(f"{path} is empty: download or copy it again")
-        yield file, status
-
-
-def opening_of(file: BinaryIO) -> bytes:
-    return os.pread(file.fileno(), 512, 0)
-
-
-def refuse_impostor(path: Path, opening: bytes) -> None:
-    """Says what a file that did not parse really is, if its first bytes tell."""
-    text = opening.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    for prefixes, what in _IMPOSTORS.items():
-        if text.startswith(prefixes):
-            raise DamagedFileError(f"{path} is {what}")
-    if not any(opening):
-        raise DamagedFileError(f"{path} begins with zeros, as an unfinished download does: download it again")
+        shard = Shard(path, os.fstat(file.fileno()), file.read(512))
+    if shard.status.st_size == 0:
+        raise DamagedFileError(f"{path} is empty: download or copy it again")
+    return shard

@@ -6,24 +6,14 @@ offsets, nor why a file is bad.
 """
 
 import math
-import os
 import re
-from pathlib import Path
 from typing import Any, TypeGuard
 
 import torch
 
 from pyops._utils.messages import quoted
 from pyops.loader import _json
-from pyops.loader._files import (
-    CheckpointError,
-    DamagedFileError,
-    Shard,
-    TensorInfo,
-    open_file,
-    opening_of,
-    refuse_impostor,
-)
+from pyops.loader._files import CheckpointError, DamagedFileError, Shard, TensorInfo
 
 _LENGTH_BYTES = 8
 _MAX_DIMENSIONS = 64
@@ -56,24 +46,23 @@ def looks_like_safetensors(opening: bytes) -> bool:
     return _header_length(opening) < 2**32 and opening[_LENGTH_BYTES:].lstrip().startswith(b"{")
 
 
-def list_tensors(path: Path) -> list[TensorInfo]:
+def list_tensors(shard: Shard) -> list[TensorInfo]:
     """The file's tensors, in the order of their bytes, once all that the header says has been checked."""
-    with open_file(path) as (file, status):
-        opening = opening_of(file)
-        length = _header_length(opening)
-        if not looks_like_safetensors(opening):
-            refuse_impostor(path, opening)
-        if status.st_size <= _LENGTH_BYTES:
-            raise _cut_short(path, status.st_size, f"more than {_LENGTH_BYTES}")
-        if length > _json.MAX_BYTES:
-            raise DamagedFileError(
-                f"{path} is not a safetensors file, or is damaged: it begins with {opening[:16]!r}, which gives a "
-                f"header of {length} bytes, over the limit of {_json.MAX_BYTES:,}; download it again"
-            )
-        start = _LENGTH_BYTES + length
-        if start > status.st_size:
-            raise _cut_short(path, status.st_size, f"{start} for its header alone")
-        data = os.pread(file.fileno(), length, _LENGTH_BYTES)
+    path, length = shard.path, _header_length(shard.opening)
+    start = _LENGTH_BYTES + length
+    if not looks_like_safetensors(shard.opening):
+        shard.refuse_impostor()
+    if shard.status.st_size <= _LENGTH_BYTES:
+        raise _cut_short(shard, f"more than {_LENGTH_BYTES}")
+    if length > _json.MAX_BYTES:
+        raise DamagedFileError(
+            f"{path} is not a safetensors file, or is damaged: it begins with {shard.opening[:16]!r}, which gives a "
+            f"header of {length} bytes, over the limit of {_json.MAX_BYTES:,}; download it again"
+        )
+    if start > shard.status.st_size:
+        raise _cut_short(shard, f"{start} for its header alone")
+    with open(path, "rb") as file:
+        data = file.read(start)[_LENGTH_BYTES:]
 
     try:
         header = _json.parse_object(data, "utf-8", object_pairs_hook=_json.without_repeats, parse_int=_integer)
@@ -85,7 +74,6 @@ def list_tensors(path: Path) -> list[TensorInfo]:
     ):
         raise DamagedFileError(f"{path} is damaged: its __metadata__ is not an object of strings")
 
-    shard = Shard(path, status)
     infos = [_parse_info(name, fields, shard, start) for name, fields in header.items()]
     infos.sort(key=lambda info: (info.offset, 0 not in info.shape))
     _check_layout(infos, shard, start)
@@ -96,8 +84,9 @@ def _header_length(opening: bytes) -> int:
     return int.from_bytes(opening[:_LENGTH_BYTES], "little")
 
 
-def _cut_short(path: Path, size_bytes: int, needed: object) -> DamagedFileError:
-    return DamagedFileError(f"{path} is cut short: it has {size_bytes} bytes and needs {needed}; download it again")
+def _cut_short(shard: Shard, needed: object) -> DamagedFileError:
+    sizes = f"it has {shard.status.st_size} bytes and needs {needed}"
+    return DamagedFileError(f"{shard.path} is cut short: {sizes}; download it again")
 
 
 def _integer(text: str) -> int | float:
@@ -154,6 +143,6 @@ def _check_layout(infos: list[TensorInfo], shard: Shard, start: int) -> None:
         end += info.size_bytes
     size_bytes = shard.status.st_size
     if size_bytes < end:
-        raise _cut_short(shard.path, size_bytes, end)
+        raise _cut_short(shard, end)
     if size_bytes > end:
         raise DamagedFileError(f"{shard.path} is too long: it has {size_bytes} bytes and its header accounts for {end}")

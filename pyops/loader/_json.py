@@ -6,21 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from pyops._utils.messages import quoted
-from pyops.loader._files import DamagedFileError, open_file, refuse_impostor
+from pyops.loader._files import DamagedFileError, examine
 
 MAX_BYTES = 100_000_000  # the safetensors format's own limit on a header
 _MAX_DEPTH = 32
 
 
 def read_object(path: Path, **options: Any) -> dict[str, Any]:
-    with open_file(path) as (file, status):
-        if status.st_size > MAX_BYTES:
-            raise DamagedFileError(f"{path} has {status.st_size} bytes, over the limit of {MAX_BYTES:,}")
-        data = file.read()
+    file = examine(path)
+    if file.status.st_size > MAX_BYTES:
+        raise DamagedFileError(f"{path} has {file.status.st_size} bytes, over the limit of {MAX_BYTES:,}")
     try:
-        return parse_object(data, **options)
+        return parse_object(path.read_bytes(), **options)
     except ValueError as error:
-        refuse_impostor(path, data[:512])
+        file.refuse_impostor()
         raise DamagedFileError(f"{path} {error}") from None
 
 

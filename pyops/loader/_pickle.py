@@ -12,58 +12,34 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
 import torch
 
 from pyops._utils.messages import examples, quoted
-from pyops.loader._files import (
-    ZIP_MAGIC,
-    CheckpointError,
-    DamagedFileError,
-    Shard,
-    TensorInfo,
-    open_file,
-    opening_of,
-    refuse_impostor,
-)
+from pyops.loader._files import CheckpointError, DamagedFileError, Shard, TensorInfo
 
+_ZIP_MAGIC = b"PK\x03\x04"
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "module")  # where trainers put the weights
 _TRAINER_KEYS = re.compile("optim|schedul|scaler|rng|random|loop|callback|loss|step", re.IGNORECASE)
 _MAX_WRAPPERS = 8
 _MAX_DEFLATE_RATIO = 1032
 
 
-class _NeedsCodeError(CheckpointError):
-    pass
-
-
-def list_tensors(path: Path, *, allow_pickle: bool) -> list[TensorInfo]:
+def list_tensors(shard: Shard, *, allow_pickle: bool) -> list[TensorInfo]:
     """The file's tensors. Only a zip file can list them without being read in full."""
-    with open_file(path) as (file, status):
-        opening = opening_of(file)
-        shard, unsafe_format, members = Shard(path, status, is_pickle=True), None, {}
-        with _blaming(shard):
-            if opening.startswith(ZIP_MAGIC):
-                members = _check_zip(path, file)
-                # Mapping a file that someone has zipped again would give its compressed bytes as weights.
-                is_stored = all(member.compress_type == zipfile.ZIP_STORED for member in members.values())
-                shard = dataclasses.replace(shard, is_mappable=is_stored)
-                unsafe_format = "a TorchScript archive" if "constants.pkl" in members else None
-            elif opening[257:262] == tarfile.POSIX_MAGIC[:5]:
-                unsafe_format = "in torch's legacy tar format"
-            elif not opening.startswith(pickle.PROTO):
-                refuse_impostor(path, opening)
-                raise DamagedFileError(f"{path} is neither safetensors nor from torch.save: it begins {opening[:16]!r}")
-    try:
-        if unsafe_format:
-            raise _needs_code(path, f"is {unsafe_format}")
-        tensors, left_out = load(shard)
-    except _NeedsCodeError:
-        if not allow_pickle:
-            raise
-        shard = dataclasses.replace(shard, runs_code=True)
-        tensors, left_out = load(shard)
+    path, opening = shard.path, shard.opening
+    members = _check_zip(shard) if opening.startswith(_ZIP_MAGIC) else {}
+    is_tar = not members and opening[257:262] == tarfile.POSIX_MAGIC[:5]
+    if not (members or is_tar or opening.startswith(pickle.PROTO)):
+        shard.refuse_impostor()
+        raise DamagedFileError(f"{path} is neither safetensors nor from torch.save: it begins {opening[:16]!r}")
+    if (is_tar or "constants.pkl" in members) and not allow_pickle:
+        raise _needs_code(path, "is in torch's legacy tar format" if is_tar else "is a TorchScript archive")
+
+    # Mapping a file that someone has zipped again would give its compressed bytes as weights.
+    is_stored = {member.compress_type for member in members.values()} == {zipfile.ZIP_STORED}
+    shard = dataclasses.replace(shard, is_pickle=True, is_mappable=is_stored, runs_code=bool(allow_pickle))
+    tensors, left_out = load(shard)
     if shard.is_mappable and not _fit(tensors.values(), members):
         shard = dataclasses.replace(shard, is_mappable=False)  # Only then does torch check each member's size.
         tensors, left_out = load(shard)
@@ -104,8 +80,8 @@ def load(shard: Shard) -> tuple[dict[str, torch.Tensor], list[str]]:
         return _find_tensors(value, shard.path)
 
 
-def _needs_code(path: Path, cause: str) -> _NeedsCodeError:
-    return _NeedsCodeError(f"{path} {cause}. Loading it can run any code: if you trust it, pass allow_pickle=True")
+def _needs_code(path: Path, cause: str) -> CheckpointError:
+    return CheckpointError(f"{path} {cause}. Loading it can run any code: if you trust it, pass allow_pickle=True")
 
 
 @contextmanager
@@ -127,12 +103,12 @@ def _blaming(shard: Shard) -> Iterator[None]:
         raise DamagedFileError(f"{shard.path} is cut short or damaged ({cause}): download it again") from error
 
 
-def _check_zip(path: Path, file: BinaryIO) -> dict[str, zipfile.ZipInfo]:
+def _check_zip(shard: Shard) -> dict[str, zipfile.ZipInfo]:
     """The members, by the names that torch gives them. torch itself would follow a damaged pickle, whatever its CRC."""
-    with zipfile.ZipFile(file) as archive:
+    with _blaming(shard), zipfile.ZipFile(shard.path) as archive:
         members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
         if "data.pkl" not in members:
-            raise DamagedFileError(f"{path} is a zip archive that torch.save did not write: unpack it")
+            raise DamagedFileError(f"{shard.path} is a zip archive that torch.save did not write: unpack it")
         if members["data.pkl"].CRC:  # torch.save can be told to leave it out.
             with archive.open(members["data.pkl"]) as member:
                 while member.read(1 << 20):
