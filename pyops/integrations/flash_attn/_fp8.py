@@ -4,8 +4,6 @@ A descale is `[batch, kv_heads]`. Engines nearly always expand one row to that s
 that row goes to the kernel. Rows that may differ are multiplied into the queries or the output instead.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -13,24 +11,24 @@ FP8 = torch.float8_e4m3fn
 Descales = tuple[Tensor | None, Tensor | None, Tensor | None]  # of q, k and v
 
 
-class Dequantized(NamedTuple):
-    q: Tensor  # [tokens, q_heads, dim], in the output's dtype
-    k_scale: Tensor | None  # [kv_heads]
-    v_scale: Tensor | None  # [kv_heads]
-    out_scale: Tensor | None  # [tokens, kv_heads], still to be applied to the output
-
-
 def dequantize(
-    q: Tensor, descales: Descales, kv_heads: int, q_offsets: Tensor | None, out: Tensor | None, batch_invariant: bool
-) -> Dequantized:
-    """Prepares a call on FP8 keys and values. `q` is left as it was."""
+    q: Tensor, k: Tensor, descales: Descales, q_offsets: Tensor | None, out: Tensor | None, batch_invariant: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """Prepares a call, which changes nothing unless `k` is FP8. `q` is left as it was.
+
+    Returns:
+        The queries in the output's dtype, the op's `k_scale` and `v_scale`, and a `[tokens, kv_heads]` scale that is
+        still to be applied to the output.
+    """
+    if k.dtype != FP8:
+        return q, None, None, None
     batch = len(q) if q_offsets is None else len(q_offsets) - 1
     shared: dict[str, Tensor] = {}
     per_sequence: dict[str, Tensor] = {}
     for name, descale in zip("qkv", descales, strict=True):
         if descale is None or (name == "q" and q.dtype != FP8):
             continue
-        _check(f"{name}_descale", descale, (batch, kv_heads), q.device)
+        _check(f"{name}_descale", descale, (batch, k.shape[-2]), q.device)
         if batch == 0:
             continue
         if batch == 1 or descale.stride(0) == 0:
@@ -50,7 +48,7 @@ def dequantize(
     if q_scale is not None:
         q = scale_heads_(q.clone(), q_scale)
     # The logits see only the product of the two descales, so the kernel can apply both, in fp32.
-    return Dequantized(q, _product(shared.get("q"), shared.get("k")), shared.get("v"), out_scale)
+    return q, _product(shared.get("q"), shared.get("k")), shared.get("v"), out_scale
 
 
 def scale_heads_(x: Tensor, scale: Tensor) -> Tensor:

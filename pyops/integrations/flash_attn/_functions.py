@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyops.integrations.flash_attn._fp8 import FP8, Descales, dequantize, scale_heads_
+from pyops.integrations.flash_attn._fp8 import FP8, dequantize, scale_heads_
 from pyops.integrations.flash_attn._options import causal_window, check_options, either
 from pyops.ops import paged_sink_attention, varlen_sink_attention
 
@@ -75,23 +75,26 @@ def flash_attn_with_kvcache(
     if cu_seqlens_q is None:
         rows, out_rows, cu_seqlens_q = _pack_batch(q, out)
         max_seqlen_q = q.shape[1]
-    result, lse = _attend(
-        rows,
+    window, descales = causal_window(causal, window_size, max_seqlen_q), (q_descale, k_descale, v_descale)
+    queries, k_scale, v_scale, out_scale = dequantize(rows, k_cache, descales, cu_seqlens_q, out_rows, num_splits == 1)
+    attended = paged_sink_attention(
+        queries,
         k_cache,
         v_cache,
-        page_table=page_table,
-        kv_starts=None,
-        kv_ends=cache_seqlens,
+        page_table,
+        cache_seqlens,
+        sinks,
         q_offsets=cu_seqlens_q,
         max_q_len=max_seqlen_q,
-        sinks=sinks,
-        window=causal_window(causal, window_size, max_seqlen_q),
+        window=window,
         scale=softmax_scale,
-        descales=(q_descale, k_descale, v_descale),
+        k_scale=k_scale,
+        v_scale=v_scale,
         batch_invariant=num_splits == 1,
         out=out_rows,
         return_lse=return_softmax_lse,
     )
+    result, lse = _descaled(attended, out_scale)
     if rows is not q:
         result, lse = result.view(q.shape), None if lse is None else lse.view(q.shape[:-1])
         if out is not None:
@@ -154,7 +157,7 @@ def flash_attn_varlen_func(
             "vLLM's build orders the lengths differently, so pass them by keyword"
         )
     page_table = either("block_table", block_table, "page_table", page_table)
-    kv_starts = None
+    sinks = either("sinks", sinks, "s_aux", s_aux)
     if page_table is not None:
         if seqused_k is not None:
             kv_ends = seqused_k
@@ -172,24 +175,30 @@ def flash_attn_varlen_func(
             page_table = kv_starts[:, None] + torch.arange(width, dtype=torch.int32, device=kv_starts.device)
             k, v, kv_ends = k[:, None], v[:, None], kv_ends - kv_starts
 
-    result, lse = _attend(
-        q,
-        k,
-        v,
-        page_table=page_table,
-        kv_starts=kv_starts,
-        kv_ends=kv_ends,
-        q_offsets=cu_seqlens_q,
-        max_q_len=max_seqlen_q,
-        sinks=either("sinks", sinks, "s_aux", s_aux),
-        window=causal_window(causal, window_size, max_seqlen_q),
-        scale=softmax_scale,
-        descales=(q_descale, k_descale, v_descale),
-        batch_invariant=num_splits == 1,
-        out=out,
-        return_lse=return_softmax_lse,
-    )
-    return _result(result, lse)
+    window, descales = causal_window(causal, window_size, max_seqlen_q), (q_descale, k_descale, v_descale)
+    q, k_scale, v_scale, out_scale = dequantize(q, k, descales, cu_seqlens_q, out, num_splits == 1)
+    if page_table is None:
+        keys, queries = (k, v, kv_starts, kv_ends, sinks), (cu_seqlens_q, max_seqlen_q, window, softmax_scale)
+        attended = varlen_sink_attention((q, *keys, *queries, k_scale, v_scale, return_softmax_lse), out)
+    else:
+        attended = paged_sink_attention(
+            q,
+            k,
+            v,
+            page_table,
+            kv_ends,
+            sinks,
+            q_offsets=cu_seqlens_q,
+            max_q_len=max_seqlen_q,
+            window=window,
+            scale=softmax_scale,
+            k_scale=k_scale,
+            v_scale=v_scale,
+            batch_invariant=num_splits == 1,
+            out=out,
+            return_lse=return_softmax_lse,
+        )
+    return _result(*_descaled(attended, out_scale))
 
 
 def get_scheduler_metadata(*args: Any, **kwargs: Any) -> None:
@@ -209,51 +218,11 @@ def _pack_batch(q: Tensor, out: Tensor | None) -> tuple[Tensor, Tensor | None, T
     return q.flatten(0, 1), out.flatten(0, 1) if out is not None and out.is_contiguous() else None, offsets
 
 
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    page_table: Tensor | None,
-    kv_starts: Tensor | None,
-    kv_ends: Tensor,
-    q_offsets: Tensor | None,
-    max_q_len: int | None,
-    sinks: Tensor | None,
-    window: int | None,
-    scale: float | None,
-    descales: Descales,
-    batch_invariant: bool,
-    out: Tensor | None,
-    return_lse: bool,
+def _descaled(
+    attended: Tensor | tuple[Tensor, Tensor | None], out_scale: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    """Runs the paged op if there is a `page_table`, and the varlen one on `kv_starts` if not."""
-    k_scale = v_scale = out_scale = lse = None
-    if k.dtype == FP8:
-        q, k_scale, v_scale, out_scale = dequantize(q, descales, k.shape[-2], q_offsets, out, batch_invariant)
-
-    if page_table is not None:
-        result = paged_sink_attention(
-            q,
-            k,
-            v,
-            page_table,
-            kv_ends,
-            sinks,
-            q_offsets=q_offsets,
-            max_q_len=max_q_len,
-            window=window,
-            scale=scale,
-            k_scale=k_scale,
-            v_scale=v_scale,
-            batch_invariant=batch_invariant,
-            out=out,
-            return_lse=return_lse,
-        )
-        out, lse = result if isinstance(result, tuple) else (result, None)
-    else:
-        keys, queries = (k, v, kv_starts, kv_ends, sinks), (q_offsets, max_q_len, window, scale)
-        out, lse = varlen_sink_attention((q, *keys, *queries, k_scale, v_scale, return_lse), out)
+    """An op's output, times what `dequantize` left for it, and its lse if it gave one."""
+    out, lse = (attended, None) if isinstance(attended, Tensor) else attended
     return out if out_scale is None else scale_heads_(out, out_scale), lse
 
 
