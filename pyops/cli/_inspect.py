@@ -22,26 +22,20 @@ def _summary(infos: Sequence[TensorInfo]) -> str:
     return f"{count(len(infos), 'tensor')}, {_size(sum(info.size_bytes for info in infos))}"
 
 
+def _row(info: TensorInfo) -> tuple[str, ...]:
+    return printable(info.name), str(info.dtype).removeprefix("torch."), str(list(info.shape)), _size(info.size_bytes)
+
+
 def _list(infos: Sequence[TensorInfo]) -> None:
-    num_files = 0
-    for shard, group in itertools.groupby(infos, lambda info: info.shard):
-        its_infos = list(group)
-        num_files += 1
-        print(f"{printable(str(shard.path))}: {_summary(its_infos)}")
-        rows = [
-            (
-                printable(each.name),
-                str(each.dtype).removeprefix("torch."),
-                str(list(each.shape)),
-                _size(each.size_bytes),
-            )
-            for each in its_infos
-        ]
+    files = [list(group) for _, group in itertools.groupby(infos, lambda info: info.shard)]
+    for its_infos in files:
+        print(f"{printable(str(its_infos[0].shard.path))}: {_summary(its_infos)}")
+        rows = [_row(info) for info in its_infos]
         widths = [min(max(map(len, column)), 100) for column in zip(*rows, strict=True)]
         for name, dtype, shape, size in rows:
             print(f"  {name:<{widths[0]}}  {dtype:<{widths[1]}}  {shape:<{widths[2]}}  {size:>{widths[3]}}")
     total_bytes = sum(info.size_bytes for info in infos)
-    print(f"{count(num_files, 'file')}, {_summary(infos)} ({count(total_bytes, 'byte')})")
+    print(f"{count(len(files), 'file')}, {_summary(infos)} ({count(total_bytes, 'byte')})")
 
 
 def run(args: argparse.Namespace) -> None:

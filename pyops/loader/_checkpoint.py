@@ -38,21 +38,17 @@ class Checkpoint:
             raise TypeError(f"key_filter must be a function of a tensor's name, got {quoted(self.key_filter)}")
 
     @functools.cached_property
-    def _location(self) -> tuple[Folder, list[str] | None]:
+    def place(self) -> Folder:
         hub_options = {"revision": self.revision, "cache_dir": self.cache_dir, "token": self.token}
         return locate(self.source, self.subfolder or "", **hub_options)
-
-    @property
-    def place(self) -> Folder:
-        return self._location[0]
 
     def read_settings(self) -> Settings:
         """Fetches no weights."""
         if not isinstance(self.source, str | os.PathLike):
             raise TypeError(f"source must be a folder or a hub id, got {quoted(self.source)}")
-        place, named = self._location
-        if named:
-            problem = "is a file" if os.path.exists(place.path / named[0]) else "does not exist"
+        place = self.place
+        if place.named:
+            problem = "is a file" if os.path.exists(place.path / place.named[0]) else "does not exist"
             raise CheckpointError(f"{self.source} {problem}: give a hub id, or the folder that holds config.json")
         present = sorted({"config.json", "generation_config.json"}.intersection(place.list_files()))
         if "config.json" not in present:
@@ -66,7 +62,7 @@ class Checkpoint:
 
         `named` are the place's files of weights, or its index. By default the source names them, or they are selected.
         """
-        place, named = self.place, named or self._location[1]
+        place, named = self.place, named or self.place.named
         is_wanted = functools.cache(self.key_filter) if self.key_filter else lambda name: True
         files = named or _selection.select(place.list_files(), self.variant or None, place)
         place.fetch(files)

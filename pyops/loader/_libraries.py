@@ -27,8 +27,8 @@ _FILES_AT_ONCE = 16  # The streamer may open all that it is given.
 
 def read_pickles(parts: Sequence[TensorSlice]) -> Tensors:
     """Copies in host memory. A file stays mapped while there is more to come from it, and little has been read."""
-    parts_left = Counter(part.info.shard for part in parts)
-    uses_left = Counter(part.info for part in parts)
+    last_of_file = {part.info.shard: part for part in parts}
+    last_of_tensor = {part.info: part for part in parts}
     loaded: dict[Shard, dict[str, torch.Tensor]] = {}
     copied_bytes = 0
     for shard, its_parts in itertools.groupby(parts, lambda part: part.info.shard):
@@ -38,12 +38,10 @@ def read_pickles(parts: Sequence[TensorSlice]) -> Tensors:
             shard.check_unchanged()  # Reading past the end of a mapped file would end the process.
             if shard not in loaded:
                 loaded[shard] = _pickle.load(shard)[0]
-            parts_left[shard] -= 1
-            uses_left[part.info] -= 1
             copied_bytes += part.info.size_bytes
-            take = loaded[shard].__getitem__ if uses_left[part.info] else loaded[shard].pop
+            take = loaded[shard].pop if part is last_of_tensor[part.info] else loaded[shard].__getitem__
             yield part, part.copy_from(take(part.info.name))
-        if not (parts_left[shard] and shard.is_mappable):
+        if part is last_of_file[shard] or not shard.is_mappable:
             del loaded[shard]
 
 

@@ -15,6 +15,7 @@ Rename = Callable[[str], _Renamed] | Mapping[str, _Renamed]
 # The names that checkpoints give to an FP8 KV cache's scales.
 _SCALE = re.compile(r"(?P<owner>.*)\.(?P<of>k|v|kv)_scale")
 _MODELOPT_SCALE = re.compile(r"(?P<owner>(.*\.)?self_attn)\.(?P<of>[kv])_proj\.(?P=of)_scale")
+_KV_SCALE_IS_DEPRECATED = "kv_scale in a checkpoint is deprecated: store a k_scale and a v_scale instead"
 
 _reported: set[str] = set()
 
@@ -47,7 +48,7 @@ def match(
                 destination = Destination(candidate, arguments)
                 found.setdefault(candidate, []).append(Match(stored, targets[candidate], destination))
     if shared_scales:
-        _warn_of_kv_scale(stacklevel=3)
+        warnings.warn(_KV_SCALE_IS_DEPRECATED, DeprecationWarning, stacklevel=3)
     if homeless_scales:
         warnings.warn(f"the module has no place for these KV cache scales: {examples(homeless_scales)}", stacklevel=3)
 
@@ -81,7 +82,7 @@ def maybe_remap_kv_scale_name(name: str, params_dict: Container[str]) -> str | N
     if name in params_dict or not (targets := _scale_targets(name)):
         return name
     if name.endswith(".kv_scale"):
-        _warn_of_kv_scale(stacklevel=2)
+        warnings.warn(_KV_SCALE_IS_DEPRECATED, DeprecationWarning, stacklevel=2)
     if targets[0] in params_dict:
         return targets[0]
     if name not in _reported:
@@ -94,8 +95,3 @@ def _scale_targets(name: str) -> list[str]:
     """The parameters that a stored scale is for, a key's first; none if the name is not a scale's."""
     found = _MODELOPT_SCALE.fullmatch(name) or _SCALE.fullmatch(name)
     return [f"{found['owner']}.attn.{letter}_scale" for letter in found["of"]] if found else []
-
-
-def _warn_of_kv_scale(stacklevel: int) -> None:
-    message = "kv_scale in a checkpoint is deprecated: store a k_scale and a v_scale instead"
-    warnings.warn(message, DeprecationWarning, stacklevel=stacklevel + 1)

@@ -1,6 +1,7 @@
 """`load_weights`: checks that a checkpoint fits a module, then fills it."""
 
 import dataclasses
+import itertools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -65,7 +66,10 @@ def load_weights(
     wanted = {each.stored for group in groups for each in group}
     parts = {part.info.name: part for part in streamer.plan(info for info in infos if info.name in wanted)}
 
-    problems = {"misfit": list(_misfits(groups, parts))}
+    problems: dict[str, list[str]] = {"misfit": []}
+    for stored, target, _ in itertools.chain.from_iterable(groups):
+        if why := target.why_unfit(parts[stored].shape, parts[stored].info.dtype):
+            problems["misfit"].append(f"{stored} (cannot load {why})")
     if strict:
         problems |= {"missing tensor": report.missing_keys, "unexpected tensor": report.unexpected_keys}
     if not any(problems.values()):
@@ -84,13 +88,6 @@ def load_weights(
         message = f"these buffers are still meta, since checkpoints do not hold them: {examples(stranded)}"
         warnings.warn(message, stacklevel=2)
     return report
-
-
-def _misfits(groups: Sequence[list[Match]], parts: Mapping[str, TensorSlice]) -> Iterator[str]:
-    for group in groups:
-        for stored, target, _ in group:
-            if why := target.why_unfit(parts[stored].shape, parts[stored].info.dtype):
-                yield f"{stored} (cannot load {why})"
 
 
 def _broken_ties(groups: Sequence[list[Match]], parts: Mapping[str, TensorSlice], streamer: Streamer) -> Iterator[str]:

@@ -68,19 +68,13 @@ def why_unfit(param: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> 
 
 def check_range(loaded: torch.Tensor, dtype: torch.dtype) -> None:
     """Refuses integers that `dtype` cannot hold."""
-    if _narrows(loaded.dtype, dtype) and loaded.numel() and not loaded.is_meta:
-        values = (loaded.to_local() if is_dtensor(loaded) else loaded).numpy(force=True)
-        for value in (int(values.min(initial=0)), int(values.max(initial=0))):
-            if value not in _INTEGERS[dtype]:
-                raise CheckpointError(
-                    f"cannot load {value}, in a tensor of {loaded.dtype}, into a parameter of {dtype}"
-                )
-
-
-def _narrows(stored: torch.dtype, wanted: torch.dtype) -> bool:
-    if stored not in _INTEGERS or wanted not in _INTEGERS:
-        return False
-    return _INTEGERS[stored][0] not in _INTEGERS[wanted] or _INTEGERS[stored][-1] not in _INTEGERS[wanted]
+    stored, wanted = _INTEGERS.get(loaded.dtype), _INTEGERS.get(dtype)
+    if not (stored and wanted) or (stored[0] in wanted and stored[-1] in wanted) or loaded.is_meta:
+        return
+    values = (loaded.to_local() if is_dtensor(loaded) else loaded).numpy(force=True)
+    for value in (int(values.min(initial=0)), int(values.max(initial=0))):
+        if value not in wanted:
+            raise CheckpointError(f"cannot load {value}, in a tensor of {loaded.dtype}, into a parameter of {dtype}")
 
 
 def _casts(stored: torch.dtype, wanted: torch.dtype) -> bool:

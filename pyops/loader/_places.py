@@ -3,8 +3,7 @@
 import os
 import posixpath
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,16 +22,17 @@ _FILE_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".json")
 class Folder:
     """Files that are already here. Their names are paths from the folder, with forward slashes."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, named: list[str] | None = None) -> None:
         self.path = path
+        self.named = named  # the files that the source names, if it names any
 
     def __str__(self) -> str:
         return str(self.path)
 
     def list_files(self) -> list[str]:
         """Those at the top level, broken links included, and the folders there, which end in a slash."""
-        with os.scandir(self.path) as infos:
-            return [info.name + "/" * os.path.isdir(info) for info in infos]
+        with os.scandir(self.path) as entries:
+            return [entry.name + "/" * os.path.isdir(entry) for entry in entries]
 
     def has(self, name: str) -> bool:
         try:
@@ -80,13 +80,16 @@ class Repository(Folder):
             return super().list_files()
         return list({"".join(name.partition("/")[:2]) for name in self._snapshot.files} - {"../"})
 
+    def has(self, name: str) -> bool:
+        return super().has(name) if self._why_unreachable else name in self._snapshot.files
+
     def fetch(self, names: Collection[str]) -> None:
         if self._why_unreachable or all((self.path / name).exists() for name in names):
             return
         with get_lock(self._snapshot.name, self._lock_dir):
             for name in names:
-                with self._downloading(name):
-                    self._snapshot.download(name)
+                if not (self.path / name).exists():
+                    self._download(name)
 
     def parse(self, name: str, parser: Callable[[Path], _Result]) -> _Result:
         path = self.path / name
@@ -99,7 +102,7 @@ class Repository(Folder):
             with get_lock(self._snapshot.name, self._lock_dir):
                 try:
                     if _version(path) == version:  # Otherwise another rank has downloaded it again.
-                        self._download_again(name)
+                        self._download(name)
                 except CheckpointError as failure:
                     raise DamagedFileError(f"{damage}. Then {failure}") from failure
         try:
@@ -111,30 +114,22 @@ class Repository(Folder):
         """Only now does the revision move to this commit, so a failed update leaves the old one for offline use."""
         self._snapshot.keep()
 
-    def has(self, name: str) -> bool:
-        return super().has(name) if self._why_unreachable else name in self._snapshot.files
-
-    def _download_again(self, name: str) -> None:
+    def _download(self, name: str) -> None:
+        """A copy that is already there stays until the new one is complete."""
         path = self.path / name
-        with self._downloading(name):
-            if path.is_symlink():
-                self._snapshot.download(name, force_download=True)
+        try:
+            if path.is_symlink() or not path.exists():
+                self._snapshot.download(name, force_download=path.exists())
             else:  # A copied cache holds files in place of links, and huggingface_hub 1 does not replace those.
                 with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
                     self._snapshot.download(name, force_download=True, local_dir=folder).replace(path)
-
-    @contextmanager
-    def _downloading(self, name: str) -> Iterator[None]:
-        try:
-            yield
         except Exception as error:
             if isinstance(error, OSError) and error.errno:  # The cache's: the hub's and the network's have no number.
                 raise
             raise CheckpointError(f"{name} of {self} did not download: {hub.describe(error)}") from error
 
 
-def locate(source: Source, subfolder: str, **hub_options: Any) -> tuple[Folder, list[str] | None]:
-    """The place, and the files in it that the source names, if it names any."""
+def locate(source: Source, subfolder: str, **hub_options: Any) -> Folder:
     if not isinstance(source, str | os.PathLike):
         if isinstance(source, bytes) or not isinstance(source, Iterable):
             raise TypeError(f"source must be a folder, a file, a list of files or a hub id, got {quoted(source)}")
@@ -142,20 +137,20 @@ def locate(source: Source, subfolder: str, **hub_options: Any) -> tuple[Folder, 
         if not paths:
             raise CheckpointError("the list of files is empty")
         if len(paths) == 1:
-            return Folder(paths[0].parent), [paths[0].name]
+            return Folder(paths[0].parent, [paths[0].name])
         if index := next((path for path in paths if path.suffix == ".json"), None):
             raise CheckpointError(f"{index} is not a file of weights: give an index alone, or leave it out")
-        return Folder(Path("/")), [str(path) for path in paths]
+        return Folder(Path("/"), [str(path) for path in paths])
 
     path = _absolute(source)
     if source and os.path.isdir(path):
         if not os.path.isdir(path / subfolder):
             raise CheckpointError(f"{path} has no subfolder {subfolder!r}")
-        return Folder(path / subfolder), None
+        return Folder(path / subfolder)
     if source and (os.path.lexists(path) or path.suffix in _FILE_SUFFIXES or not isinstance(source, str)):
-        return Folder(path.parent), [path.name]
+        return Folder(path.parent, [path.name])
     if isinstance(source, str) and hub.is_repository_id(source):
-        return Repository(source, subfolder=subfolder, **hub_options), None
+        return Repository(source, subfolder=subfolder, **hub_options)
     raise CheckpointError(f"{source!r} is not an existing file or folder, nor a hub id such as owner/name")
 
 

@@ -1,5 +1,6 @@
 """Which of a folder's files are the checkpoint, going by their names or by an index."""
 
+import functools
 import posixpath
 import re
 import warnings
@@ -77,16 +78,14 @@ def read_index(path: Path) -> dict[str, list[str]]:
     weight_map = _json.read_object(path, object_pairs_hook=_json.without_repeats).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise DamagedFileError(f'{path} has no "weight_map" that gives the file of each tensor')
-    normalised: dict[str, str] = {}
+    normalise = functools.cache(functools.partial(_normalise, index=path))
     names_by_file: dict[str, list[str]] = {}
     for name, file_name in weight_map.items():
         if type(file_name) is not str or len(file_name) > _MAX_NAME_LENGTH:
             raise DamagedFileError(f"{path} gives {quoted(file_name)}, not a file name, for tensor {quoted(name)}")
-        if file_name not in normalised:
-            if len(normalised) == _MAX_FILES:
-                raise DamagedFileError(f"{path} names more than the limit of {_MAX_FILES:,} files")
-            normalised[file_name] = _normalise(file_name, path)
-        names_by_file.setdefault(normalised[file_name], []).append(name)
+        names_by_file.setdefault(normalise(file_name), []).append(name)
+        if len(names_by_file) > _MAX_FILES:
+            raise DamagedFileError(f"{path} names more than the limit of {_MAX_FILES:,} files")
     return dict(sorted(names_by_file.items()))
 
 

@@ -21,9 +21,9 @@ IMPLEMENTATION = "pyops"
 _PACKED = "pyops attention does not support packed sequences: put each sequence in its own padded row"
 
 
-def _require(condition: Tensor, message: str) -> None:
+def _require(condition: Tensor | bool, message: str) -> None:
     """Raises unless `condition` holds. A graph cannot read it on the host, so there the device asserts it."""
-    if is_tracing(condition):
+    if isinstance(condition, Tensor) and is_tracing(condition):
         torch._assert_async(condition, message)
     elif not condition:
         raise ValueError(message)
@@ -31,7 +31,6 @@ def _require(condition: Tensor, message: str) -> None:
 
 def _first_tokens(padding_mask: Tensor, num_tokens: int | Tensor) -> Tensor:
     """The position of each row's first real token, from a boolean `[batch, tokens]` mask."""
-    width = padding_mask.shape[1]
     runs = padding_mask[:, :1].sum(dim=1) + (padding_mask[:, 1:] & ~padding_mask[:, :-1]).sum(dim=1)
     _require(
         (runs <= 1).all(),
@@ -39,10 +38,7 @@ def _first_tokens(padding_mask: Tensor, num_tokens: int | Tensor) -> Tensor:
         "Pad on the left to generate, and pad a conversation as a whole, not turn by turn",
     )
     too_short = "attention_mask is too short: it must cover the cached tokens as well as the new ones"
-    if isinstance(num_tokens, Tensor):
-        _require(num_tokens <= width, too_short)
-    elif num_tokens > width:
-        raise ValueError(too_short)
+    _require(num_tokens <= padding_mask.shape[1], too_short)
     return (padding_mask.cumsum(dim=1) == 0).sum(dim=1)
 
 
