@@ -35,6 +35,7 @@ add_library(pyops SHARED
   csrc/bindings/attention.cpp
   csrc/bindings/build_info.cpp
   csrc/bindings/experts.cpp
+  csrc/bindings/gemv.cpp
   csrc/bindings/kv_cache.cpp
   csrc/bindings/norm.cpp
   csrc/bindings/rope_append_kv.cpp
@@ -98,6 +99,8 @@ add_library(kernels OBJECT
   csrc/experts/experts.cu
   csrc/experts/grouped_gemv.cu
   csrc/experts/grouped_gemm.cu
+  csrc/gemm/gemv.cu
+  csrc/gemm/qkv_gemv.cu
   csrc/routing/route.cu
   csrc/routing/route_split_experts.cu
   csrc/routing/route_streaming.cu

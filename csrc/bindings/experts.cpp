@@ -46,7 +46,7 @@ ExpertsCall mxfp4_experts(Results& results, const Tensor& x_tensor, const Tensor
                           const Tensor& ids_tensor, const Tensor& order_tensor, const Tensor& offsets_tensor,
                           const Tensor& gate_up_blocks, const Tensor& gate_up_scales, const Tensor& gate_up_bias,
                           const Tensor& down_blocks_tensor, const Tensor& down_scales, const Tensor& down_bias,
-                          double alpha, double limit) {
+                          double alpha, double limit, bool batch_invariant) {
   const Argument x("x", x_tensor), down_blocks("down_blocks", down_blocks_tensor), out = results.out(x);
   down_blocks.expect_rank(4, "[experts, hidden, width / 32, 16]");
   const int64_t num_experts = down_blocks.sizes[0], hidden = down_blocks.sizes[1], width_blocks = down_blocks.sizes[2];
@@ -98,7 +98,8 @@ ExpertsCall mxfp4_experts(Results& results, const Tensor& x_tensor, const Tensor
                  .num_experts = static_cast<int>(num_experts),
                  .alpha = static_cast<float>(alpha),
                  .limit = static_cast<float>(limit),
-                 .dtype = x.dtype()};
+                 .dtype = x.dtype(),
+                 .batch_invariant = batch_invariant};
   return call;
 }
 
@@ -106,7 +107,7 @@ PYOPS_DEFINE_OP_WITH_OUT(
     mxfp4_experts, 1,
     "Tensor x, Tensor weights, Tensor ids, Tensor order, Tensor expert_offsets, Tensor gate_up_blocks, "
     "Tensor gate_up_scales, Tensor gate_up_bias, Tensor down_blocks, Tensor down_scales, Tensor down_bias, "
-    "float alpha, float limit")
+    "float alpha, float limit, bool batch_invariant")
 
 }  // namespace
 }  // namespace pyops

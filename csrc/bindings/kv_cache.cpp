@@ -20,6 +20,13 @@ HeadScale describe_scale(const char* name, ScaleArgument scale, const Argument& 
   return {.data = static_cast<const float*>(tensor.data), .stride = tensor.numel == 1 ? 0 : tensor.strides[0]};
 }
 
+IndexVector index_vector(const Argument& vector, const Argument& q) {
+  vector.expect_device_of(q);
+  vector.expect_dtype({ScalarType::Int, ScalarType::Long});
+  vector.expect_shape({q.sizes[0]}, "one per token");
+  return {vector.data, vector.strides[0], vector.scalar_type == ScalarType::Long};
+}
+
 }  // namespace
 
 HeadTensor head_tensor(const Argument& tensor) {
@@ -70,6 +77,36 @@ KvCache describe_cache(const Argument& q, const Tensor& k_cache, const Tensor& v
   cache.page_size = FastDivmod(bounded(k.sizes[1], "the page size of k_cache"));
   describe_scales(cache, q, k_scale, v_scale);
   return cache;
+}
+
+RopeParams describe_append(const Argument& q, int64_t num_q_heads, const Tensor& k_cache, const Tensor& v_cache,
+                           const Tensor& slots, ScaleArgument k_scale, ScaleArgument v_scale) {
+  const KvCache cache = describe_cache(q, k_cache, v_cache, k_scale, v_scale);
+  bounded(q.sizes[0] * (num_q_heads + 2 * cache.num_heads), "the tokens times the heads");
+  const Argument k_slots("k_cache", k_cache), v_slots("v_cache", v_cache);
+  k_slots.expect_writable(), v_slots.expect_writable();
+  v_slots.expect_apart_from(k_slots);
+  return {.slots = index_vector({"slots", slots}, q),
+          .cache = cache,
+          .num_tokens = static_cast<int>(q.sizes[0]),
+          .num_q_heads = static_cast<int>(num_q_heads),
+          .dtype = q.dtype()};
+}
+
+void describe_rotation(RopeParams& params, const Argument& q, const Tensor& positions, const Tensor& cos_sin_tensor) {
+  const Argument cos_sin("cos_sin", cos_sin_tensor);
+  cos_sin.expect_device_of(q);
+  cos_sin.expect_dtype({ScalarType::Float});
+  cos_sin.expect_rank(2, "[positions, dim]");
+  cos_sin.expect_shape({cos_sin.sizes[0], params.cache.head_dim}, "the head dim of q");
+  cos_sin.expect_vector_rows();
+
+  params.rotates = true;
+  params.q = head_tensor(q);
+  params.positions = index_vector({"positions", positions}, q);
+  params.cos_sin = static_cast<const float*>(cos_sin.data);
+  params.cos_sin_stride = cos_sin.strides[0];
+  params.num_positions = cos_sin.sizes[0];
 }
 
 }  // namespace pyops

@@ -1,7 +1,7 @@
 // The checks that attention and the cache write share.
 #pragma once
 
-#include "attention/kv_cache.h"
+#include "attention/rope_append_kv.h"
 #include "bindings/argument.h"
 
 namespace pyops {
@@ -27,5 +27,11 @@ void describe_scales(KvCache& cache, const Argument& q, ScaleArgument k_scale, S
 // Both of those, for a paged cache.
 KvCache describe_cache(const Argument& q, const Tensor& k_cache, const Tensor& v_cache, ScaleArgument k_scale,
                        ScaleArgument v_scale);
+
+// The cache and the slots that an op writes. `q` is `[tokens, heads, dim]`, and may be k where there is no q.
+RopeParams describe_append(const Argument& q, int64_t num_q_heads, const Tensor& k_cache, const Tensor& v_cache,
+                           const Tensor& slots, ScaleArgument k_scale, ScaleArgument v_scale);
+
+void describe_rotation(RopeParams& params, const Argument& q, const Tensor& positions, const Tensor& cos_sin);
 
 }  // namespace pyops

@@ -40,7 +40,7 @@ void describe_rows(NormParams& params, const Argument& x, const Argument& residu
 }  // namespace
 
 NormParams describe_norm(const Argument& x, const std::optional<Argument>& residual, const Argument& weight, double eps,
-                         bool round_first, const Argument& out) {
+                         bool round_first, const std::optional<Argument>& out) {
   x.expect_float();
   if (x.rank() == 0) refuse("x must have shape [..., width], got a scalar");
   weight.expect_device_of(x);
@@ -52,12 +52,14 @@ NormParams describe_norm(const Argument& x, const std::optional<Argument>& resid
     residual->expect_writable();
     residual->expect_same_as_or_apart_from(x);
     residual->expect_apart_from(weight);
-    out.expect_apart_from(*residual);
   }
-  out.expect_like(x);
-  out.expect_writable();
-  out.expect_same_as_or_apart_from(x);
-  out.expect_apart_from(weight);
+  if (out) {
+    if (residual) out->expect_apart_from(*residual);
+    out->expect_like(x);
+    out->expect_writable();
+    out->expect_same_as_or_apart_from(x);
+    out->expect_apart_from(weight);
+  }
 
   NormParams params{};
   if (x.numel == 0) return params;
@@ -69,7 +71,7 @@ NormParams describe_norm(const Argument& x, const std::optional<Argument>& resid
   params.weight_dtype = weight.dtype();
   params.weight = weight.data;
   params.weight_stride = weight.strides[0];
-  describe_rows(params, x, residual ? *residual : x, out);
+  describe_rows(params, x, residual ? *residual : x, out ? *out : x);
   if (!residual) params.residual.data = nullptr;
   return params;
 }

@@ -6,7 +6,8 @@
 
 namespace pyops {
 
+// Without `out`, the caller must say where the result goes.
 NormParams describe_norm(const Argument& x, const std::optional<Argument>& residual, const Argument& weight, double eps,
-                         bool round_first, const Argument& out);
+                         bool round_first, const std::optional<Argument>& out);
 
 }  // namespace pyops

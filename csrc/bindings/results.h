@@ -17,8 +17,11 @@ class Results {
     while (count_ > 0) aoti_torch_delete_tensor_object(handles_[--count_]);
   }
 
-  // The caller's `out` if there is one, or else a contiguous tensor like `x`.
-  Argument out(const Argument& x) { return {"out", out_ ? out_ : keep(new_tensor(x.sizes, x.dtype_code, x))}; }
+  // The caller's `out` if there is one, or else a contiguous tensor like `x`, or of these sizes.
+  Argument out(const Argument& x) { return out(x, x.sizes); }
+  Argument out(const Argument& x, Sizes sizes) {
+    return {"out", out_ ? out_ : keep(new_tensor(sizes, x.dtype_code, x))};
+  }
 
   // The same, but a new tensor keeps the order of x's strides, as that of an elementwise op of torch's does.
   Argument out_laid_out_as(const Argument& x, const Tensor& tensor) {

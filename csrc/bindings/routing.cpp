@@ -81,7 +81,7 @@ SortCall sort_routing(Results& results, const Tensor& weights_tensor, const Tens
 }
 
 RouteParams route(Results& results, const Tensor& x_tensor, const Tensor& weight_tensor,
-                  const OptionalTensor& bias_tensor, int64_t top_k, bool renormalize, bool sort) {
+                  const OptionalTensor& bias_tensor, int64_t top_k, bool renormalize, bool sort, bool batch_invariant) {
   const Argument x("x", x_tensor), weight("weight", weight_tensor);
   x.expect_float();
   x.expect_rank(2, "[tokens, hidden]");
@@ -90,7 +90,11 @@ RouteParams route(Results& results, const Tensor& x_tensor, const Tensor& weight
   weight.expect_rank(2, "[experts, hidden]");
   const int64_t num_experts = weight.sizes[0];
   weight.expect_shape({num_experts, x.sizes[1]}, "experts, and the hidden size of x");
-  RouteParams params{.x = as_matrix(x), .weight = as_matrix(weight), .hidden = x.sizes[1], .dtype = x.dtype()};
+  RouteParams params{.x = as_matrix(x),
+                     .weight = as_matrix(weight),
+                     .hidden = x.sizes[1],
+                     .dtype = x.dtype(),
+                     .batch_invariant = batch_invariant};
   if (const auto bias = optional_argument("bias", bias_tensor)) {
     bias->expect_device_of(x);
     bias->expect_dtype({x.scalar_type, ScalarType::Float});
@@ -103,9 +107,9 @@ RouteParams route(Results& results, const Tensor& x_tensor, const Tensor& weight
 
 RouteParams add_norm_route(Results& results, const Tensor& x_tensor, const Tensor& residual_tensor,
                            const Tensor& norm_weight, double eps, const Tensor& weight, const OptionalTensor& bias,
-                           int64_t top_k, bool renormalize, bool sort) {
+                           int64_t top_k, bool renormalize, bool sort, bool batch_invariant) {
   const Argument x("x", x_tensor), residual("residual", residual_tensor), out = results.out_laid_out_as(x, x_tensor);
-  RouteParams params = route(results, x_tensor, weight, bias, top_k, renormalize, sort);
+  RouteParams params = route(results, x_tensor, weight, bias, top_k, renormalize, sort, batch_invariant);
   params.norm = describe_norm(x, residual, {"norm_weight", norm_weight}, eps, false, out);
   for (const Argument* written : {&residual, &out}) {
     written->expect_apart_from({"weight", weight});
@@ -116,10 +120,11 @@ RouteParams add_norm_route(Results& results, const Tensor& x_tensor, const Tenso
 
 PYOPS_DEFINE_OP(topk_route, 4, "Tensor logits, int top_k, bool renormalize, bool sort")
 PYOPS_DEFINE_OP(sort_routing, 2, "Tensor weights, Tensor ids, int num_experts")
-PYOPS_DEFINE_OP(route, 4, "Tensor x, Tensor weight, Tensor? bias, int top_k, bool renormalize, bool sort")
+PYOPS_DEFINE_OP(route, 4,
+                "Tensor x, Tensor weight, Tensor? bias, int top_k, bool renormalize, bool sort, bool batch_invariant")
 PYOPS_DEFINE_OP_WITH_OUT(add_norm_route, 5,
                          "Tensor x, Tensor(a!) residual, Tensor norm_weight, float eps, Tensor weight, Tensor? bias, "
-                         "int top_k, bool renormalize, bool sort")
+                         "int top_k, bool renormalize, bool sort, bool batch_invariant")
 
 }  // namespace
 }  // namespace pyops

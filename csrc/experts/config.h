@@ -20,10 +20,12 @@ struct ExpertsConfig {
 };
 
 // The projections have `hidden` and `width` columns.
-constexpr ExpertsConfig choose_experts(int num_slots, int num_experts, int hidden, int width, Gpu gpu) {
+constexpr ExpertsConfig choose_experts(int num_slots, int num_experts, int hidden, int width, bool batch_invariant,
+                                       Gpu gpu) {
   using enum ExpertsKernel;
-  const bool is_gemv =
-      num_slots <= kMaxGemvSlotsPerExpert * num_experts && hidden <= kMaxGemvColumns && width <= kMaxGemvColumns;
+  const bool is_narrow = hidden <= kMaxGemvColumns && width <= kMaxGemvColumns;
+  // Each kernel sums in one order, whatever the groups.
+  const bool is_gemv = is_narrow && (batch_invariant || num_slots <= kMaxGemvSlotsPerExpert * num_experts);
   const auto choose = [&](int columns) {
     if (is_gemv) return gpu.is_hopper ? kGemvHopper : kGemv;
     return gpu.is_hopper && columns <= kMaxHopperGemmColumns ? kGemmHopper : kGemm;

@@ -82,7 +82,8 @@ Status launch_projections(ExpertsConfig config, const ExpertsParams& p, char* ac
 Status launch_mxfp4_experts(const ExpertsParams& p, ScratchAllocator& scratch, Stream stream) {
   if (p.num_tokens == 0) return cudaSuccess;
   const int hidden = p.down.num_rows, width = p.gate_up.num_rows / 2;
-  const ExpertsConfig config = choose_experts(p.num_slots, p.num_experts, hidden, width, describe_gpu(stream.device));
+  const ExpertsConfig config =
+      choose_experts(p.num_slots, p.num_experts, hidden, width, p.batch_invariant, describe_gpu(stream.device));
   static constexpr const char* kNames[] = {"grouped GEMV", "Hopper grouped GEMV", "grouped GEMM",
                                            "Hopper grouped GEMM"};
   print_config("mxfp4_experts, ", p.num_slots, " slots, ", p.num_experts, " experts of ", hidden, " by ", width, ": ",

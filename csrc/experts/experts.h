@@ -39,6 +39,7 @@ struct ExpertsParams {
   float alpha;
   float limit;
   Dtype dtype;
+  bool batch_invariant;
 };
 
 Status launch_mxfp4_experts(const ExpertsParams& params, ScratchAllocator& scratch, Stream stream);

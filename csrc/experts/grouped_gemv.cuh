@@ -209,10 +209,10 @@ struct Inputs {
 };
 
 template <typename T>
-PYOPS_DEVICE void finish_tiles_exactly(const ExpertsParams& p, const Pass& pass, const Order& order, const Group& group,
-                                       int first_row, int num_rows) {
+PYOPS_DEVICE void finish_tile_exactly(const ExpertsParams& p, const Pass& pass, const Order& order, const Group& group,
+                                      int first_row) {
 #pragma unroll 1
-  for (int i = threadIdx.x; i < kGroupSize * num_rows / 2; i += blockDim.x) {
+  for (int i = threadIdx.x; i < kGroupSize * kTileRows / 2; i += blockDim.x) {
     const int row = first_row + i / kGroupSize * 2, position = group.first + i % kGroupSize;
     if (i % kGroupSize >= group.count) continue;
     const T* inputs = input_row<T>(p, pass, order, position);
@@ -294,10 +294,10 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
     while (tile < end_tile) {
       const int first_tile = tile, round_end = min(end_tile, tile + (pass.round_n8_tiles >> n8_shift));
       const int own_tile = first_tile + (warp >> n8_shift), own_row = own_tile * kTileRows + lane / 4 * 2;
-      const bool finishes = own_tile < round_end && column < group.count;
+      bool finishes = own_tile < round_end && column < group.count;
       BiasPair biases{};
       if (finishes) biases.load(matrix, group.expert * matrix.num_rows + own_row);
-      bool fit = true;
+      uint32_t unfit = 0;  // a bit for each tile, so that a row's bits do not depend on its round
       float4* target = partial_sums + threadIdx.x;
       const auto multiply_round = [&]<int kUsedN8Tiles>() __attribute__((always_inline)) {
 #pragma unroll 1
@@ -306,7 +306,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
           loader.release();
           float sums[kN8Tiles][4] = {};
           inputs.template multiply<kUsedN8Tiles>(sums, weights, matrix.num_blocks - warp * kWarpBlocks);
-          fit &= weights.fit();
+          if (!weights.fit()) unfit |= 1 << (tile - first_tile);
           loader.fill(pass.depth);
 #pragma unroll
           for (int i = 0; i < kUsedN8Tiles; ++i) target[i * blockDim.x] = reinterpret_cast<const float4&>(sums[i]);
@@ -314,9 +314,15 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
       };
       n8_shift == 0 ? multiply_round.template operator()<1>() : multiply_round.template operator()<2>();
 
-      if (!__syncthreads_and(fit)) [[unlikely]] {
-        finish_tiles_exactly<T>(p, pass, order, group, first_tile * kTileRows, (round_end - first_tile) * kTileRows);
-      } else if (finishes) {
+      if (__syncthreads_or(unfit)) [[unlikely]] {
+#pragma unroll 1
+        for (int each = first_tile; each < round_end; ++each, unfit >>= 1) {
+          if (!__syncthreads_or(unfit & 1)) continue;
+          finish_tile_exactly<T>(p, pass, order, group, each * kTileRows);
+          finishes &= each != own_tile;
+        }
+      }
+      if (finishes) {
         finish_n8_tile<T>(p, pass, group, own_row, column, partial_sums + warp * blockDim.x + lane, biases, targets);
       }
       __syncthreads();

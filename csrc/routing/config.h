@@ -39,6 +39,7 @@ struct RouterCall {
   int64_t hidden;
   bool has_norm;
   bool is_aligned_16_bit;  // Every row is dense, starts on 16 bytes, and is bf16 or fp16.
+  bool batch_invariant;
 };
 
 constexpr int64_t count_tiles(const RouterCall& call, const RouterConfig& tile) {
@@ -46,7 +47,7 @@ constexpr int64_t count_tiles(const RouterCall& call, const RouterConfig& tile) 
 }
 
 constexpr RouterConfig choose_router(const RouterCall& call, Gpu gpu) {
-  const auto [num_tokens, num_experts, hidden, has_norm, is_aligned_16_bit] = call;
+  const auto [num_tokens, num_experts, hidden, has_norm, is_aligned_16_bit, batch_invariant] = call;
   const bool suits_tensor_cores = is_aligned_16_bit && hidden > 0 && hidden % kStepColumns == 0 && hidden < 1 << 29;
   if (!suits_tensor_cores || (has_norm && hidden > kMaxNormHidden)) return kStridedTile;
 
@@ -64,6 +65,9 @@ constexpr RouterConfig choose_router(const RouterCall& call, Gpu gpu) {
     }
     return tile;
   }
+
+  // Only that kernel sums in one order whatever its tile.
+  if (batch_invariant) return has_norm ? RouterConfig{Router::kNormThenRoute} : tile;
 
   // Beyond that, a fused norm pays only where a cluster keeps the weights in shared memory. Its size is `row_warps`.
   if (has_norm) {

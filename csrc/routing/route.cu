@@ -131,7 +131,8 @@ Status launch_norm_then_route(const RouteParams& p, ScratchAllocator& scratch, S
 Status launch_route(const RouteParams& p, ScratchAllocator& scratch, Stream stream) {
   const Routing& r = p.routing;
   if (r.num_tokens == 0) return launch_sort_routing(r, scratch, stream);
-  const RouterCall call{r.num_tokens, r.num_experts, p.hidden, p.norm.num_rows > 0, is_aligned_16_bit(p)};
+  const RouterCall call{r.num_tokens,        r.num_experts,        p.hidden,
+                        p.norm.num_rows > 0, is_aligned_16_bit(p), p.batch_invariant};
   const RouterConfig config = choose_router(call, describe_gpu(stream.device));
   if (config.kernel == Router::kNormThenRoute) return launch_norm_then_route(p, scratch, stream);
 

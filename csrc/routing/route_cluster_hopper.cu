@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int selected = kRows - 1 - warp;  // among the block's share; the last warps multiply nothing
   const int64_t stride = int64_t{gridDim.y} * tile_tokens;
   int64_t first_token = int64_t{blockIdx.y} * tile_tokens;
-  const Norm norm(p, shape, rank);
+  const Norm norm(p.norm, shape, rank);
   const auto has_row = [&](int64_t first) { return warp < tile_tokens && first + warp < r.num_tokens; };
 
   if (threadIdx.x < sizeof(shared.squares) / sizeof(float4)) (&shared.squares[0][0][0])[threadIdx.x] = {};
@@ -190,7 +190,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 Status launch_route_cluster_hopper(const RouteParams& p, ScratchAllocator& scratch, Stream stream) {
-  const NormShape shape(p);
+  const NormShape shape(p.norm);
   const unsigned cluster_size = shape.num_warps.value;
   const int share = kRows / cluster_size;
   return visit_16_bit_type(p.dtype, [&]<typename T>(T) -> Status {

@@ -1,34 +1,13 @@
-// A fused router's tokens in shared memory, and the norm that puts them there.
+// What the routers that use the tensor cores share.
 #pragma once
 
-#include "common/fast_divmod.h"
-#include "common/swizzle.cuh"
-#include "norm/arithmetic.cuh"
+#include "norm/norm_warp.cuh"
 #include "routing/config.h"
 
 namespace pyops {
 
-// A step is 16 bytes from each lane of a quad, in an order that both of mma's operands share.
-constexpr int kStepBytes = 2 * kStepColumns;
-
-// Where a byte of a row lies in shared memory. Rows are a multiple of 128 bytes apart, and the odd ones swap their
-// steps in pairs, so that two rows' steps fill the banks.
-PYOPS_DEVICE int swizzled(int row, int byte) { return byte ^ swizzle(4 * row, 0); }
-
-constexpr int row_pitch(const RouteParams& p) { return (2 * static_cast<int>(p.hidden) + 127) & -128; }
-
-// A step's two mma operands, from the weights of rows g and g + 8.
-PYOPS_DEVICE void as_operands(uint32_t (&a)[2][4], const uint4& upper, const uint4& lower) {
-  a[0][0] = upper.x, a[0][1] = lower.x, a[0][2] = upper.y, a[0][3] = lower.y;
-  a[1][0] = upper.z, a[1][1] = lower.z, a[1][2] = upper.w, a[1][3] = lower.w;
-}
-
 PYOPS_DEVICE const uint4* vectors_of(const Matrix& matrix, int64_t row) {
   return static_cast<const uint4*>(matrix.data) + row * (matrix.row_stride >> 3);
-}
-
-PYOPS_DEVICE uint4* vectors_of(const NormTensor& tensor, int64_t row) {
-  return static_cast<uint4*>(tensor.data) + row * (tensor.row_strides[0] >> 3);
 }
 
 // A warp calls this.
@@ -36,99 +15,6 @@ PYOPS_DEVICE void prefetch_token(const RouteParams& p, int64_t token) {
   prefetch_l2_range(vectors_of(p.x, token), 2 * static_cast<int>(p.hidden));
   if (p.norm.num_rows > 0) prefetch_l2_range(vectors_of(p.norm.residual, token), 2 * static_cast<int>(p.hidden));
 }
-
-struct NormShape {
-  FastDivmod num_warps;  // that rms_norm gives a row
-  float inverse_width;
-
-  explicit NormShape(const RouteParams& p)
-      : num_warps(norm_warps(2 * p.hidden)), inverse_width(1.f / static_cast<float>(p.hidden)) {}
-};
-
-// What a row's warps leave for each other.
-using WarpSums = float4[kMaxNormThreads / 32 / 4];
-
-// One of our warps, standing in for warp `warp` of those that rms_norm gives a row.
-template <typename T>
-class NormWarp {
- public:
-  using Values = Vector<T, 8>;
-  using Part = Values[kVectorsPerThread];
-  using Weights = uint4[kVectorsPerThread][2];  // as stored: the second half only for fp32
-
-  PYOPS_DEVICE NormWarp(const RouteParams& p, const NormShape& shape, int warp) : p_(p), shape_(shape), warp_(warp) {}
-
-  PYOPS_DEVICE void load(Part& part, const uint4* row) const {
-#pragma unroll
-    for (int i = 0; i < kVectorsPerThread; ++i)
-      reinterpret_cast<uint4&>(part[i]) = exists(i) ? row[vector(i)] : uint4{};
-  }
-
-  PYOPS_DEVICE void store(uint4* row, const Part& part) const {
-#pragma unroll
-    for (int i = 0; i < kVectorsPerThread; ++i) {
-      if (exists(i)) st_global(row + vector(i), reinterpret_cast<const uint4&>(part[i]));
-    }
-  }
-
-  PYOPS_DEVICE void load_shared(Part& part, uint32_t rows, int row) const {
-#pragma unroll
-    for (int i = 0; i < kVectorsPerThread; ++i)
-      reinterpret_cast<uint4&>(part[i]) = exists(i) ? ld_shared_v4(address(rows, row, i)) : uint4{};
-  }
-
-  PYOPS_DEVICE void st_shared(uint32_t rows, int row, const Part& part) const {
-#pragma unroll
-    for (int i = 0; i < kVectorsPerThread; ++i) {
-      if (exists(i)) st_shared_v4(address(rows, row, i), reinterpret_cast<const uint4&>(part[i]));
-    }
-  }
-
-  // Gives the lane's sum of squares.
-  PYOPS_DEVICE float add(Part& sums, const Part& values, const Part& addends) const {
-    float squares = 0;
-#pragma unroll
-    for (int i = 0; i < kVectorsPerThread; ++i)
-      squares = add_squares(squares, sums[i] = pyops::add(values[i], addends[i]));
-    return squares;
-  }
-
-  PYOPS_DEVICE void load_weights(Weights& weights) const {
-    const int wide = p_.norm.weight_dtype == Dtype::kFp32;
-#pragma unroll
-    for (int i = 0; i < kVectorsPerThread; ++i) {
-      const uint4* source = static_cast<const uint4*>(p_.norm.weight) + (vector(i) << wide);
-      weights[i][0] = exists(i) ? source[0] : uint4{};
-      weights[i][1] = exists(i) && wide ? source[1] : uint4{};
-    }
-  }
-
-  // `sums` are the squares of all the row's warps.
-  PYOPS_DEVICE void scale(Part& part, const Weights& weights, const float4* sums) const {
-    const float factor = inverse_rms(sums, shape_.num_warps.value, shape_.inverse_width, p_.norm.eps);
-    p_.norm.weight_dtype == Dtype::kFp32 ? scale_by<float>(part, weights, factor) : scale_by<T>(part, weights, factor);
-  }
-
-  // Which of the row's vectors is this lane's vector i.
-  PYOPS_DEVICE int vector(int i) const { return (i * shape_.num_warps.value + warp_) * 32 + threadIdx.x % 32; }
-  PYOPS_DEVICE bool exists(int i) const { return 8 * vector(i) < static_cast<int>(p_.hidden); }
-
- private:
-  PYOPS_DEVICE uint32_t address(uint32_t rows, int row, int i) const {
-    return rows + row * row_pitch(p_) + swizzled(row, 16 * vector(i));
-  }
-
-  template <typename Weight>
-  static PYOPS_DEVICE void scale_by(Part& part, const Weights& weights, float factor) {
-#pragma unroll
-    for (int i = 0; i < kVectorsPerThread; ++i)
-      part[i] = normalize(part[i], factor, reinterpret_cast<const Vector<Weight, 8>&>(weights[i]), false);
-  }
-
-  const RouteParams& p_;
-  const NormShape& shape_;
-  int warp_;
-};
 
 // For the calls that choose_router() gives them.
 Status launch_route_split_experts(const RouteParams& p, RouterConfig tile, ScratchAllocator& scratch, Stream stream);

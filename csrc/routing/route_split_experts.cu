@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const uint32_t normed = shared_address(rows);
   const int norm_row = plan.norm.num_warps.quotient(warp), norm_warp = plan.norm.num_warps.remainder(warp);
   const bool normalizes = kNorm && norm_row < count;
-  const Norm norm(p, plan.norm, norm_warp);
+  const Norm norm(p.norm, plan.norm, norm_warp);
   typename Norm::Part values, residual;
   typename Norm::Weights gains;
   if (normalizes) {
@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       const int step = first_step + i * kWarps;
       if (step + warp >= num_steps) continue;
       const int byte = (step + warp) * kStepBytes + lane % 4 * 16;
-      inputs[i] = kNorm ? ld_shared_v4(normed + own_row * row_pitch(p) + swizzled(own_row, byte))
+      inputs[i] = kNorm ? ld_shared_v4(normed + own_row * row_pitch(p.hidden) + swizzled(own_row, byte))
                         : ld_global_no_allocate(x + 4 * step);
     }
 #pragma unroll
@@ -166,12 +166,23 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 Status launch_route_split_experts(const RouteParams& p, RouterConfig tile, ScratchAllocator& scratch, Stream stream) {
   const Routing& r = p.routing;
+  // Each tile of tokens needs a counter. Only a batch-invariant call has more, and its norm is done by now.
+  if (const int64_t most = (kNumCounters - 1) * tile.tokens; r.num_tokens > most) {
+    for (int64_t first = 0; first < r.num_tokens; first += most) {
+      RouteParams part = p;
+      part.x.data = static_cast<const uint16_t*>(p.x.data) + first * p.x.row_stride;
+      part.routing.weights += first * r.top_k, part.routing.ids += first * r.top_k;
+      part.routing.num_tokens = std::min(most, r.num_tokens - first), part.routing.expert_offsets = nullptr;
+      PYOPS_TRY(launch_route_split_experts(part, tile, scratch, stream));
+    }
+    return launch_sort_routing(r, scratch, stream);
+  }
   const bool has_norm = p.norm.num_rows > 0;
   const unsigned num_splits = ceil_div(r.num_experts, tile.experts),
                  num_tiles = ceil_div<int>(r.num_tokens, tile.tokens);
-  SplitPlan plan{tile.tokens, tile.experts, NormShape(p)};
+  SplitPlan plan{tile.tokens, tile.experts, NormShape(p.norm)};
   PYOPS_TRY(plan.sorting.prepare(r, num_tiles, stream));
-  const LaunchShape shape{{num_splits, num_tiles}, kThreads, has_norm ? tile.tokens * row_pitch(p) : 0};
+  const LaunchShape shape{{num_splits, num_tiles}, kThreads, has_norm ? tile.tokens * row_pitch(p.hidden) : 0};
   if (num_splits > 1) {
     plan.logits = static_cast<float*>(scratch.allocate(sizeof(float) * r.num_tokens * r.num_experts));
     PYOPS_TRY(find_counters(stream, &plan.counters));

@@ -45,6 +45,7 @@ struct RouteParams {
   int64_t hidden;
   Dtype dtype;
   Dtype bias_dtype;
+  bool batch_invariant;
   NormParams norm;  // of x, with a residual; or of no rows, to route x itself
 };
 

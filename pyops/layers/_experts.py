@@ -34,17 +34,18 @@ class _Experts(nn.Module):
                 self.register_buffer(name, tensor)
         self._copy_awkward_tensors()
 
-    def forward(self, x: Tensor, routing: Routing) -> Tensor:
+    def forward(self, x: Tensor, routing: Routing, *, batch_invariant: bool = False) -> Tensor:
         """The sum of each token's experts' outputs, weighted by its routing.
 
         Args:
             x: `[tokens, hidden]` in bf16 or fp16, or fp32 on the CPU. The result has its shape and dtype.
             routing: sorted or not. An id outside `0..experts - 1` adds nothing, whatever its weight. Nothing checks
                 that `order` and `expert_offsets` are the sort of `ids`, so drop them if you change the ids.
+            batch_invariant: a token's bits do not depend on the others.
         """
         tensors = [getattr(self, name) for name in self._names]
         try:
-            return self._run(x, routing, tensors)
+            return self._run(x, routing, tensors, batch_invariant)
         except (RuntimeError, TypeError, ValueError):
             self._check_call(x, routing, tensors[0])  # too slow for every call, but it knows the caller's names
             raise
@@ -52,7 +53,7 @@ class _Experts(nn.Module):
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, width={self.width}"
 
-    def _run(self, x: Tensor, routing: Routing, tensors: list[Tensor]) -> Tensor:
+    def _run(self, x: Tensor, routing: Routing, tensors: list[Tensor], batch_invariant: bool) -> Tensor:
         raise NotImplementedError
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
@@ -145,8 +146,8 @@ class Mxfp4Experts(_Experts):
         }
         super().__init__(tensors, sizes, alpha, limit)
 
-    def _run(self, x: Tensor, routing: Routing, tensors: list[Tensor]) -> Tensor:
-        return mxfp4_experts(x, routing, *tensors, alpha=self.alpha, limit=self.limit)
+    def _run(self, x: Tensor, routing: Routing, tensors: list[Tensor], batch_invariant: bool) -> Tensor:
+        return mxfp4_experts(x, routing, *tensors, alpha=self.alpha, limit=self.limit, batch_invariant=batch_invariant)
 
 
 class DenseExperts(_Experts):
@@ -193,15 +194,20 @@ class DenseExperts(_Experts):
             matrix.dtype == torch.bfloat16 and torch.cuda.get_device_capability(matrix.device)[0] in (9, 10)
         )
 
-    def _run(self, x: Tensor, routing: Routing, tensors: list[Tensor]) -> Tensor:
+    def _run(self, x: Tensor, routing: Routing, tensors: list[Tensor], batch_invariant: bool) -> Tensor:
         self._check_call(x, routing, tensors[0])
         expect("x", x, (tensors[0].dtype,), x.shape)
-        if not torch.compiler.is_compiling() and self._waits_for_gpu() and torch.cuda.is_current_stream_capturing():
+        if (
+            not torch.compiler.is_compiling()
+            and self._waits_for_gpu()
+            and (batch_invariant or torch.cuda.is_current_stream_capturing())
+        ):
             raise ValueError(
-                f"pyops: a CUDA graph can hold DenseExperts only in bfloat16 on sm_90 or sm_100, got {x.dtype} on "
-                f"{torch.cuda.get_device_name(x.device)}: elsewhere torch's grouped product waits for the GPU"
+                f"pyops: {'batch_invariant works with' if batch_invariant else 'a CUDA graph can hold'} DenseExperts "
+                f"only in bfloat16 on sm_90 or sm_100, got {x.dtype} on {torch.cuda.get_device_name(x.device)}: "
+                "elsewhere torch's grouped product waits for the GPU, and multiplies expert by expert"
             )
-        return dense_experts(x, routing, *tensors, alpha=self.alpha, limit=self.limit)
+        return dense_experts(x, routing, *tensors, alpha=self.alpha, limit=self.limit, batch_invariant=batch_invariant)
 
 
 def _check_sizes(name: str, num_experts: int, hidden: int, columns: int) -> tuple[int, int, int]:

@@ -1,6 +1,6 @@
 """The ops. CUDA tensors run the kernels and CPU tensors plain PyTorch, behind the same checks.
 
-The two that `__all__` leaves out serve pyops' own layers and adapters, and may change.
+Those that `__all__` leaves out serve pyops' own layers and adapters, and may change.
 """
 
 import importlib
@@ -11,6 +11,8 @@ from pyops.ops._attention import varlen_sink_attention as varlen_sink_attention
 from pyops.ops._experts import dense_experts as dense_experts
 from pyops.ops._experts import mxfp4_experts
 from pyops.ops._kv_cache import append_kv, rope_append_kv
+from pyops.ops._linear import add_norm_qkv as add_norm_qkv
+from pyops.ops._linear import linear as linear
 from pyops.ops._norm import add_rms_norm, rms_norm
 from pyops.ops._routing import Routing, add_norm_route, route, sort_routing, topk_route
 

@@ -25,6 +25,7 @@ def mxfp4_experts(
     *,
     alpha: float = 1.702,
     limit: float = 7.0,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """`Mxfp4Experts` as a function of its tensors, for an engine that owns the weights.
@@ -32,15 +33,23 @@ def mxfp4_experts(
     A tensor that is not contiguous, or on a GPU does not start on 16 bytes, is copied at every call.
 
     Args:
+        batch_invariant: a token's bits do not depend on the others. It slows large batches.
         out: where to write the result: contiguous, and on a GPU starting on 16 bytes. It may be `x`.
     """
     tensors = gate_up_blocks, gate_up_scales, gate_up_bias, down_blocks, down_scales, down_bias
-    result: Tensor = _mxfp4_experts((x, *_sorted(routing, down_bias), *tensors, alpha, limit), out)
+    result: Tensor = _mxfp4_experts((x, *_sorted(routing, down_bias), *tensors, alpha, limit, batch_invariant), out)
     return result
 
 
-def dense_experts(x: Tensor, routing: Routing, *tensors: Tensor, alpha: float, limit: float) -> Tensor:
+def dense_experts(
+    x: Tensor, routing: Routing, *tensors: Tensor, alpha: float, limit: float, batch_invariant: bool
+) -> Tensor:
     """What `DenseExperts` calls, once it has checked the arguments."""
+    if batch_invariant and not x.is_cuda and len(x) > 1:
+        tokens = zip(x.split(1), map(Routing, routing.weights.split(1), routing.ids.split(1)), strict=True)
+        return torch.cat(
+            [dense_experts(*each, *tensors, alpha=alpha, limit=limit, batch_invariant=False) for each in tokens]
+        )
     weights, _, order, expert_offsets = _sorted(routing, tensors[-1])
     result: Tensor = _dense_experts((x, weights, order, expert_offsets, *tensors, alpha, limit))
     return result

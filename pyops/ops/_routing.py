@@ -19,7 +19,7 @@ def _fake_routing(x: Tensor, num_experts: int, top_k: int, renormalize: bool, so
 
 
 def _fake_route(x: Tensor, weight: Tensor, bias: Tensor | None, *choice: Any) -> tuple[Tensor | None, ...]:
-    return _fake_routing(x, weight.shape[0], *choice)
+    return _fake_routing(x, weight.shape[0], *choice[:-1])
 
 
 _sort_routing = register("sort_routing", reference.sort_routing, _fake_sort)
@@ -72,7 +72,14 @@ def sort_routing(weights: Tensor, ids: Tensor, num_experts: int) -> Routing:
 
 
 def route(
-    x: Tensor, weight: Tensor, bias: Tensor | None, top_k: int, *, renormalize: bool = True, sort: bool = False
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    top_k: int,
+    *,
+    renormalize: bool = True,
+    sort: bool = False,
+    batch_invariant: bool = False,
 ) -> Routing:
     """`topk_route` of the fp32 logits `x @ weight.T + bias`.
 
@@ -80,8 +87,9 @@ def route(
         x: `[tokens, hidden]` in bf16, fp16 or fp32, with any strides.
         weight: `[experts, hidden]`, in the dtype of `x`.
         bias: `[experts]`, in the dtype of `x` or fp32; or None.
+        batch_invariant: a token's bits do not depend on the others. It slows large batches.
     """
-    return Routing(*_route((x, weight, bias, top_k, renormalize, bool(sort))))
+    return Routing(*_route((x, weight, bias, top_k, renormalize, bool(sort), batch_invariant)))
 
 
 def add_norm_route(
@@ -95,11 +103,14 @@ def add_norm_route(
     *,
     renormalize: bool = True,
     sort: bool = False,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
 ) -> tuple[Tensor, Routing]:
     """`add_rms_norm`, then `route` of its result as rounded. Returns both results.
 
     `residual` receives `residual + x`. `out` may be `x`, but not `residual`.
     """
-    results = _add_norm_route((x, residual, norm_weight, eps, weight, bias, top_k, renormalize, bool(sort)), out)
+    results = _add_norm_route(
+        (x, residual, norm_weight, eps, weight, bias, top_k, renormalize, bool(sort), batch_invariant), out
+    )
     return results[0], Routing(*results[1:])

@@ -1,3 +1,5 @@
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -25,16 +27,24 @@ def mxfp4_experts(
     down_bias: Tensor,
     alpha: float,
     limit: float,
+    batch_invariant: bool,
     out: Tensor,
 ) -> None:
     total = torch.zeros_like(x, dtype=torch.float32)
-    for expert in ids[(ids >= 0) & (ids < len(down_bias))].unique().tolist():
-        tokens, choices = torch.where(ids == expert)
+    for expert, tokens, choices in _groups(ids, len(down_bias), batch_invariant):
         gate_up = _project(x[tokens], gate_up_blocks[expert], gate_up_scales[expert]) + gate_up_bias[expert]
         activations = swiglu(gate_up, alpha, limit).to(x.dtype)
         results = _project(activations, down_blocks[expert], down_scales[expert]) + down_bias[expert]
         total.index_add_(0, tokens, (results * weights[tokens, choices, None]).float())
     out.copy_(total)
+
+
+def _groups(ids: Tensor, num_experts: int, one_by_one: bool) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Each expert's slots. Products and sigmoids give a row bits that depend on the rows beside it."""
+    for expert in ids[(ids >= 0) & (ids < num_experts)].unique().tolist():
+        slots = (ids == expert).nonzero()
+        for group in slots.split(1 if one_by_one else len(slots)):
+            yield expert, group[:, 0], group[:, 1]
 
 
 def swiglu(gate_up: Tensor, alpha: float, limit: float) -> Tensor:

@@ -2,6 +2,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pyops.reference.linear import token_by_token
 from pyops.reference.norm import add_rms_norm
 
 
@@ -39,12 +40,15 @@ def route(
     bias: Tensor | None,
     top_k: int,
     renormalize: bool,
+    batch_invariant: bool,
     weights: Tensor,
     ids: Tensor,
     order: Tensor | None,
     expert_offsets: Tensor | None,
 ) -> None:
-    logits = F.linear(x.float(), weight.float(), None if bias is None else bias.float())
+    logits = (token_by_token if batch_invariant else F.linear)(x.float(), weight.float()) + (
+        0 if bias is None else bias
+    )
     topk_route(logits, top_k, renormalize, weights, ids, order, expert_offsets)
 
 
@@ -57,6 +61,7 @@ def add_norm_route(
     bias: Tensor | None,
     top_k: int,
     renormalize: bool,
+    batch_invariant: bool,
     out: Tensor,
     weights: Tensor,
     ids: Tensor,
@@ -64,4 +69,4 @@ def add_norm_route(
     expert_offsets: Tensor | None,
 ) -> None:
     add_rms_norm(x, residual, norm_weight, eps, False, out)
-    route(out, weight, bias, top_k, renormalize, weights, ids, order, expert_offsets)
+    route(out, weight, bias, top_k, renormalize, batch_invariant, weights, ids, order, expert_offsets)

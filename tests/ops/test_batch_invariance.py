@@ -1,13 +1,18 @@
-"""With batch_invariant=True, a query's bits depend only on the query and on the keys that it sees."""
+"""With batch_invariant=True, a query's bits depend only on the query and on the keys that it sees, and a token's on
+nothing else in its batch.
+"""
 
 import itertools
 
+import pytest
 import torch
 
 import pyops
 
+from . import formulas
 from .attention_cases import VARIANTS, Paged, paged_cases_by_kernel
-from .support import assert_same_bits, grid, int32
+from .expert_cases import KINDS, Experts
+from .support import Random, assert_same_bits, assert_sorted, assert_within, grid, int32
 
 PROMPT = 150
 
@@ -64,3 +69,58 @@ def test_other_sequences_change_nothing(device, dtype, dim):
             alone |= {"q": arguments["q"][begin:end], "q_offsets": int32([0, end - begin], device), "max_q_len": None}
             got = case.op(**arguments | alone, return_lse=True)
             assert_same_bits(got, [part[begin:end] for part in together], f"sequence {b} of {case}")
+
+
+def assert_same_in_any_batch(run, num_tokens):
+    """`run(rows)` gives some tensors for those tokens."""
+    want = run(slice(None))
+    for first, count in (0, 1), (7, 1), (3, 2), (5, 4), (1, 16), (9, 17), (2, 64), (4, 65), (num_tokens - 300, 300):
+        rows = slice(max(first, 0), first + count)
+        assert_same_bits(run(rows), [part[rows] for part in want], str(rows))
+
+
+@grid("experts, hidden", [(32, 2880), (128, 2880), (7, 96), (32, 1001)])
+def test_routers(device, experts, hidden):
+    """On a GPU, with more tiles of tokens than there are counters."""
+    random, tokens = Random(device), 9000 if device == "cuda" else 80
+    x, residual = random.normal((2, tokens, hidden), torch.bfloat16)
+    norm = random.normal((hidden,), x.dtype), 1e-5
+    router = random.normal((experts, hidden), x.dtype, 0.03), random.normal((experts,), x.dtype), 4
+
+    def fused(rows):
+        out, routing = pyops.add_norm_route(x[rows], residual[rows].clone(), *norm, *router, batch_invariant=True)
+        return out, *routing[:2]
+
+    assert_same_in_any_batch(fused, tokens)
+    assert_same_in_any_batch(lambda rows: pyops.route(x[rows], *router, batch_invariant=True)[:2], tokens)
+    routing = pyops.route(x, *router, sort=True, batch_invariant=True)
+    assert_sorted(routing, experts)
+    assert_within(routing.weights, formulas.route(x, *router[:2], routing.ids)[0])
+
+
+@grid("kind", KINDS)
+@grid("hidden, width", [(96, 64), (2880, 1440), (3104, 64)])
+def test_experts(device, kind, hidden, width):
+    if device == "cpu" and hidden > 96:
+        pytest.skip("the CPU has one path for every size")
+    case = Experts(kind, tokens=700 if device == "cuda" else 70, hidden=hidden, width=width)
+    tensors, (x, weights, ids) = case.tensors(device), case.inputs(device)
+    if kind == "mxfp4_experts":
+        tensors["gate_up_scales"][1, 70, 0] = tensors["down_scales"][2, 20, 1] = 20  # for the slow path
+    experts = case.module(tensors)
+    if device == "cuda" and kind == "dense_experts" and experts._waits_for_gpu():
+        pytest.skip("it is refused on this GPU")
+
+    def run(rows):
+        return [experts(x[rows], pyops.Routing(weights[rows], ids[rows]), batch_invariant=True)]
+
+    assert_same_in_any_batch(run, case.tokens)
+    assert_within(*run(slice(None)), formulas.experts(x, weights, ids, tensors))
+
+
+@pytest.mark.cuda
+def test_dense_experts_in_fp16_are_refused():
+    case = Experts("dense_experts", dtype=torch.float16)
+    x, *routing = case.inputs("cuda")
+    with pytest.raises(ValueError, match="batch_invariant works with DenseExperts only in bfloat16"):
+        case.module(case.tensors("cuda"))(x, pyops.Routing(*routing), batch_invariant=True)

@@ -62,13 +62,25 @@ def test_sizes_on_each_kernel(hidden, width, dtype):
 
 @pytest.mark.cuda
 @grid("dtype", HALF_DTYPES)
+@grid("hidden, width", [(32, 32), (3072, 32), (32, 3072), (1056, 2080), (2880, 2880)])
+def test_a_few_slots(hidden, width, dtype):
+    """With rows of one step to three, and blocks that have none of the first projection's."""
+    for (tokens, top_k), pattern in zip([(1, 4), (4, 4), (1, 16), (16, 1), (2, 3)], PATTERNS, strict=True):
+        for each in pattern, "uniform":
+            Experts(tokens=tokens, experts=3, top_k=top_k, hidden=hidden, width=width, dtype=dtype, pattern=each).check(
+                "cuda"
+            )
+
+
+@pytest.mark.cuda
+@grid("dtype", HALF_DTYPES)
 def test_every_size_of_group(dtype):
-    for tokens in *range(1, 17), *range(17, 400, 11):
+    for tokens in *range(1, 29), *range(29, 400, 11):
         Experts(tokens=tokens, experts=2, top_k=1, dtype=dtype, pattern="one_expert").check("cuda")
 
 
 @grid("dtype", HALF_DTYPES)
-@grid("tokens", [9, 100])
+@grid("tokens", [2, 9, 100])
 @grid("scale, byte", [(0, 0), (0, 0x88), (0, 0x11), (200, 0), (31, 0x77), (108, 0x77), (134, 0x11), (144, 0)])
 def test_one_odd_block_in_each_row(device, tokens, scale, byte, dtype):
     """Padding, and scales just past what the tensor cores' types hold."""
