@@ -39,7 +39,8 @@ add_library(pyops SHARED
   csrc/bindings/kv_cache.cpp
   csrc/bindings/norm.cpp
   csrc/bindings/rope_append_kv.cpp
-  csrc/bindings/routing.cpp)
+  csrc/bindings/routing.cpp
+  csrc/bindings/sampling.cpp)
 target_include_directories(pyops PRIVATE csrc)
 target_include_directories(pyops SYSTEM PRIVATE "${TORCH_DIR}/include")
 target_compile_definitions(pyops PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
@@ -106,6 +107,7 @@ add_library(kernels OBJECT
   csrc/routing/route_streaming.cu
   csrc/routing/sort_routing.cu
   csrc/routing/topk_route.cu
+  csrc/sampling/sample.cu
   csrc/norm/rms_norm.cu)
 target_include_directories(kernels PRIVATE csrc)
 target_compile_options(kernels PRIVATE --expt-relaxed-constexpr -Xptxas=--warn-on-spills)

@@ -31,10 +31,12 @@ class Results {
     return {"out", keep(handle)};
   }
 
-  // A contiguous tensor of float or int32_t, on the device of `other`.
+  // A contiguous tensor of float, int32_t or int64_t, on the device of `other`.
   template <typename T>
   T* add(Sizes sizes, const Argument& other) {
-    const int32_t dtype = std::is_same_v<T, float> ? aoti_torch_dtype_float32() : aoti_torch_dtype_int32();
+    const int32_t dtype = std::is_same_v<T, float> ? aoti_torch_dtype_float32()
+                          : sizeof(T) == 4         ? aoti_torch_dtype_int32()
+                                                   : aoti_torch_dtype_int64();
     void* data;
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_data_ptr(keep(new_tensor(sizes, dtype, other)), &data));
     return static_cast<T*>(data);

@@ -15,6 +15,7 @@ from pyops.ops._linear import add_norm_qkv as add_norm_qkv
 from pyops.ops._linear import linear as linear
 from pyops.ops._norm import add_rms_norm, rms_norm
 from pyops.ops._routing import Routing, add_norm_route, route, sort_routing, topk_route
+from pyops.ops._sampling import sample
 
 __all__ = [
     "DenseExperts",
@@ -28,6 +29,7 @@ __all__ = [
     "rms_norm",
     "rope_append_kv",
     "route",
+    "sample",
     "sink_attention",
     "sort_routing",
     "topk_route",

@@ -67,6 +67,13 @@ BAD_TENSORS = {
         "weights": "float64 bfloat16 extra_dim missing_dim short_first short_second",
         "ids": "int64 float32 extra_dim missing_dim",
     },
+    "sample": {
+        "logits": "float64 int64 extra_dim missing_dim",
+        "top_k": "float32 int16 extra_dim missing_dim short_first",
+        **dict.fromkeys(
+            ["uniforms", "temperature", "top_p", "min_p"], "bfloat16 int64 extra_dim missing_dim short_first"
+        ),
+    },
     "plain_route": BAD_ROUTER,
     "route": BAD_ROUTER,
     "add_norm_route": {
@@ -130,6 +137,12 @@ BAD_SCALARS = {
     "topk_route": {"top_k": [0, -1, 17, 2**32 + 4]},
     "sorted_topk_route": {"top_k": BAD_TOP_K},
     "sort_routing": {"num_experts": [0, -1, 513, 2**32 + 4, 32.5, "32", None]},
+    "sample": {
+        "uniforms": [0.5, None],
+        "temperature": [-0.1, math.nan, math.inf, "1", None],
+        "top_k": [-1, 4.5, "4", None],
+        **{name: [-0.1, 1.1, math.nan, [0.5], None] for name in ("top_p", "min_p")},
+    },
     "plain_route": {"top_k": BAD_TOP_K},
     "route": {"top_k": BAD_TOP_K, "bias": [[1.0], 1.0]},
     "add_norm_route": {"top_k": BAD_TOP_K, "eps": [-1e-5, math.nan, None], "bias": [[1.0]], "out": [[1.0]]},

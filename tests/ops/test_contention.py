@@ -47,6 +47,7 @@ def make_chain(case, seed, device="cuda"):
     positions = torch.arange(tokens, device=device)
     slots, table = positions + 16 * old_pages, torch.arange(pages, device=device).int()[None]
     lengths, offsets = int32([16 * old_pages + tokens], device), int32([0, tokens], device)
+    uniforms = torch.rand(tokens, device=device, generator=random.generator)
 
     def chain(pause=lambda: None):
         def step(op, *arguments, **options):
@@ -67,8 +68,9 @@ def make_chain(case, seed, device="cuda"):
             routing = step(pyops.route, x, router, None, 4)
             x = step(pyops.mxfp4_experts, x, step(pyops.sort_routing, *routing[:2], case.experts), *weights)
             x = step(pyops.mxfp4_experts, x, step(pyops.topk_route, x[:, : case.experts], 4, sort=True), *weights)
+        drawn = step(pyops.sample, x, uniforms, top_k=100, top_p=0.9)
         pause()
-        return torch.stack([x, residual])
+        return torch.stack([x, residual, x.gather(1, drawn[:, None]).expand_as(x)])
 
     return chain
 

@@ -41,6 +41,7 @@ def _spread(tensors, dim):
         ("generic_rms_norm", "x out", 1),
         ("topk_route", "logits", 0),
         ("topk_route", "logits", 1),
+        ("sample", "logits", 0),
         ("route", "x", 0),
         ("route", "weight", 0),
         ("long_route", "x", 0),
@@ -74,7 +75,7 @@ def _spread(tensors, dim):
 def test_huge_strides(device, name, arguments, dim):
     call, names = workload(name, device), arguments.split()
     want = call()
-    tensors = call.tensors | {"out": torch.full_like(want[0], math.nan)}
+    tensors = call.tensors | ({"out": torch.full_like(want[0], math.nan)} if "out" in names else {})
     spread = _spread([tensors[name] for name in names], dim)
     assert_same_bits(call.replace(**dict(zip(names, spread, strict=True))).in_place(), want)
 

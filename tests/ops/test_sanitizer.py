@@ -15,6 +15,7 @@ from .rope_cases import Rope, without_rope
 from .support import FLOAT_DTYPES, Random, assert_same_bits, assert_within, grid, int32, laid_out, moved
 from .test_norm import Norm
 from .test_route import Router
+from .test_sample import OPTIONS, check_sample
 from .test_topk_route import check_route, make_logits
 
 pytestmark = [pytest.mark.cuda, pytest.mark.sanitizer]
@@ -58,6 +59,14 @@ def test_sorts(tokens, experts):
 )
 def test_route(tokens, experts, hidden):
     Router(tokens, experts, hidden=hidden, out="x").check("cuda")
+
+
+@grid("dtype", FLOAT_DTYPES)
+@grid("vocab, repeats", [(9001, 1), (16, 14)])
+def test_sample(vocab, repeats, dtype):
+    """With clusters and without."""
+    rows = OPTIONS * repeats
+    check_sample(Random("cpu").normal((len(rows), vocab), dtype, 2), rows, "cuda")
 
 
 @grid("tokens, hidden, width", [(7, 96, 32), (7, 3104, 32), (7, 2880, 96), (150, 480, 96), (30, 32, 32)])

@@ -122,6 +122,12 @@ def workload(name, device, seed=0):
             x, weights, ids = case.inputs(device)
             routing = pyops.sort_routing(weights, ids, case.experts)
             return Call(_call_mxfp4_experts, {"x": x, **routing._asdict(), **case.tensors(device)})
+        case "sample":  # a row for each way through the kernel
+            options = {"temperature": [0, 1, 0.7, 1, 1.2], "top_k": [0, 0, 50, 0, 900], "top_p": [1, 1, 1, 0.9, 0.8]}
+            tensors = {key: torch.tensor(values, device=device) for key, values in options.items()}
+            uniforms, min_p = torch.rand((2, 5), device=device, generator=random.generator)
+            logits, min_p = random.normal((5, 20_000), torch.bfloat16), (min_p - 0.9).relu()
+            return Call(pyops.sample, {"logits": logits, "uniforms": uniforms, **tensors, "min_p": min_p})
         case "dense_decode":
             return _attention(Dense(1, 6000, starts=[0, 900], ends=[6000, 5000], seed=seed), device)
         case "dense_prefill":
@@ -155,10 +161,10 @@ def with_parameters(call):
 
 ONE_PER_OP = ["rms_norm", "add_rms_norm", "topk_route", "dense_decode", "paged_mixed", "rope_append_kv"]
 ONE_PER_OP += ["sorted_topk_route", "sort_routing", "plain_route", "route", "add_norm_route"]
-ONE_PER_OP += ["mxfp4_experts", "dense_experts", "experts_function", "append_kv"]
+ONE_PER_OP += ["mxfp4_experts", "dense_experts", "experts_function", "append_kv", "sample"]
 WITH_FP8 = ["fp8_mixed", "fp8_rope_append_kv", "fp8_append_kv"]
 OTHER_KERNELS = ["generic_rms_norm", "dense_prefill", "window_prefill", "paged_decode", "batch_invariant"]
 OTHER_KERNELS += ["long_route", "long_add_norm_route", "generic_add_norm_route", "few_token_experts"]
 every_op = grid("name", ONE_PER_OP)
-every_float_op = grid("name", [name for name in ONE_PER_OP if name != "sort_routing"])  # it makes no floats
+every_float_op = grid("name", [name for name in ONE_PER_OP if name not in ("sort_routing", "sample")])  # no floats
 every_workload = grid("name", [*ONE_PER_OP, *WITH_FP8, *OTHER_KERNELS])

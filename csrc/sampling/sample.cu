@@ -1,0 +1,268 @@
+// Draws a token from each row. A token's mass is exp((logit - largest) / temperature), and every filter comes down to
+// a floor: the least logit that is kept.
+//
+// A row is cut into segments of 512 tokens, which a warp holds in registers. The first kernel finds each segment's
+// largest logit and mass. In the second, a block draws a segment from those, and then a token from that segment. Only
+// a filter makes it read more, and then only the segments that reach the floor.
+
+#include <cfloat>
+
+#include "common/launch.cuh"
+#include "sampling/sample.h"
+#include "sampling/search.cuh"
+
+namespace pyops {
+namespace {
+
+constexpr int kPerLane = 16;
+constexpr int kSegmentTokens = 32 * kPerLane;
+constexpr int kSummaryWarps = 4;
+constexpr float kUnit = 0x1p31f;  // the likeliest token's mass, where masses are integers
+
+struct Segment {
+  float largest;
+  float mass;  // of its kept tokens, as a multiple of its largest's
+};
+
+struct Options {
+  double uniform, temperature, top_k, top_p, min_p;
+
+  PYOPS_DEVICE bool has_nan() const { return isnan(uniform) || isnan(temperature) || isnan(top_p) || isnan(min_p); }
+};
+
+PYOPS_DEVICE const void* address_at(const RowValues& values, int64_t row) {
+  return static_cast<const char*>(values.data) + row * values.stride_bytes;
+}
+
+// As in load_bits(), no branch waits for the load, so that several can be in flight.
+PYOPS_DEVICE double value_at(const RowValues& values, int64_t row) {
+  const auto* words = static_cast<const int32_t*>(address_at(values, row));
+  const int32_t low = values.data ? words[0] : 0, high = values.is_wide ? words[1] : 0;
+  const double as_float = values.is_wide ? __hiloint2double(high, low) : __int_as_float(low);
+  const double as_integer = values.is_wide ? int64_t{high} << 32 | static_cast<uint32_t>(low) : int64_t{low};
+  return !values.data ? values.number : values.is_integer ? as_integer : as_float;
+}
+
+// Clamped, so that neither a difference of 0 nor one of -inf becomes NaN.
+struct Temperature {
+  float value, scale;
+
+  PYOPS_DEVICE explicit Temperature(double given)
+      : value(min(max(static_cast<float>(given), 1e-30f), 1e30f)), scale(kLog2e / value) {}
+
+  PYOPS_DEVICE float mass(float logit, float largest) const { return ex2_approx((logit - largest) * scale); }
+};
+
+PYOPS_DEVICE float warp_largest(float value) { return from_key(warp_reduce_max<32>(to_key(value))); }
+
+template <typename T>
+struct Row {
+  const SampleParams& p;
+  int64_t index;
+
+  PYOPS_DEVICE const T* address(int token) const {
+    return static_cast<const T*>(p.logits) + index * p.row_stride + token;
+  }
+
+  PYOPS_DEVICE float logit(int token) const {
+    return token < p.vocab ? static_cast<float>(*address(token)) : -INFINITY;
+  }
+
+  // A lane gets the same tokens at any alignment, which fixes the order of the sums.
+  PYOPS_DEVICE void load(int segment, float (&logits)[kPerLane]) const {
+    const int first = segment * kSegmentTokens + threadIdx.x % 32 * kPerLane;
+    const T* source = address(first);
+    if (first + kPerLane <= p.vocab && reinterpret_cast<uintptr_t>(source) % 16 == 0) {
+      const auto vector = load_vector(reinterpret_cast<const Vector<T, kPerLane>*>(source));
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) logits[i] = static_cast<float>(vector.values[i]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) logits[i] = first + i < p.vocab ? static_cast<float>(source[i]) : -INFINITY;
+    }
+  }
+};
+
+PYOPS_DEVICE Segment summarize(const float (&logits)[kPerLane], Temperature temperature, float floor) {
+  float largest = -INFINITY, mass = 0;
+#pragma unroll
+  for (const float logit : logits) largest = max_nan(largest, logit);
+  largest = warp_largest(largest);
+#pragma unroll
+  for (const float logit : logits) mass += logit >= floor ? temperature.mass(logit, largest) : 0;
+  return {largest, warp_reduce_sum<32>(mass)};
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kSummaryWarps * 32)
+    summarize_kernel(const __grid_constant__ SampleParams p, Segment* segments, int num_segments) {
+  const unsigned blocks_per_row = ceil_div(num_segments, kSummaryWarps);
+  const Row<T> row{p, blockIdx.x / blocks_per_row};
+  const int segment = blockIdx.x % blocks_per_row * kSummaryWarps + threadIdx.x / 32;
+  warm_up(p, p.logits);
+  pdl_wait(), pdl_trigger();
+  if (segment >= num_segments) return;
+  const double temperature = value_at(p.temperature, row.index);
+  float logits[kPerLane];
+  row.load(segment, logits);
+  const Segment summary = summarize(logits, Temperature(temperature), -FLT_MAX);
+  if (threadIdx.x % 32 == 0) segments[row.index * num_segments + segment] = summary;
+}
+
+// A team's row, in the second kernel. All its threads call each method, and hold the same values.
+template <typename T>
+struct Distribution {
+  // How much of a key tells two values of T apart.
+  static constexpr int kKeyBytes = std::is_same_v<T, __nv_bfloat16> ? 2 : std::is_same_v<T, __half> ? 3 : 4;
+
+  Row<T> row;
+  Segment* segments;
+  int num_segments;
+  Team team;
+  Temperature temperature;
+  float largest;
+  float floor = -FLT_MAX;
+
+  PYOPS_DEVICE uint64_t segment_mass(int index) const {
+    const Segment segment = segments[index];
+    return segment.largest < floor ? 0
+                                   : __float2ull_rn(segment.mass * temperature.mass(segment.largest, largest) * kUnit);
+  }
+
+  // Shares out the segments that reach the floor among the team's warps.
+  template <typename Visit>
+  PYOPS_DEVICE void for_each_segment(Visit visit) const {
+    const int step = team.size * kSearchWarps;
+    for (int first = threadIdx.x / 32 * team.size + team.rank(); first < num_segments; first += 32 * step) {
+      const int own = first + threadIdx.x % 32 * step;
+      unsigned left = __ballot_sync(kAllLanes, own < num_segments && segments[own].largest >= floor);
+      for (; left != 0; left &= left - 1) {
+        const int segment = first + (__ffs(left) - 1) * step;
+        float logits[kPerLane];
+        row.load(segment, logits);
+        visit(segment, logits);
+      }
+    }
+  }
+
+  // Raises the floor to the token that covers `point`, with the likeliest first. The same search among the segments'
+  // largest logits can only end lower, so it goes first, and rules out most segments.
+  template <typename Weight>
+  PYOPS_DEVICE void raise_floor(Selector& selector, Weight weight, uint64_t point) {
+    const auto for_each_largest = [&](auto visit) {
+      for (int i = team.rank() * kSearchThreads + threadIdx.x; i < num_segments; i += team.size * kSearchThreads)
+        visit(segments[i].largest);
+    };
+    const auto for_each_logit = [&](auto visit) {
+      for_each_segment([&](int, const float (&logits)[kPerLane]) {
+#pragma unroll
+        for (const float logit : logits) visit(logit);
+      });
+    };
+    if (floor == -FLT_MAX) floor = selector.select(for_each_largest, weight, point, floor, 2);
+    floor = selector.select(for_each_logit, weight, point, floor, kKeyBytes);
+  }
+
+  // Takes the tokens below the floor out of the segments' masses.
+  PYOPS_DEVICE void reweigh() const {
+    for_each_segment([&](int segment, const float (&logits)[kPerLane]) {
+      const float mass = summarize(logits, temperature, floor).mass;
+      if (threadIdx.x % 32 == 0) segments[segment].mass = mass;
+    });
+    team.sync();
+  }
+
+  PYOPS_DEVICE void filter(const Options& options) {
+    const double &top_k = options.top_k, &top_p = options.top_p, &min_p = options.min_p;
+    const bool has_top_k = top_k > 0 && top_k < row.p.vocab, has_top_p = top_p < 1;
+    if (!has_top_k && !has_top_p && min_p <= 0) return;
+    __shared__ Selector::Shared shared;
+    Selector selector(shared, team);
+    if (has_top_k) raise_floor(selector, [](float) { return 1u; }, static_cast<uint64_t>(top_k) - 1);
+    if (has_top_p) {
+      if (has_top_k) reweigh();
+      const uint64_t total =
+          locate(num_segments, [&](int i) { return segment_mass(i); }, [](uint64_t) { return 0; }).total;
+      const auto mass = [&](float logit) { return __float2uint_rn(temperature.mass(logit, largest) * kUnit); };
+      raise_floor(selector, mass, __double2ull_ru(max(top_p * total, 1.0)) - 1);
+    }
+    if (min_p > 0) floor = max(floor, __fadd_ru(largest, temperature.value * logf(min(min_p, 1.0))));
+    reweigh();
+  }
+
+  // For one block alone.
+  PYOPS_DEVICE int draw(double uniform) const {
+    const auto inside = [](double point, uint64_t total) { return min(static_cast<uint64_t>(point), total - 1); };
+    const Place segment = locate(
+        num_segments, [&](int i) { return segment_mass(i); },
+        [&](uint64_t total) { return inside(uniform * total, total); });
+    const int first = segment.index * kSegmentTokens;
+    const float own_largest = segments[segment.index].largest;  // so that the masses cannot all round to 0
+    const auto mass = [&](int i) {
+      const float logit = row.logit(first + i);
+      return logit < floor ? 0 : __float2uint_rn(temperature.mass(logit, own_largest) * kUnit);
+    };
+    const auto point = [&](uint64_t total) {
+      return inside(segment.offset * (static_cast<double>(total) / segment.weight), total);
+    };
+    return first + locate(kSegmentTokens, mass, point).index;
+  }
+};
+
+PYOPS_DEVICE float find_largest(const Segment* segments, int num_segments) {
+  __shared__ float of_warps[kSearchWarps];
+  float largest = -INFINITY;
+  for (int i = threadIdx.x; i < num_segments; i += kSearchThreads) largest = max_nan(largest, segments[i].largest);
+  largest = warp_largest(largest);
+  if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = largest;
+  __syncthreads();
+  return warp_largest(of_warps[threadIdx.x % kSearchWarps]);
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kSearchThreads, kDrawBlocksPerSm)
+    draw_kernel(const __grid_constant__ SampleParams p, Segment* segments, int num_segments, Team team) {
+  const int64_t row = blockIdx.x / team.size;
+  segments += row * num_segments;
+  warm_up(p, p.logits);
+  for (const RowValues* values : {&p.uniforms, &p.top_k, &p.top_p, &p.min_p}) {
+    if (values->data && threadIdx.x == 0) prefetch_l2(address_at(*values, row));
+  }
+  pdl_wait(), pdl_trigger();
+  __shared__ Options options;  // find_largest() has the barrier
+  if (threadIdx.x == kSearchThreads - 1) {
+    options = {value_at(p.uniforms, row), value_at(p.temperature, row), value_at(p.top_k, row), value_at(p.top_p, row),
+               value_at(p.min_p, row)};
+  }
+  const float largest = find_largest(segments, num_segments);
+
+  int token = -1;
+  if (isfinite(largest) && !options.has_nan()) {
+    Distribution<T> distribution{{p, row}, segments, num_segments, team, Temperature(options.temperature), largest};
+    if (options.temperature > 0) {
+      distribution.filter(options);
+    } else {
+      distribution.floor = largest;  // a draw of 0 is then the first of the largest
+    }
+    if (team.rank() == 0) token = distribution.draw(options.temperature > 0 ? min(max(options.uniform, 0.0), 1.0) : 0);
+  }
+  if (team.rank() == 0 && threadIdx.x == 0) p.tokens[row] = token;
+}
+
+}  // namespace
+
+Status launch_sample(const SampleParams& p, ScratchAllocator& scratch, Stream stream) {
+  if (p.num_rows == 0) return cudaSuccess;
+  const int num_segments = ceil_div(p.vocab, kSegmentTokens);
+  auto* segments = static_cast<Segment*>(scratch.allocate(sizeof(Segment) * p.num_rows * num_segments));
+  const unsigned rows = p.num_rows, cluster = choose_draw_cluster(rows, describe_gpu(stream.device));
+  print_config("sample, ", rows, " rows of ", p.vocab, ": ", cluster, " blocks a row");
+  return visit_type(p.dtype, [&]<typename T>(T) -> Status {
+    PYOPS_TRY(launch_kernel<summarize_kernel<T>>({rows * ceil_div(num_segments, kSummaryWarps), kSummaryWarps * 32},
+                                                 stream, p, segments, num_segments));
+    return launch_kernel<draw_kernel<T>>({rows * cluster, kSearchThreads, 0, cluster}, stream, p, segments,
+                                         num_segments, Team{static_cast<int>(cluster)});
+  });
+}
+
+}  // namespace pyops
