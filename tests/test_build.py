@@ -150,6 +150,11 @@ class Project:
         command = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
         return run(command, self.root, CCACHE_DIR=str(self.root / "ccache"), **variables)
 
+    def compile(self):
+        """Only the last step of `build`, most of whose time CMake spends identifying nvcc."""
+        [folder] = self.root.glob("build/temp.*")
+        return run([CMAKE, "--build", folder], self.root, CCACHE_DIR=str(self.root / "ccache"))
+
     def architectures(self):
         # A process never loads one path twice, so each look is at a copy of its own.
         copy = self.root / f"copy{len(list(self.root.glob('*.so')))}.so"
@@ -197,15 +202,23 @@ def test_a_rebuild_compiles_what_changed_and_nothing_else(project):
     assert "no work to do" in project.build(TORCH_CUDA_ARCH_LIST="8.6", MAX_JOBS="1").stdout
 
 
+@pytest.fixture(scope="module")
+def strict(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("strict"))
+    result = project.build(TORCH_CUDA_ARCH_LIST="9.0a", CMAKE_ARGS="-DPYOPS_STRICT=ON")
+    assert result.returncode == 0, result.stdout
+    return project
+
+
 @needs_nvcc
 @pytest.mark.parametrize(
     ("kernel", "complaint"),
     [(SPILL, "Registers are spilled"), (SERIALISED_WGMMA, "allows no performance loss")],
     ids=["spill", "wgmma"],
 )
-def test_a_strict_build_refuses_slow_code(project, kernel, complaint):
-    (project.root / project.hopper_kernel).write_text(kernel)
+def test_a_strict_build_refuses_slow_code(strict, kernel, complaint):
+    (strict.root / strict.hopper_kernel).write_text(kernel)
     for _ in "compiled", "from ccache, where it is installed":
-        result = project.build(TORCH_CUDA_ARCH_LIST="9.0a", CMAKE_ARGS="-DPYOPS_STRICT=ON")
+        result = strict.compile()
         assert result.returncode != 0
         assert complaint in result.stdout

@@ -7,6 +7,7 @@ It holds, in bf16, SmolLM2's first four layers with a prompt's embeddings, and e
 of what that router was given for the same prompt.
 """
 
+import functools
 import json
 import sys
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import pyops
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -61,15 +64,12 @@ def prompt_ids(name, prompt=PROMPT):
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
 
 
-def _record_smollm():
-    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.bfloat16).model
+def _record_smollm(model):
     tensors = model.layers[:NUM_SMOLLM_LAYERS].state_dict(prefix="smollm.layers.")
-    tensors["smollm.embeddings"] = model.embed_tokens(prompt_ids(SMOLLM))
-    return tensors, model.config.to_diff_dict()
+    return tensors | {"smollm.embeddings": model.embed_tokens(prompt_ids(SMOLLM))}
 
 
-def _record_granite():
-    model = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32).model
+def _record_granite(model):
     routers = [layer.block_sparse_moe.router for layer in model.layers]
     generator = torch.Generator().manual_seed(0)
     inputs = []
@@ -77,21 +77,35 @@ def _record_granite():
     def sample_rows(router, args):
         inputs.append(args[0][torch.randperm(len(args[0]), generator=generator)[:ROWS_PER_ROUTER]])
 
-    for router in routers:
-        router.register_forward_pre_hook(sample_rows)
+    hooks = [router.register_forward_pre_hook(sample_rows) for router in routers]
     model(prompt_ids(GRANITE))
-    tensors = {
-        "granite.router_weights": torch.stack([router.weight for router in routers]).bfloat16(),
-        "granite.router_inputs": torch.stack(inputs).bfloat16(),
-    }
-    return tensors, model.config.to_diff_dict()
+    for hook in hooks:
+        hook.remove()
+    weights = [router.weight for router in routers]
+    return {"granite.router_weights": torch.stack(weights), "granite.router_inputs": torch.stack(inputs)}
 
 
+@functools.cache
 @torch.no_grad()
+def run_whole(name):
+    """A model's part of the recording, and by how much patching moves its fp32 logits for a short and a long prompt.
+
+    Loading takes most of the time, so one load serves both.
+    """
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    key, recorder = {SMOLLM: ("smollm", _record_smollm), GRANITE: ("granite", _record_granite)}[name]
+    tensors = {label: tensor.bfloat16() for label, tensor in recorder(model.model).items()}
+    part = Recording(tensors, {key: model.config.to_diff_dict()})
+
+    prompts = [prompt_ids(name, prompt) for prompt in ("What is the capital of France?", PROMPT)]
+    unpatched = [model(ids).logits for ids in prompts]
+    pyops.patch_transformers(model)
+    return part, [(model(ids).logits - old).abs().max().item() for ids, old in zip(prompts, unpatched, strict=True)]
+
+
 def record():
-    smollm_tensors, smollm_config = _record_smollm()
-    granite_tensors, granite_config = _record_granite()
-    return Recording(smollm_tensors | granite_tensors, {"smollm": smollm_config, "granite": granite_config})
+    (smollm, _), (granite, _) = run_whole(SMOLLM), run_whole(GRANITE)
+    return Recording(smollm.tensors | granite.tensors, smollm.configs | granite.configs)
 
 
 if __name__ == "__main__":

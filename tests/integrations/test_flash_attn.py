@@ -1,13 +1,11 @@
 """The calls that engines make, with their layouts and keywords, against float64 formulas."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pyops.integrations.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache, get_scheduler_metadata
+from tests.forked import run_forked
 from tests.ops.support import assert_same_bits, grid, int32, nans
 from tests.ops.test_streams_and_graphs import capture
 
@@ -259,4 +257,4 @@ def test_scheduler_metadata_is_none_in_both_spellings():
 
 def test_reachable_from_pyops_without_transformers():
     script = "import sys, pyops; pyops.integrations.flash_attn; print('transformers' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
+    assert run_forked(script) == "False\n"

@@ -4,8 +4,6 @@ import contextlib
 import copy
 import io
 import json
-import subprocess
-import sys
 from unittest import mock
 
 import pytest
@@ -14,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import pyops
 from pyops.integrations.transformers import _attention, _modules
+from tests.forked import run_forked
 from tests.integrations.tiny_models import (
     FAMILIES,
     GRANITE_MOE,
@@ -230,7 +229,7 @@ def test_unpickling_in_a_process_that_never_patched(tmp_path):
         "model, ids, mask, expected = torch.load(sys.argv[1], weights_only=False)\n"
         "torch.testing.assert_close(model(ids, mask).logits, expected)"
     )
-    subprocess.run([sys.executable, "-c", script, tmp_path / "model.pt"], check=True)
+    run_forked(script, tmp_path / "model.pt")
 
 
 def test_save_pretrained_writes_an_ordinary_checkpoint(model, tmp_path):

@@ -14,12 +14,12 @@ from safetensors.torch import load_file
 
 from pyops import stream_weights
 from pyops.loader import CheckpointError
+from tests.forked import run_forked
 from tests.loader.support import (
     LFS_POINTER,
     assert_same,
     random_tensor,
     refusal,
-    run_python,
     save,
     save_index,
     save_raw,
@@ -251,4 +251,4 @@ def test_running_out_of_file_descriptors_is_an_oserror(tmp_path):
                 os.close(held.pop())
             list(map(os.close, held))
     """
-    run_python(script, tmp_path)
+    run_forked(script, tmp_path)

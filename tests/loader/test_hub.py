@@ -20,6 +20,7 @@ from pyops import stream_weights
 from pyops._utils import hub as hub_client
 from pyops.cli import main
 from pyops.loader import CheckpointError, get_lock
+from tests.forked import run_forked
 from tests.gpt_oss.checkpoints import write_checkpoint
 from tests.loader.mock_hub import REPOSITORY, MockHub
 from tests.loader.support import BECOME_ANOTHER_USER, assert_same, run_python, save, save_index
@@ -103,6 +104,12 @@ def snapshot(hub, cache):
 @pytest.fixture
 def go_offline(monkeypatch):
     return lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture
+def no_backoff(monkeypatch):
+    """The client would wait a second before it retries."""
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
 
 
 def cut_short(path):
@@ -192,18 +199,21 @@ def test_offline_mode_makes_no_request(hub, snapshot, monkeypatch):
 
 
 @pytest.mark.parametrize("status", [None, 503, 429, 401])
+@pytest.mark.usefixtures("no_backoff")
 def test_the_cache_serves_when_the_hub_does_not(hub, snapshot, status):
     hub.status = status or hub.stop()
     assert_same(stream_weights(REPOSITORY), TENSORS)
 
 
 @pytest.mark.parametrize("failure", [503, 429, None], ids=["503", "429", "dropped connection"])
+@pytest.mark.usefixtures("no_backoff")
 def test_a_listing_that_fails_is_retried(hub, failure):
     hub.failures = [failure]
     assert_same(stream_weights(REPOSITORY), TENSORS)
     assert sum(path.startswith("/api/") for path in hub.requests) == 2
 
 
+@pytest.mark.usefixtures("no_backoff")
 def test_one_failure_does_not_leave_a_load_with_half_a_cache(hub):
     hf_hub_download(REPOSITORY, INDEX)
     hub.failures = [502]
@@ -226,7 +236,7 @@ def test_generate_lists_the_repository_once(hub, tmp_path):
     hub.publish(shutil.copytree(folder, tmp_path / "tokenizer", dirs_exist_ok=True))
     hub.failures = [503]
     command = ["generate", REPOSITORY, "hi", "--raw", "--device", "cpu", "--max-new-tokens", 1]
-    run_python("import sys; from pyops.cli import main; sys.exit(main(sys.argv[1:]))", *command)
+    run_forked("import sys; from pyops.cli import main; assert main(sys.argv[1:]) == 0", *command)
     assert hub.count_listings() == 2
 
 
@@ -284,7 +294,7 @@ def test_a_cache_that_cannot_be_written_gives_its_os_error(hub, public_path):
     """
     (public_path / "read-only").mkdir(0o555)
     (public_path / "file").touch()
-    run_python(script, REPOSITORY, public_path)
+    run_forked(script, REPOSITORY, public_path)
 
 
 @pytest.mark.parametrize("kind", [OSError, RuntimeError])
@@ -371,6 +381,7 @@ def test_a_refusal_that_is_not_damage_downloads_nothing_again(hub, tmp_path):
 
 
 @pytest.mark.parametrize("why", ["offline mode is on", "503", "403"])
+@pytest.mark.usefixtures("no_backoff")
 def test_a_damaged_file_that_cannot_be_replaced_is_refused_and_kept(hub, snapshot, go_offline, why):
     cut_short(snapshot / B)
     damaged = (snapshot / B).read_bytes()
@@ -426,7 +437,7 @@ def test_a_read_only_cache_or_folder_loads(hub, snapshot, cache, public_path):
         os.environ["HF_HUB_OFFLINE"] = "1"
         check(sys.argv[1])
     """
-    run_python(script, REPOSITORY, copy, copy / snapshot.relative_to(cache))
+    run_forked(script, REPOSITORY, copy, copy / snapshot.relative_to(cache))
     assert hub.downloads == []
 
 

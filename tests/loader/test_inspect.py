@@ -9,7 +9,8 @@ import torch
 
 from pyops.cli import main
 from pyops.loader import compute_weights_checksum
-from tests.loader.support import bytes_of, random_tensor, run_python, save, save_index, save_raw
+from tests.forked import run_forked
+from tests.loader.support import bytes_of, random_tensor, save, save_index, save_raw
 
 
 @pytest.fixture
@@ -45,7 +46,7 @@ def test_the_checksum_is_in_name_order_across_shards(tmp_path, inspect, suffix):
 
 
 def test_the_checksum_does_not_hold_the_checkpoint_in_memory(tmp_path):
-    size, number = 64 << 20, 32
+    size, number = 8 << 20, 32
     header = {
         f"w{n}": {"dtype": "U8", "shape": [size], "data_offsets": [n * size, (n + 1) * size]} for n in range(number)
     }
@@ -57,11 +58,12 @@ def test_the_checksum_does_not_hold_the_checkpoint_in_memory(tmp_path):
         from pyops.cli import main
         def peak_bytes():
             return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+        pyops.loader._native._AHEAD_BYTES = 32 << 20
         before = peak_bytes()
         assert main(["inspect", sys.argv[1], "--checksum"]) == 0
         print(peak_bytes() - before)
     """
-    assert int(run_python(script, path).stdout.split()[-1]) < number * size / 2
+    assert int(run_forked(script, path).split()[-1]) < number * size / 2
 
 
 def test_what_is_wrong_is_one_line_and_status_1(tmp_path, inspect):

@@ -10,7 +10,8 @@ from torch import nn
 
 from pyops import load_weights
 from pyops.loader import CheckpointError, default_weight_loader
-from tests.loader.support import DTYPES, assert_same, every_reader, random_tensor, run_python, save
+from tests.forked import run_forked
+from tests.loader.support import DTYPES, assert_same, every_reader, random_tensor, save
 
 W = torch.arange(1.0, 9.0).view(4, 2)
 
@@ -211,7 +212,7 @@ for module in build("cpu"), build("meta").to_empty(device="cpu"):
     pyops.load_weights(module, sys.argv[1])
     assert [each.to_local().tolist() for each in module.parameters()] == [whole[6:].tolist(), [[]] * 8, whole.tolist()]
 """
-    run_python(script, store(dict.fromkeys(["rows", "columns", "whole"], torch.arange(32.0).view(8, 4))))
+    run_forked(script, store(dict.fromkeys(["rows", "columns", "whole"], torch.arange(32.0).view(8, 4))))
 
 
 def test_without_strict_names_are_reported_and_the_rest_is_filled(home, store):

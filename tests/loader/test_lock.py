@@ -9,7 +9,8 @@ import filelock
 import pytest
 
 from pyops.loader import get_lock
-from tests.loader.support import BECOME_ANOTHER_USER, run_python
+from tests.forked import run_forked
+from tests.loader.support import BECOME_ANOTHER_USER
 
 
 @pytest.mark.parametrize("name", ["owner/name", "x" * 300, "🌶" * 300, "/", "../..", "", "a\0b", "\udcff"], ids=ascii)
@@ -84,4 +85,4 @@ def test_another_user_shares_a_lock_and_gets_past_files_and_folders_closed_to_th
             assert not is_held(*args)
     """
     with get_lock("held", public_path):
-        run_python(script, public_path)
+        run_forked(script, public_path)

@@ -18,6 +18,7 @@ import torch
 from pyops import stream_weights
 from pyops.loader import CheckpointError, _libraries, _native
 from pyops.loader._plan import TensorSlice
+from tests.forked import run_forked
 from tests.loader.support import BACKENDS, assert_same, every_reader, random_tensor, run_python, save, save_raw
 
 MIB = 1 << 20
@@ -101,15 +102,22 @@ print(memory("VmHWM") - before)
 """
 
 
-@every_backend
-@pytest.mark.parametrize(
-    "sizes",
-    [[100 * MIB] * 6 + [1200 * MIB] + [100 * MIB] * 6, [16 * MIB, 4096] * 96],
+@pytest.fixture(
+    scope="module",
+    params=[[100 * MIB] * 6 + [1200 * MIB] + [100 * MIB] * 6, [16 * MIB, 4096] * 96],
     ids=["one large", "small ones kept"],
 )
-def test_host_memory_stays_under_a_gib_plus_the_largest_tensor(tmp_path, backend, sizes):
-    path = save_zeros(tmp_path / "model.safetensors", sizes)
-    peak = int(run_python(PEAK, path, backend, MIB, MIB - 1, 1024, timeout=600).stdout)
+def gigabytes(request, tmp_path_factory):
+    """A file and its tensors' sizes. The backends share it, since filling the page cache takes seconds."""
+    path = save_zeros(tmp_path_factory.mktemp("zeros") / "model.safetensors", request.param)
+    yield path, request.param
+    path.unlink()
+
+
+@every_backend
+def test_host_memory_stays_under_a_gib_plus_the_largest_tensor(gigabytes, backend):
+    path, sizes = gigabytes
+    peak = int(run_forked(PEAK, path, backend, MIB, MIB - 1, 1024, timeout=600))
     assert 0.99 * max(sizes) < peak < 1024 * MIB + max(sizes)
 
 
