@@ -39,7 +39,7 @@ def _config(size: str) -> dict[str, Any]:
     return {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}, **SIZES[size]}
 
 
-def build(size: str, device: torch.device) -> GptOss:
+def build(size: str, device: torch.device, dense_dtype: torch.dtype | None = None) -> GptOss:
     """Each projection about keeps its input's size, so that no constant swamps a token and decides its routing."""
     with device:
         model = GptOss(_config(size))
@@ -58,14 +58,19 @@ def build(size: str, device: torch.device) -> GptOss:
         else:
             is_projection = name.endswith(("_weight", "unembedding"))
             tensor.normal_(std=tensor.shape[1] ** -0.5 if is_projection else 1, generator=generator)
-    return model
+    if dense_dtype is None:
+        return model
+    with torch.device("meta"):
+        quantised = GptOss(model.config, dense_dtype=dense_dtype)
+    quantised.load_state_dict(model.state_dict(), assign=True)
+    return quantised
 
 
 def write_checkpoint(model: GptOss, size: str, folder: Path) -> None:
     """In the Hugging Face layout, with a file for each layer, so that the host holds little at a time."""
     weights = model.state_dict()
     shards: dict[str, dict[str, torch.Tensor]] = {}
-    for name, pieces in _names.model_recipes(model.config, model._parallel, is_original=False, has_head=True).items():
+    for name, pieces in _names.model_recipes(model.config, model._parallel, is_original=False).items():
         file = f"model-{name.split('.')[1] if name.startswith('layers.') else name}.safetensors"
         parts = weights[name].split([piece.shape[0] for piece in pieces])
         shards.setdefault(file, {}).update({piece.name: part for piece, part in zip(pieces, parts, strict=True)})

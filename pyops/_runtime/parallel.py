@@ -39,10 +39,18 @@ class ParallelState:
         )
         return cls(group, rank, num_ranks, *_heads(config, num_ranks, rank), experts, vocabulary)
 
-    def sum(self, partial: Tensor) -> Tensor:
-        """Adds up the ranks' tensors in place."""
-        if self.num_ranks > 1:
-            dist.all_reduce(partial, group=self.group)
+    def sum(self, partial: Tensor, batch_invariant: bool = False) -> Tensor:
+        """Adds up the ranks' tensors in place.
+
+        An all-reduce's order depends on the message's size and a value's place in it. The invariant sum is in the
+        order of the ranks.
+        """
+        if self.num_ranks == 1:
+            return partial
+        if batch_invariant:
+            first, *others = self._gather(partial)
+            return partial.copy_(sum(others, first.float()))
+        dist.all_reduce(partial, group=self.group)
         return partial
 
     def join(self, columns: Tensor, total: int) -> Tensor:
@@ -50,9 +58,7 @@ class ParallelState:
         if self.num_ranks == 1:
             return columns
         widths = [len(_part(total, self.num_ranks, rank)) for rank in range(self.num_ranks)]
-        padded = F.pad(columns, (0, max(widths) - columns.shape[1]))
-        gathered = [torch.empty_like(padded) for _ in widths]
-        dist.all_gather(gathered, padded, group=self.group)
+        gathered = self._gather(F.pad(columns, (0, max(widths) - columns.shape[1])))
         return torch.cat([part[:, :width] for part, width in zip(gathered, widths, strict=True)], dim=1)
 
     def least(self, value: int, device: torch.device) -> int:
@@ -62,6 +68,11 @@ class ParallelState:
         tensor = torch.tensor(value, device=device)
         dist.all_reduce(tensor, dist.ReduceOp.MIN, group=self.group)
         return int(tensor)
+
+    def _gather(self, own: Tensor) -> list[Tensor]:
+        gathered = [torch.empty_like(own) for _ in range(self.num_ranks)]
+        dist.all_gather(gathered, own, group=self.group)
+        return gathered
 
 
 def _part(size: int, num_parts: int, index: int) -> range:

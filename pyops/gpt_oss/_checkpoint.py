@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -15,12 +15,13 @@ from pyops._runtime.device import available_bytes, expect_dtype_runs, expect_ker
 from pyops._utils.limits import FLOAT_DTYPES
 from pyops._utils.messages import summary
 from pyops.gpt_oss._config import GptOssConfig, is_original_layout, with_harmony_stops
-from pyops.gpt_oss._names import Piece, Recipes
+from pyops.gpt_oss._formats import FP8, convert
+from pyops.gpt_oss._module import place_of
+from pyops.gpt_oss._names import Piece, Recipes, with_rows
 from pyops.loader import CheckpointError
 
 _STREAMER_OPTIONS = ("backend", "progress", "direct_io")
 _CHECKPOINT_OPTIONS = ("subfolder", "variant", "revision", "cache_dir", "token", "allow_pickle")
-_CASTABLE = {*FLOAT_DTYPES, torch.float64, torch.float8_e8m0fnu}  # Other one-byte values mean nothing without scales.
 _ADAPTER_WEIGHTS = {"adapter_model.safetensors", "adapter_model.bin"}
 _SIZE_OF_120B = 36, 128  # layers and experts
 
@@ -72,22 +73,24 @@ class Checkpoint:
 
     def fill(self, module: nn.Module, recipes: Recipes) -> None:
         """Gives a module on the meta device its weights, after checking all of them."""
-        scales = recipes.keys() - module.state_dict().keys()  # A layer has none until it is given them.
+        self._check(recipes)
+        dtypes = {name: tensor.dtype for name, tensor in module.state_dict().items()}
+        scales = recipes.keys() - dtypes.keys()  # A layer has none for its cache until it is given them.
         for path, _, key in (name.rpartition(".") for name in scales):
             layer: Any = module.get_submodule(path)
             setattr(layer, key, torch.empty(layer.num_kv_heads, dtype=torch.float32, device="meta"))
-        self._check(recipes, module.state_dict())
+        for path, _, key in (name.rpartition(".") for name in dtypes if dtypes[name] == FP8):
+            owner, device = module.get_submodule(path), self._streamer.torch_device  # Nothing stored is their scales.
+            setattr(owner, f"{key}_scale", torch.empty_like(getattr(owner, f"{key}_scale"), device=device))
 
         uses: dict[str, list[tuple[Piece, loader.Destination]]] = {name: [] for name in self.tensors}  # in stored order
         for name, pieces in recipes.items():
-            first_row = 0
-            for piece in pieces:
+            for piece, rows in with_rows(pieces):
                 destination = loader.Destination(name)
                 if name in scales:
                     destination = loader.Destination(name, (piece.name,), self._load_scale)
-                elif len(pieces) > 1:
-                    destination = loader.Destination(name, (first_row,), _load_rows)
-                    first_row += len(piece.part or ())
+                elif len(pieces) > 1 or dtypes[name] == FP8:
+                    destination = loader.Destination(name, (module, name, rows), _load_rows)
                 uses[piece.name].append((piece, destination))
         plan = {loader.slice_of(self.tensors[name], piece.slices): [to] for name in uses for piece, to in uses[name]}
         loader.fill(module, self._streamer, plan)
@@ -122,16 +125,14 @@ class Checkpoint:
             )
         return module
 
-    def _check(self, recipes: Recipes, targets: Mapping[str, Tensor]) -> None:
-        expected = {piece.name: (piece.shape, targets[name].dtype) for name in recipes for piece in recipes[name]}
+    def _check(self, recipes: Recipes) -> None:
+        expected = {piece.name: piece for pieces in recipes.values() for piece in pieces}
         missing, misfits = [], []
-        for name, (shape, dtype) in expected.items():
+        for name, piece in expected.items():
             if (info := self.tensors.get(name)) is None:
                 missing.append(name)
-            elif info.shape != shape:
-                misfits.append(f"{name} (has shape {list(info.shape)}, expected {list(shape)})")
-            elif info.dtype != dtype and not {info.dtype, dtype} <= _CASTABLE:
-                misfits.append(f"{name} (has dtype {info.dtype}, expected {dtype})")
+            elif misfit := piece.misfit(info.shape, info.dtype):
+                misfits.append(f"{name} ({misfit})")
         unexpected = [name for name in self.tensors if name not in expected]
         if found := summary({"missing tensor": missing, "misfit": misfits, "unexpected tensor": unexpected}):
             raise CheckpointError(f"{self._place} does not match its config.json. {found}")
@@ -144,5 +145,6 @@ class Checkpoint:
             raise CheckpointError(f"{file} of {self._place} is not that of a usable GPT-OSS: {error}") from None
 
 
-def _load_rows(weight: Tensor, stored: Tensor, first_row: int) -> None:
-    weight[first_row : first_row + len(stored)] = stored
+def _load_rows(_weight: Tensor, stored: Tensor, module: nn.Module, name: str, rows: slice) -> None:
+    conversion, targets = place_of(module, name, rows)
+    convert(conversion, [stored], targets)

@@ -1,29 +1,22 @@
 """One decoder layer, over a paged cache that its caller owns."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from pyops import layers, ops
 from pyops._runtime.batch import PagedBatch
-from pyops._runtime.device import without_autocast
 from pyops._runtime.parallel import Group, ParallelState
 from pyops._utils.checks import expect, expect_device
 from pyops._utils.values import is_integer
 from pyops.gpt_oss import _names
 from pyops.gpt_oss._checkpoint import Checkpoint
 from pyops.gpt_oss._config import as_config
+from pyops.gpt_oss._module import GptOssModule, expect_fp8_or_none, invariance_option, new_weight
 from pyops.gpt_oss._rope import cos_sin_table
 from pyops.loader import StrPath
-
-_PACKED = ("_blocks", "_scales")
-
-
-def new_weight(*shape: int, dtype: torch.dtype) -> nn.Parameter:
-    return nn.Parameter(torch.zeros(shape, dtype=dtype), requires_grad=False)
 
 
 def _expect_vector_rows(name: str, cache: Tensor) -> None:
@@ -35,7 +28,7 @@ def _expect_vector_rows(name: str, cache: Tensor) -> None:
         )
 
 
-class GptOssLayer(nn.Module):
+class GptOssLayer(GptOssModule):
     """Attention, then experts. Its weights are zero until they are loaded; `from_pretrained` reads them.
 
     Args:
@@ -43,6 +36,7 @@ class GptOssLayer(nn.Module):
         index: the layer's place in the model, which decides whether it has the window.
         group: the ranks that divide the layer's heads and experts. They call it together, with the same tokens.
         dtype: of the weights that are not MXFP4, and of `x`.
+        dense_dtype: `torch.float8_e4m3fn` stores the QKV and output projections in FP8, with a scale for each row.
 
     Attributes:
         window: how many keys a query sees; None if all.
@@ -51,31 +45,46 @@ class GptOssLayer(nn.Module):
         v_scale: likewise, for values.
     """
 
+    qkv_weight: Tensor
+    qkv_weight_scale: Tensor | None
+    out_weight: Tensor
+    out_weight_scale: Tensor | None
     k_scale: Tensor | None
     v_scale: Tensor | None
 
-    def __init__(self, config: Any, index: int, *, group: Group = None, dtype: torch.dtype = torch.bfloat16) -> None:
+    def __init__(
+        self,
+        config: Any,
+        index: int,
+        *,
+        group: Group = None,
+        dtype: torch.dtype = torch.bfloat16,
+        dense_dtype: torch.dtype | None = None,
+    ) -> None:
         super().__init__()
         self.config = config = as_config(config)
         if not is_integer(index) or not 0 <= index < config.num_hidden_layers:
             raise ValueError(f"index must be 0 to {config.num_hidden_layers - 1}, got {index!r}")
+        dense_dtype = expect_fp8_or_none("dense_dtype", dense_dtype) or dtype
         self._parallel = parallel = ParallelState.of(config, group)
         self.window: int | None = config.window_of(index)
         self.num_kv_heads = len(parallel.kv_heads)
-        self._num_q_heads = len(parallel.q_heads)
+        num_q_heads = len(parallel.q_heads)
 
-        hidden, qkv_size = config.hidden_size, (self._num_q_heads + 2 * self.num_kv_heads) * config.head_dim
+        hidden, qkv_size = config.hidden_size, (num_q_heads + 2 * self.num_kv_heads) * config.head_dim
         self.attention_norm = new_weight(hidden, dtype=dtype)
-        self.qkv_weight = new_weight(qkv_size, hidden, dtype=dtype)
+        self._add_projection("qkv_weight", qkv_size, hidden, dense_dtype)
         self.qkv_bias = new_weight(qkv_size, dtype=dtype)
-        self.sinks = new_weight(self._num_q_heads, dtype=dtype)
-        self.out_weight = new_weight(hidden, self._num_q_heads * config.head_dim, dtype=dtype)
+        self.sinks = new_weight(num_q_heads, dtype=dtype)
+        self._add_projection("out_weight", hidden, num_q_heads * config.head_dim, dense_dtype)
         self.out_bias = new_weight(hidden, dtype=dtype)
         self.experts_norm = new_weight(hidden, dtype=dtype)
         self.router_weight = new_weight(config.num_local_experts, hidden, dtype=dtype)
         self.router_bias = new_weight(config.num_local_experts, dtype=dtype)
         tensors = {
-            name: new_weight(len(parallel.experts), *shape, dtype=torch.uint8 if name.endswith(_PACKED) else dtype)
+            name: new_weight(
+                len(parallel.experts), *shape, dtype=torch.uint8 if name.endswith(_names.PACKED) else dtype
+            )
             for name, shape in _names.expert_shapes(config).items()
         }
         experts = layers.Mxfp4Experts if config.mxfp4 else layers.DenseExperts
@@ -98,20 +107,28 @@ class GptOssLayer(nn.Module):
         *,
         device: torch.device | str | int = "cpu",
         dtype: torch.dtype = torch.bfloat16,
+        dense_dtype: torch.dtype | None = None,
         group: Group = None,
         **options: Any,
     ) -> "GptOssLayer":
         """Reads one layer of a checkpoint, with the arguments of `GptOss.from_pretrained`."""
         checkpoint = Checkpoint(source, device, dtype, options)
         prefix = _names.layer_prefix(index, checkpoint.is_original)
-        layer = checkpoint.prepare(lambda config: cls(config, index, group=group, dtype=dtype), prefix)
+        layer = checkpoint.prepare(partial(cls, index=index, group=group, dtype=dtype, dense_dtype=dense_dtype), prefix)
         which = layer.config, layer._parallel, index, checkpoint.is_original
         checkpoint.fill(layer, _names.layer_recipes(*which) | _names.scale_recipes(*which, checkpoint.tensors))
         layer._place_cos_sin()
         return layer
 
     def forward(
-        self, x: Tensor, residual: Tensor | None, batch: PagedBatch, k_cache: Tensor, v_cache: Tensor
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        batch: PagedBatch,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        *,
+        batch_invariant: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """Appends the tokens' keys and values to the caches, and returns the next layer's `x` and `residual`.
 
@@ -122,38 +139,58 @@ class GptOssLayer(nn.Module):
             residual: None for the first layer. Otherwise it is updated in place, and returned.
             k_cache: `[pages, page_size, num_kv_heads, head_dim]`, in any layout that `paged_sink_attention` takes.
             v_cache: like `k_cache`.
+            batch_invariant: makes a token's bits independent of the rest of the batch, and of how it is chunked.
         """
         self._check(x, residual, batch, k_cache, v_cache)
+        if batch_invariant:
+            self._expect_invariance()
         if self._cos_sin.device != x.device:
             self._place_cos_sin()
-        eps, parallel = self.config.rms_norm_eps, self._parallel
+        parallel = self._parallel
+        attended = parallel.sum(self._attend(x, residual, batch, k_cache, v_cache, batch_invariant), batch_invariant)
 
-        if residual is None:
-            normed, residual = ops.rms_norm(x, self.attention_norm, eps), x.clone()
-        else:
-            normed = ops.add_rms_norm(x, residual, self.attention_norm, eps)
-        with without_autocast(x.device):
-            attended = parallel.sum(self._attend(normed, batch, k_cache, v_cache))
-
+        # The first layer's hidden state starts as its attention's output, which spares a copy of `x`.
+        term, residual, out = (x, attended, None) if residual is None else (attended, residual, attended)
+        norm, eps, sort = self.experts_norm, self.config.rms_norm_eps, parallel.num_ranks == 1
         router = self.router_weight, self.router_bias, self.config.num_experts_per_tok
         normed, routing = ops.add_norm_route(
-            attended, residual, self.experts_norm, eps, *router, sort=parallel.num_ranks == 1, out=attended
+            term, residual, norm, eps, *router, sort=sort, out=out, batch_invariant=batch_invariant
         )
         if parallel.num_ranks > 1:  # The other ranks' experts fall out of range, and add nothing.
             routing = ops.Routing(routing.weights, routing.ids - parallel.experts.start)
-        return parallel.sum(self.experts(normed, routing)), residual
+        x = self.experts(normed, routing, **invariance_option(batch_invariant))
+        return parallel.sum(x, batch_invariant), residual
 
     def extra_repr(self) -> str:
         return f"window={self.window}, num_kv_heads={self.num_kv_heads}"
 
-    def _attend(self, normed: Tensor, batch: PagedBatch, k_cache: Tensor, v_cache: Tensor) -> Tensor:
-        """This rank's term of the output projection."""
-        heads = F.linear(normed, self.qkv_weight, self.qkv_bias).unflatten(1, (-1, self.config.head_dim))
-        first_k, first_v = self._num_q_heads, self._num_q_heads + self.num_kv_heads
-        q, k, v = heads[:, :first_k], heads[:, first_k:first_v], heads[:, first_v:]
-        k_scale, v_scale = (None, None) if k_cache.dtype == q.dtype else (self.k_scale, self.v_scale)
-        ops.rope_append_kv(
-            q, k, v, batch.positions, self._cos_sin, k_cache, v_cache, batch.slots, k_scale=k_scale, v_scale=v_scale
+    def _attend(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        batch: PagedBatch,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        batch_invariant: bool,
+    ) -> Tensor:
+        """This rank's term of the output projection. It adds `x` to any `residual`."""
+        k_scale, v_scale = (None, None) if k_cache.dtype == x.dtype else (self.k_scale, self.v_scale)
+        q = ops.add_norm_qkv(
+            x,
+            residual,
+            self.attention_norm,
+            self.config.rms_norm_eps,
+            self.qkv_weight,
+            self.qkv_bias,
+            batch.positions,
+            self._cos_sin,
+            k_cache,
+            v_cache,
+            batch.slots,
+            weight_scale=self.qkv_weight_scale,
+            k_scale=k_scale,
+            v_scale=v_scale,
+            batch_invariant=batch_invariant,
         )
         out = ops.paged_sink_attention(
             q,
@@ -167,12 +204,14 @@ class GptOssLayer(nn.Module):
             window=self.window,
             k_scale=k_scale,
             v_scale=v_scale,
+            batch_invariant=batch_invariant,
         )
-        return F.linear(out.flatten(1), self.out_weight, self.out_bias if self._parallel.rank == 0 else None)
+        bias, scale = self.out_bias if self._parallel.rank == 0 else None, self.out_weight_scale
+        return ops.linear(out.flatten(1), self.out_weight, bias, weight_scale=scale, batch_invariant=batch_invariant)
 
     def _check(self, x: Tensor, residual: Tensor | None, batch: PagedBatch, k_cache: Tensor, v_cache: Tensor) -> None:
         """The ops check all this and more, but by then `residual` has been written."""
-        dtype, int32, integers = self.qkv_weight.dtype, (torch.int32,), (torch.int32, torch.int64)
+        dtype, int32, integers = self.attention_norm.dtype, (torch.int32,), (torch.int32, torch.int64)
         num_tokens, _ = expect("x", x, (dtype,), ("tokens", self.config.hidden_size))
         expect_device("x", x, "the layer", self.qkv_weight)
         if residual is not None:
@@ -208,15 +247,6 @@ class GptOssLayer(nn.Module):
                     setattr(self, name, self.qkv_weight.new_ones(self.num_kv_heads, dtype=torch.float32))
             elif is_whole:  # The old scales were measured for the old weights.
                 setattr(self, name, None)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "GptOssLayer":
-        """What `to`, `half` and the like call. The scales follow the weights to a device, but stay in fp32."""
-        scales = dict(self.named_buffers(recurse=False, remove_duplicate=False))
-        super()._apply(fn, recurse)
-        for name, before in scales.items():
-            if (after := getattr(self, name)).dtype != before.dtype:
-                setattr(self, name, before.to(after.device))
-        return self
 
     def _place_cos_sin(self, *_hook_arguments: object) -> None:
         config, device = self.config, self.qkv_weight.device

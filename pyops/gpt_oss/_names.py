@@ -1,10 +1,13 @@
 """Which stored tensors, and which parts of them, make each of a rank's weights."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
+
 from pyops._runtime.parallel import ParallelState
+from pyops._utils.limits import FLOAT_DTYPES
 from pyops.gpt_oss._config import GptOssConfig
 from pyops.loader import TensorInfo
 
@@ -31,6 +34,9 @@ SCALE_NAMES = {
     "k_scale": ("k_scale", "attn.k_scale", "k_proj.k_scale", "kv_scale"),
     "v_scale": ("v_scale", "attn.v_scale", "v_proj.v_scale", "kv_scale"),
 }
+PACKED = ("_blocks", "_scales")  # how the names of an MXFP4 matrix's two tensors end
+
+_CASTABLE = {*FLOAT_DTYPES, torch.float64, torch.float8_e8m0fnu}  # Other one-byte values mean nothing without scales.
 
 
 class Piece(NamedTuple):
@@ -45,9 +51,25 @@ class Piece(NamedTuple):
     def slices(self) -> tuple[slice, ...] | None:
         return None if self.part is None else (*[slice(None)] * self.dim, slice(self.part.start, self.part.stop))
 
+    def misfit(self, shape: Sequence[int], dtype: torch.dtype) -> str | None:
+        """Why a tensor cannot be this one."""
+        if tuple(shape) != self.shape:
+            return f"has shape {list(shape)}, expected {list(self.shape)}"
+        if self.name.endswith(("blocks", "scales")):
+            return None if dtype == torch.uint8 else f"has dtype {dtype}, expected torch.uint8"
+        return None if dtype in _CASTABLE else f"has dtype {dtype}, expected floats of 16 bits or more"
+
 
 # Each weight is its pieces' rows, one after another.
 Recipes = dict[str, list[Piece]]
+
+
+def with_rows(pieces: list[Piece]) -> Iterator[tuple[Piece, slice]]:
+    """Each piece, and the rows of their weight that it fills."""
+    start = 0
+    for piece in pieces[:-1]:
+        yield piece, slice(start, start := start + len(piece.part or ()))
+    yield pieces[-1], slice(start, None)
 
 
 def layer_prefix(index: int, is_original: bool) -> str:
@@ -104,7 +126,11 @@ def layer_recipes(config: GptOssConfig, parallel: ParallelState, index: int, is_
 
 
 def scale_recipes(
-    config: GptOssConfig, parallel: ParallelState, index: int, is_original: bool, stored: Mapping[str, TensorInfo]
+    config: GptOssConfig,
+    parallel: ParallelState,
+    index: int,
+    is_original: bool,
+    stored: Mapping[str, TensorInfo | torch.Tensor],
 ) -> Recipes:
     """For those of a layer's scales that are stored: as one number, or as one for each KV head."""
     attention = layer_prefix(index, is_original) + ("attn." if is_original else "self_attn.")
@@ -117,17 +143,14 @@ def scale_recipes(
     return recipes
 
 
-def model_recipes(config: GptOssConfig, parallel: ParallelState, is_original: bool, has_head: bool) -> Recipes:
-    """`has_head` says whether the output projection is stored apart from the embedding. A tied one has no recipe."""
+def model_recipes(config: GptOssConfig, parallel: ParallelState, is_original: bool) -> Recipes:
     table = config.vocab_size, config.hidden_size
     embedding = Piece("embedding.weight" if is_original else "model.embed_tokens.weight", table, parallel.vocabulary)
-    head = embedding._replace(name="unembedding.weight" if is_original else "lm_head.weight")
     recipes = {
         "embedding": [embedding],
         "norm": [Piece("norm.scale" if is_original else "model.norm.weight", (config.hidden_size,))],
+        "unembedding": [embedding._replace(name="unembedding.weight" if is_original else "lm_head.weight")],
     }
-    if has_head or not config.tie_word_embeddings:
-        recipes["unembedding"] = [head]
     for index in range(config.num_hidden_layers):
         layer = layer_recipes(config, parallel, index, is_original)
         recipes |= {f"layers.{index}.{name}": pieces for name, pieces in layer.items()}

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from pyops._utils import memory
-from pyops.gpt_oss import GptOss, GptOssLayer
+from pyops.gpt_oss import GptOss, GptOssLayer, PagedBatch
 
-from .checkpoints import VOCAB_SIZE, random_ids
+from .checkpoints import VOCAB_SIZE, as_dense, random_ids, seeded_weights, tiny_config
 
 WORLD_SIZE = 4
 GROUPS = {2: [[0, 2], [1, 3]], 3: [[1, 2, 3]], 4: [[0, 1, 2, 3]]}  # A rank in a group is not its rank in the world.
@@ -24,8 +24,8 @@ def bytes_read():
     return int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text())[1])
 
 
-def load(folder, group, dtype=torch.float32):
-    return GptOss.from_pretrained(folder, dtype=dtype, group=group)
+def load(folder, group, dtype=torch.float32, **options):
+    return GptOss.from_pretrained(folder, dtype=dtype, group=group, **options)
 
 
 def error_of(call, *arguments):
@@ -35,11 +35,27 @@ def error_of(call, *arguments):
         return f"{type(error).__name__}: {error}"
 
 
+def first_rows(model, count):
+    """A layer's invariant output for the first two of `count` tokens."""
+    layer, x = model.layers[0], torch.randn(64, 96, generator=torch.Generator().manual_seed(0))[:count]
+    places, offsets = torch.arange(count), torch.tensor([0, count]).int()
+    batch = PagedBatch(places, places, torch.zeros(1, 1).int(), offsets[1:], offsets)
+    caches = torch.empty(2, 1, 64, layer.num_kv_heads, 64)
+    return torch.stack(layer(x, None, batch, *caches, batch_invariant=True))[:, :2]
+
+
 def results(root, group):
     """With no group, what the ranks must agree with."""
     seen = {name: load(root / name, group).logits(IDS) for name in ("mxfp4", "dense", "original", "many_heads", "tied")}
     seen["bf16"] = load(root / "mxfp4", group, torch.bfloat16).logits(IDS)
     seen["only_biases"] = load(root / "only_biases", group).logits(IDS[:4])
+    weights = seeded_weights(tiny_config(), seed=1)
+    for name in "mxfp4", "dense":  # Each is given the other's kind of experts.
+        model = load(root / name, group, dense_dtype=torch.float8_e4m3fn)
+        seen[f"fp8_{name}"] = model.logits(IDS[:30])
+        model.load_weights(iter(as_dense(weights).items()) if name == "mxfp4" else weights)
+        seen[f"updated_{name}"] = model.logits(IDS[:30])
+    seen["invariant"] = [first_rows(load(root / "mxfp4", group), count) for count in (2, 45)]
     for name in "many_heads", "many_heads_original":
         before = bytes_read()
         model = load(root / name, group, torch.bfloat16)

@@ -7,12 +7,13 @@ import pytest
 import torch
 import transformers
 
+from pyops import DenseExperts
 from pyops.gpt_oss import GptOssConfig, GptOssLayer, PagedBatch
 from tests.ops.caches import empty_caches
-from tests.ops.support import FP8, assert_same_bits, grid, int32, laid_out
+from tests.ops.support import FP8, Random, assert_same_bits, grid, int32, laid_out
 
 from .checkpoints import LAYOUTS, NUM_LAYERS, WINDOW, random_ids, tiny_config
-from .support import assert_close
+from .support import assert_close, load
 
 LENGTHS = [45, 37, 26]
 # The sequence, start and stop of each step's spans. The second has a decode, a further chunk and a whole prefill.
@@ -137,6 +138,44 @@ def test_compiles_to_one_graph(model, states):
     layer = torch.compile(model.layers[0], fullgraph=True, backend="aot_eager")
     with torch.no_grad():
         assert_close(Engine(layer, "vllm").run(states[0]), states[1])
+
+
+def test_a_first_layer_compiles_with_fp8_and_invariance(folders, states):
+    layer = GptOssLayer.from_pretrained(folders["mxfp4"], 0, dtype=torch.float32, dense_dtype=FP8)
+    engine, x = Engine(layer), states[0][0]
+    arguments = x, None, engine.batch([(0, 0, len(x))]), *engine.caches
+    with torch.no_grad():
+        compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")(*arguments, batch_invariant=True)
+    assert_same_bits(compiled, layer(*arguments, batch_invariant=True))
+
+
+@grid("dense_dtype", [None, FP8])
+@grid("layout", ["mxfp4", "dense"])
+def test_batch_invariance(folders, device, layout, dense_dtype):
+    layer = GptOssLayer.from_pretrained(folders[layout], 0, device=device, dense_dtype=dense_dtype)
+    if layer._waits_for_gpu():
+        pytest.skip("these experts are not invariant on this GPU")
+    x = Random(device).normal((300, 96), torch.bfloat16)
+
+    def in_chunks(*sizes):
+        caches, results, table = x.new_empty(2, 1, 304, 2, 64), [], int32([[0]], device)
+        for places in torch.arange(len(x), device=device).split(sizes):
+            batch = PagedBatch(places, places, table, places[-1:].int() + 1, int32([0, len(places)], device))
+            results.append(torch.stack(layer(x[places], -x[places] / 2, batch, *caches, batch_invariant=True)))
+        return torch.cat(results, dim=1)
+
+    assert_same_bits(in_chunks(1, 2, 1, 8, 16, 17, 65, 190), in_chunks(300))
+
+
+def test_experts_that_cannot_be_invariant_are_refused_at_the_call(folders, device, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setattr(DenseExperts, "_waits_for_gpu", lambda self: True)
+    model = load(folders["dense"], torch.float16, device=device)
+    x, residual = model.embedding[:1].clone(), model.embedding[:1].clone()
+    zero, caches = int32([0], device), x.new_zeros(2, 1, 16, 2, 64)
+    with pytest.raises(ValueError, match="batch_invariant=True takes DenseExperts"):
+        model.layers[0](x, residual, PagedBatch(zero, zero, zero[None], zero + 1), *caches, batch_invariant=True)
+    assert_same_bits(residual, x)
 
 
 FAULTS = {

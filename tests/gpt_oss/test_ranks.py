@@ -74,6 +74,17 @@ def test_every_rank_gets_one_ranks_logits(ranks, alone, checkpoint):
         assert_same_bits(rank[checkpoint], ranks[0][checkpoint])
 
 
+@grid("name", ["fp8_mxfp4", "fp8_dense", "updated_mxfp4", "updated_dense"])
+def test_fp8_projections_and_new_weights_are_shared_out(ranks, alone, name):
+    assert_close(ranks[-1][name], alone[name])
+
+
+def test_an_invariant_sum_does_not_depend_on_the_batch(ranks, alone):
+    assert_close(ranks[0]["invariant"], alone["invariant"])
+    for rank in ranks:
+        assert_same_bits(rank["invariant"][1], ranks[0]["invariant"][0])
+
+
 def test_biases_are_added_once(ranks, alone):
     assert_close(ranks[-1]["only_biases"], alone["only_biases"])
 
@@ -98,7 +109,7 @@ def test_ranks_sample_alike_without_a_seed(ranks, alone):
 @grid("checkpoint", ["many_heads", "many_heads_original"])
 def test_a_rank_reads_and_holds_about_its_share(ranks, alone, checkpoint, measure):
     shares = [rank[checkpoint, measure] / alone[checkpoint, "bytes_held"] for rank in ranks]
-    assert 1 <= sum(shares) < 1.1
+    assert 1 <= sum(shares) < 1.15  # Every rank also reads the headers, the norms and the routers.
     assert max(shares) < {2: 0.55, 3: 0.5, 4: 0.3}[len(ranks)]  # One of three ranks has two of the four KV heads.
 
 
