@@ -52,17 +52,15 @@ SampleCall sample(Results& results, const Tensor& logits_tensor, const Tensor& u
   };
   const bool has_dense_rows = logits.strides[1] == 1;
   SampleCall call;
-  call.params = {.logits = has_dense_rows ? logits.data : call.copies.contiguous<void>(logits),
-                 .row_stride = has_dense_rows ? logits.strides[0] : logits.sizes[1],
-                 .num_rows = logits.sizes[0],
-                 .vocab = static_cast<int>(logits.sizes[1]),
-                 .dtype = logits.dtype(),
-                 .uniforms = one_for_each_row({"uniforms", uniforms}, logits),
-                 .temperature = option("temperature", temperature, temperatures),
-                 .top_k = option("top_k", top_k, top_ks),
-                 .top_p = option("top_p", top_p, top_ps),
-                 .min_p = option("min_p", min_p, min_ps),
-                 .tokens = results.add<int64_t>(logits.sizes.first(1), logits)};
+  call.params = {
+      .logits = has_dense_rows ? logits.data : call.copies.contiguous<void>(logits),
+      .row_stride = has_dense_rows ? logits.strides[0] : logits.sizes[1],
+      .num_rows = logits.sizes[0],
+      .vocab = static_cast<int>(logits.sizes[1]),
+      .dtype = logits.dtype(),
+      .options = {one_for_each_row({"uniforms", uniforms}, logits), option("temperature", temperature, temperatures),
+                  option("top_k", top_k, top_ks), option("top_p", top_p, top_ps), option("min_p", min_p, min_ps)},
+      .tokens = results.add<int64_t>(logits.sizes.first(1), logits)};
   return call;
 }
 

@@ -24,17 +24,17 @@ struct Segment {
   float mass;  // of its kept tokens, as a multiple of its largest's
 };
 
-struct Options {
-  double uniform, temperature, top_k, top_p, min_p;
-
-  PYOPS_DEVICE bool has_nan() const { return isnan(uniform) || isnan(temperature) || isnan(top_p) || isnan(min_p); }
-};
+using Options = double[kNumSampleOptions];
 
 PYOPS_DEVICE const void* address_at(const RowValues& values, int64_t row) {
   return static_cast<const char*>(values.data) + row * values.stride_bytes;
 }
 
-// As in load_bits(), no branch waits for the load, so that several can be in flight.
+PYOPS_DEVICE void prefetch(const RowValues& values, int64_t row) {
+  if (values.data) prefetch_l2(address_at(values, row));
+}
+
+// One path serves every dtype, so lanes that read different options wait for memory together.
 PYOPS_DEVICE double value_at(const RowValues& values, int64_t row) {
   const auto* words = static_cast<const int32_t*>(address_at(values, row));
   const int32_t low = values.data ? words[0] : 0, high = values.is_wide ? words[1] : 0;
@@ -57,28 +57,25 @@ PYOPS_DEVICE float warp_largest(float value) { return from_key(warp_reduce_max<3
 
 template <typename T>
 struct Row {
-  const SampleParams& p;
-  int64_t index;
+  const T* data;
+  int vocab;
 
-  PYOPS_DEVICE const T* address(int token) const {
-    return static_cast<const T*>(p.logits) + index * p.row_stride + token;
-  }
+  PYOPS_DEVICE Row(const SampleParams& p, unsigned index)
+      : data(static_cast<const T*>(p.logits) + index * p.row_stride), vocab(p.vocab) {}
 
-  PYOPS_DEVICE float logit(int token) const {
-    return token < p.vocab ? static_cast<float>(*address(token)) : -INFINITY;
-  }
+  PYOPS_DEVICE float logit(int token) const { return token < vocab ? static_cast<float>(data[token]) : -INFINITY; }
 
   // A lane gets the same tokens at any alignment, which fixes the order of the sums.
   PYOPS_DEVICE void load(int segment, float (&logits)[kPerLane]) const {
     const int first = segment * kSegmentTokens + threadIdx.x % 32 * kPerLane;
-    const T* source = address(first);
-    if (first + kPerLane <= p.vocab && reinterpret_cast<uintptr_t>(source) % 16 == 0) {
+    const T* source = data + first;
+    if (first + kPerLane <= vocab && reinterpret_cast<uintptr_t>(source) % 16 == 0) {
       const auto vector = load_vector(reinterpret_cast<const Vector<T, kPerLane>*>(source));
 #pragma unroll
       for (int i = 0; i < kPerLane; ++i) logits[i] = static_cast<float>(vector.values[i]);
     } else {
 #pragma unroll
-      for (int i = 0; i < kPerLane; ++i) logits[i] = first + i < p.vocab ? static_cast<float>(source[i]) : -INFINITY;
+      for (int i = 0; i < kPerLane; ++i) logits[i] = logit(first + i);
     }
   }
 };
@@ -97,16 +94,17 @@ template <typename T>
 __global__ void __launch_bounds__(kSummaryWarps * 32)
     summarize_kernel(const __grid_constant__ SampleParams p, Segment* segments, int num_segments) {
   const unsigned blocks_per_row = ceil_div(num_segments, kSummaryWarps);
-  const Row<T> row{p, blockIdx.x / blocks_per_row};
+  const unsigned row = blockIdx.x / blocks_per_row;
   const int segment = blockIdx.x % blocks_per_row * kSummaryWarps + threadIdx.x / 32;
   warm_up(p, p.logits);
+  if (threadIdx.x == 0) prefetch(p.options[kTemperature], row);
   pdl_wait(), pdl_trigger();
   if (segment >= num_segments) return;
-  const double temperature = value_at(p.temperature, row.index);
+  const double temperature = value_at(p.options[kTemperature], row);
   float logits[kPerLane];
-  row.load(segment, logits);
+  Row<T>(p, row).load(segment, logits);
   const Segment summary = summarize(logits, Temperature(temperature), -FLT_MAX);
-  if (threadIdx.x % 32 == 0) segments[row.index * num_segments + segment] = summary;
+  if (threadIdx.x % 32 == 0) segments[int64_t{row} * num_segments + segment] = summary;
 }
 
 // A team's row, in the second kernel. All its threads call each method, and hold the same values.
@@ -146,21 +144,18 @@ struct Distribution {
   }
 
   // Raises the floor to the token that covers `point`, with the likeliest first. The same search among the segments'
-  // largest logits can only end lower, so it goes first, and rules out most segments.
+  // largest logits can only end lower, so it supplies a first floor, which rules out most segments.
   template <typename Weight>
   PYOPS_DEVICE void raise_floor(Selector& selector, Weight weight, uint64_t point) {
     const auto for_each_largest = [&](auto visit) {
-      for (int i = team.rank() * kSearchThreads + threadIdx.x; i < num_segments; i += team.size * kSearchThreads)
-        visit(segments[i].largest);
+#pragma unroll 1
+      for (int i = threadIdx.x; i < num_segments; i += kSearchThreads) visit({segments[i].largest});
     };
     const auto for_each_logit = [&](auto visit) {
-      for_each_segment([&](int, const float (&logits)[kPerLane]) {
-#pragma unroll
-        for (const float logit : logits) visit(logit);
-      });
+      for_each_segment([&](int, const float (&logits)[kPerLane]) { visit(logits); });
     };
-    if (floor == -FLT_MAX) floor = selector.select(for_each_largest, weight, point, floor, 2);
-    floor = selector.select(for_each_logit, weight, point, floor, kKeyBytes);
+    if (floor == -FLT_MAX) floor = selector.select(Team{1}, for_each_largest, weight, point, floor, 2);
+    floor = selector.select(team, for_each_logit, weight, point, floor, kKeyBytes);
   }
 
   // Takes the tokens below the floor out of the segments' masses.
@@ -173,11 +168,10 @@ struct Distribution {
   }
 
   PYOPS_DEVICE void filter(const Options& options) {
-    const double &top_k = options.top_k, &top_p = options.top_p, &min_p = options.min_p;
-    const bool has_top_k = top_k > 0 && top_k < row.p.vocab, has_top_p = top_p < 1;
+    const double &top_k = options[kTopK], &top_p = options[kTopP], &min_p = options[kMinP];
+    const bool has_top_k = top_k > 0 && top_k < row.vocab, has_top_p = top_p < 1;
     if (!has_top_k && !has_top_p && min_p <= 0) return;
-    __shared__ Selector::Shared shared;
-    Selector selector(shared, team);
+    __shared__ Selector selector;
     if (has_top_k) raise_floor(selector, [](float) { return 1u; }, static_cast<uint64_t>(top_k) - 1);
     if (has_top_p) {
       if (has_top_k) reweigh();
@@ -212,6 +206,7 @@ struct Distribution {
 PYOPS_DEVICE float find_largest(const Segment* segments, int num_segments) {
   __shared__ float of_warps[kSearchWarps];
   float largest = -INFINITY;
+#pragma unroll 1
   for (int i = threadIdx.x; i < num_segments; i += kSearchThreads) largest = max_nan(largest, segments[i].largest);
   largest = warp_largest(largest);
   if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = largest;
@@ -219,32 +214,35 @@ PYOPS_DEVICE float find_largest(const Segment* segments, int num_segments) {
   return warp_largest(of_warps[threadIdx.x % kSearchWarps]);
 }
 
+#if __CUDA_ARCH__ >= 900
+constexpr int kLeastBlocksPerSm = kDrawBlocksPerSm;
+#else
+constexpr int kLeastBlocksPerSm = 1;  // two would spill
+#endif
+
 template <typename T>
-__global__ void __launch_bounds__(kSearchThreads, kDrawBlocksPerSm)
+__global__ void __launch_bounds__(kSearchThreads, kLeastBlocksPerSm)
     draw_kernel(const __grid_constant__ SampleParams p, Segment* segments, int num_segments, Team team) {
-  const int64_t row = blockIdx.x / team.size;
-  segments += row * num_segments;
+  const unsigned row = blockIdx.x / team.size;
+  segments += int64_t{row} * num_segments;
+  __shared__ Options options;
+  const int option = kSearchThreads - 1 - threadIdx.x;  // the last threads are the likeliest to have no segment
   warm_up(p, p.logits);
-  for (const RowValues* values : {&p.uniforms, &p.top_k, &p.top_p, &p.min_p}) {
-    if (values->data && threadIdx.x == 0) prefetch_l2(address_at(*values, row));
-  }
+  if (option < kNumSampleOptions) prefetch(p.options[option], row);
   pdl_wait(), pdl_trigger();
-  __shared__ Options options;  // find_largest() has the barrier
-  if (threadIdx.x == kSearchThreads - 1) {
-    options = {value_at(p.uniforms, row), value_at(p.temperature, row), value_at(p.top_k, row), value_at(p.top_p, row),
-               value_at(p.min_p, row)};
-  }
-  const float largest = find_largest(segments, num_segments);
+  if (option < kNumSampleOptions) options[option] = value_at(p.options[option], row);
+  const float largest = find_largest(segments, num_segments);  // its barrier publishes the options too
 
   int token = -1;
-  if (isfinite(largest) && !options.has_nan()) {
-    Distribution<T> distribution{{p, row}, segments, num_segments, team, Temperature(options.temperature), largest};
-    if (options.temperature > 0) {
-      distribution.filter(options);
-    } else {
+  if (isfinite(largest) && !__any_sync(kAllLanes, isnan(options[threadIdx.x % kNumSampleOptions]))) {
+    const bool is_greedy = options[kTemperature] <= 0;
+    Distribution<T> distribution{{p, row}, segments, num_segments, team, Temperature(options[kTemperature]), largest};
+    if (is_greedy) {
       distribution.floor = largest;  // a draw of 0 is then the first of the largest
+    } else {
+      distribution.filter(options);
     }
-    if (team.rank() == 0) token = distribution.draw(options.temperature > 0 ? min(max(options.uniform, 0.0), 1.0) : 0);
+    if (team.rank() == 0) token = distribution.draw(is_greedy ? 0 : min(max(options[kUniform], 0.0), 1.0));
   }
   if (team.rank() == 0 && threadIdx.x == 0) p.tokens[row] = token;
 }

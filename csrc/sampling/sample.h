@@ -18,13 +18,15 @@ struct RowValues {
   bool is_integer;
 };
 
+enum SampleOption { kUniform, kTemperature, kTopK, kTopP, kMinP, kNumSampleOptions };
+
 struct SampleParams {
   const void* logits;
   int64_t row_stride;  // in elements; a row is dense
   int64_t num_rows;
   int vocab;
   Dtype dtype;
-  RowValues uniforms, temperature, top_k, top_p, min_p;
+  RowValues options[kNumSampleOptions];
   int64_t* tokens;
 };
 

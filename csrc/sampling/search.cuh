@@ -93,56 +93,56 @@ struct Team {
   }
 };
 
-// Radix selection by weight, a byte of the keys at a time. The team must sync once more before any block exits.
-class Selector {
- public:
+// Radix selection by weight, a byte of the keys at a time.
+struct Selector {
   static constexpr int kBins = 256;
 
-  struct Shared {
-    uint32_t low[kBins][32];  // a column for each lane, so that a warp's atomics never conflict
-    uint32_t carries[kBins];
-    uint64_t sums[2][kBins];  // in turns: another block may still be reading the last pass's
-  };
-
-  PYOPS_DEVICE Selector(Shared& shared, Team team) : shared_(shared), team_(team) {}
+  uint32_t low[kBins][32];  // a column for each lane, so that a warp's atomics never conflict
+  uint32_t carries[kBins];  // a 64-bit atomic in shared memory would be a loop
+  uint64_t sums[2][kBins];  // in turns: another block may still be reading the last pass's
 
   // Lays the values from `floor` up end to end, largest first, and returns the one that covers `point`, rounded down to
-  // `num_bytes` of its key; or `floor` if they end sooner. `for_each(visit)` shows a thread its share of the values.
+  // `num_bytes` of its key; or `floor` if they end sooner. `for_each(visit)` shows a thread its share of the values, an
+  // array at a time. The team must sync before any of its blocks selects again, or exits.
   template <typename ForEach, typename Weight>
-  PYOPS_DEVICE float select(ForEach for_each, Weight weight, uint64_t point, float floor, int num_bytes) {
+  PYOPS_DEVICE float select(Team team, ForEach for_each, Weight weight, uint64_t point, float floor, int num_bytes) {
     uint32_t prefix = 0;
 #pragma unroll 1
-    for (int shift = 24; shift >= 32 - 8 * num_bytes; shift -= 8, turn_ ^= 1) {
-      for (int i = threadIdx.x; i < kBins * 32; i += kSearchThreads) shared_.low[i / 32][i % 32] = 0;
-      if (threadIdx.x < kBins) shared_.carries[threadIdx.x] = 0;
+    for (int shift = 24; shift >= 32 - 8 * num_bytes; shift -= 8) {
+      for (int i = threadIdx.x; i < kBins * 32; i += kSearchThreads) low[i / 32][i % 32] = 0;
+      if (threadIdx.x < kBins) carries[threadIdx.x] = 0;
       __syncthreads();
-      for_each([&](float value) {
-        const uint32_t bin = (to_key(value) - prefix) >> shift;
-        if (value < floor || bin >= kBins) return;
-        const uint32_t added = weight(value);  // a 64-bit atomic in shared memory would be a loop
-        if (atomicAdd(&shared_.low[bin][threadIdx.x % 32], added) > ~added) atomicAdd(&shared_.carries[bin], 1);
+      const auto bin_of = [&](float value) { return (to_key(value) - prefix) >> shift; };
+      for_each([&]<int kCount>(const float (&values)[kCount]) {
+        uint32_t carried = 0;  // a branch on each atomic would make the next one wait for it
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          const uint32_t bin = bin_of(values[i]), added = values[i] >= floor && bin < kBins ? weight(values[i]) : 0;
+          carried |= (atomicAdd(&low[bin % kBins][threadIdx.x % 32], added) > ~added) << i;
+        }
+        if (carried == 0) return;
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          if (carried >> i & 1) atomicAdd(&carries[bin_of(values[i])], 1);
+        }
       });
       __syncthreads();
-      uint64_t* sums = shared_.sums[turn_];
+      uint64_t* descending = sums[shift / 8 % 2];
       if (const unsigned bin = threadIdx.x; bin < kBins) {
-        uint64_t sum = uint64_t{shared_.carries[bin]} << 32;
+        uint64_t sum = uint64_t{carries[bin]} << 32;
 #pragma unroll 8
-        for (int i = 0; i < 32; ++i) sum += shared_.low[bin][(bin + i) % 32];
-        sums[kBins - 1 - bin] = sum;
+        for (int i = 0; i < 32; ++i) sum += low[bin][(bin + i) % 32];
+        descending[kBins - 1 - bin] = sum;
       }
-      team_.sync();
-      const Place place = locate(kBins, [&](int i) { return team_.sum(sums[i]); }, [&](uint64_t) { return point; });
-      if (place.index < 0) return turn_ ^= 1, floor;
+      team.sync();
+      const Place place =
+          locate(kBins, [&](int i) { return team.sum(descending[i]); }, [&](uint64_t) { return point; });
+      if (place.index < 0) return floor;
       prefix |= static_cast<uint32_t>(kBins - 1 - place.index) << shift;
       point = place.offset;
     }
     return max(floor, from_key(prefix));
   }
-
- private:
-  Shared& shared_;
-  Team team_;
-  int turn_ = 0;
 };
 
 }  // namespace pyops
