@@ -41,6 +41,7 @@ def eager_calls(device: torch.device) -> dict[str, Callable[[], object]]:
     calls["topk_route"] = partial(pyops.topk_route, randn(1, 32), 4)
     qkv, cos_sin, place = randn(1, 80, 64).split([64, 8, 8], dim=1), torch.zeros(1024, 64, device=device), kv_lens - 1
     calls["rope_append_kv"] = partial(pyops.rope_append_kv, *qkv, place, cos_sin, k_cache, v_cache, place)
+    calls["sample"] = partial(pyops.sample, randn(1, 201_088), torch.rand(1, device=device))
     return calls | _moe_calls(x, residual, weight)
 
 

@@ -27,6 +27,7 @@ from benchmarks.results import Results, Row, merge
 from benchmarks.rope import RopeAppendKv
 from benchmarks.router import AddNormRoute, Route, SortedTopk
 from benchmarks.routing import TopkRoute
+from benchmarks.sampling import SAMPLE
 
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parents[1]
@@ -110,6 +111,14 @@ def test_only_pyops_has_the_option_and_all_pass_the_check(monkeypatch, option, h
     for name, prepare in workload.contenders.items():
         assert workload.error(prepare()) < TOLERANCE / 2
         assert has_option(spy.call_args.args[1], spy.call_args.kwargs) == (name == "pyops")
+
+
+@pytest.mark.parametrize("case", SAMPLE[:6], ids=lambda case: case.label)
+def test_only_the_right_tokens_pass_the_check(monkeypatch, case):
+    case, op = replace(case, num_rows=8, vocab=1000), pyops.sample
+    assert error_of(case) == error_of(case, "torch") == 0
+    monkeypatch.setattr(pyops, "sample", lambda logits, uniforms, **_: op(logits, uniforms, temperature=2.0))
+    assert error_of(case) > TOLERANCE
 
 
 def test_the_check_notices_keys_that_were_not_appended(monkeypatch):
@@ -244,7 +253,7 @@ def test_input_sets_outgrow_the_cache(nbytes, num_sets):
 
 def test_host_calls_are_valid_and_use_their_out():
     calls = host.eager_calls(CPU)
-    assert len(calls) == 22
+    assert len(calls) == 23
     for name, call in calls.items():
         result = call()[0] if name.startswith("add_norm_route") else call()
         assert name.endswith("out=") == (result is call.keywords.get("out", ...))
