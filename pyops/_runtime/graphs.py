@@ -34,7 +34,7 @@ class Graphs:
 
     def run(self, size: int, step: Callable[[], None], model: nn.Module) -> None:
         """Has the effect of `step`. A size's first step is eager, so that whatever is lazy precedes the capture."""
-        if (weights := _describe_weights(model)) != self._weights:
+        if (weights := describe_weights(model)) != self._weights:
             self._weights = weights
             self._graphs.clear()
             self._warm_sizes.clear()
@@ -103,7 +103,7 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _describe_weights(model: nn.Module) -> list[object] | None:
+def describe_weights(model: nn.Module) -> list[object] | None:
     """What a graph assumes of the model's tensors; None if it has hooks, which a replay would skip.
 
     This runs at every step, and `parameters()` and `buffers()` would take several times as long. RoPE's table is

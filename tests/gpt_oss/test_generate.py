@@ -3,7 +3,9 @@
 import re
 import resource
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -39,7 +41,12 @@ def greedy(reference):
 def steps(monkeypatch):
     """How many tokens each call of a layer gets."""
     sizes, forward = [], GptOssLayer.forward
-    monkeypatch.setattr(GptOssLayer, "forward", lambda self, x, *rest: sizes.append(len(x)) or forward(self, x, *rest))
+
+    def counted(self, x, *rest, **options):
+        sizes.append(len(x))
+        return forward(self, x, *rest, **options)
+
+    monkeypatch.setattr(GptOssLayer, "forward", counted)
     return sizes
 
 
@@ -109,6 +116,79 @@ def test_samples_follow_the_logits(model):
     replies = model.generate([[3]] * 400, 1, temperature=0.7, top_p=0.5, seed=0)
     shares = torch.tensor(replies)[:, 0].bincount(minlength=VOCAB_SIZE)[ids] / 400
     assert ((shares - expected).abs() <= 4 * (expected / 400).sqrt()).all()
+
+
+@grid("option", [{"top_k": 3}, {"min_p": 0.4}])
+def test_top_k_and_min_p_keep_the_likeliest(model, option):
+    probabilities = model.logits([3])[0].softmax(0)
+    least = probabilities.topk(3).values[-1] if "top_k" in option else 0.4 * probabilities.max()
+    expected = set((probabilities >= least).nonzero()[:, 0].tolist())
+    assert 1 < len(expected) < 20
+    assert {token for [token] in model.generate([[3]] * 150, 1, temperature=1.0, seed=0, **option)} == expected
+    assert next(model.stream([3], 1, temperature=1.0, **option)) in expected
+
+
+def test_each_prompt_may_have_its_own_options(model, greedy, steps):
+    options = {
+        "max_new_tokens": [9, 0, 4, 7, 7],
+        "temperature": torch.tensor([0.0, 1.0, 2.0, 0.5, 1.5]),
+        "top_k": (0, 0, 5, 2**40, 0),
+        "top_p": [1.0, 1.0, 1.0, 0.8, 1],
+        "min_p": np.array([0, 0, 0, 0, 0.3]),
+        "seed": [None, 1, 2, 3, 2**70],
+        "stop_ids": [{greedy[0][5]}, None, (), [], None],
+    }
+    prompts = [*PROMPTS, PROMPTS[2]]
+    replies = model.generate(prompts, **options)
+    lengths = [len(up_to({greedy[0][5]}, greedy[0])), 0, 4, 7, 7]
+    assert list(map(len, replies)) == lengths
+    decoded = [sum(length > step for length in lengths) for step in range(1, 7)]
+    assert steps[:: len(model.layers)] == [sum(map(len, prompts)) - len(PROMPTS[1]), *decoded]
+    for place, (prompt, reply) in enumerate(zip(prompts, replies, strict=True)):
+        assert list(model.stream(prompt, **{name: values[place] for name, values in options.items()})) == reply
+
+
+def test_a_prompt_without_a_reply_keeps_its_place(model):
+    whole = model.generate(PROMPTS[1:], 4, seed=0, **SAMPLING)
+    assert model.generate(PROMPTS[1:], [0, 4, 2], seed=0, **SAMPLING) == [[], whole[1], whole[2][:2]]
+
+
+@grid(
+    ("options", "error", "message"),
+    [
+        ({"temperature": [1.0]}, ValueError, "temperature must be one value or one for each prompt, got 1 for 2"),
+        ({"max_new_tokens": [1, 2, 3]}, ValueError, "max_new_tokens must be one value or .* got 3 for 2"),
+        ({"max_new_tokens": [1, 131_072]}, ValueError, "context"),
+        ({"top_p": [1.0, 2.0]}, ValueError, r"top_p\[1\] must be at most 1"),
+        ({"top_k": {1, 2}}, ValueError, "top_k must be an integer"),
+        ({"seed": [[1], [2]]}, ValueError, r"seed\[0\] must be an integer"),
+        ({"stop_ids": [[1]]}, ValueError, "stop_ids must be one value or .* got 1 for 2"),
+        ({"stop_ids": [[1], 2]}, TypeError, r"stop_ids\[1\] must be a list"),
+        ({"stop_ids": [[1], [VOCAB_SIZE]]}, ValueError, r"stop_ids\[1\] holds the id"),
+    ],
+)
+def test_bad_options_for_each_prompt(model, steps, options, error, message):
+    with pytest.raises(error, match=message):
+        model.generate([[1], [2]], **{"max_new_tokens": 2} | options)
+    assert not steps
+
+
+def test_an_invariant_sample_does_not_depend_on_its_place(model):
+    options = {"seed": 0, "batch_invariant": True, **SAMPLING}
+    first, second = PROMPTS[1:3]
+    a, b, a_again = model.generate([first, second, first], 6, **options)
+    assert a != a_again
+    assert model.generate([second, PROMPTS[3], first, first], 6, **options)[2:] == [a, a_again]
+    assert list(model.stream(second, 6, **options)) == b
+    assert model.generate([first, first], 6, **options | {"seed": [1, 0]})[1] == a
+
+
+def test_a_model_may_refuse_invariance(model, steps, monkeypatch):
+    monkeypatch.setattr(type(model), "_expect_invariance", mock.Mock(side_effect=ValueError("cannot")))
+    for call in partial(model.stream, [1], 2), partial(model.generate, [], 2), partial(model.logprobs, [1, 2]):
+        with pytest.raises(ValueError, match="cannot"):
+            call(batch_invariant=True)
+    assert not steps
 
 
 def test_streams_run_a_step_at_a_time_and_apart(model, greedy, steps):
@@ -204,6 +284,11 @@ def test_the_whole_context_can_be_used_and_no_more(tmp_path, greedy):
         ({"top_p": 0}, ValueError, "top_p"),
         ({"top_p": 1.01}, ValueError, "top_p"),
         ({"top_p": None}, ValueError, "top_p"),
+        ({"top_k": -1}, ValueError, "top_k"),
+        ({"top_k": 2.0}, ValueError, "top_k"),
+        ({"min_p": -0.1}, ValueError, "min_p"),
+        ({"min_p": 1.01}, ValueError, "min_p"),
+        ({"batch_invariant": "no"}, TypeError, "batch_invariant"),
         ({"seed": -1}, ValueError, "seed"),
         ({"stop_ids": 5}, TypeError, "stop_ids"),
         ({"stop_ids": [VOCAB_SIZE]}, ValueError, "stop_ids"),

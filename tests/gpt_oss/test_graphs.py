@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from pyops._runtime.decoding import _STEPS_AHEAD
 from pyops._runtime.graphs import Graphs
-from pyops._runtime.model import _STEPS_AHEAD
 from pyops._runtime.runner import ModelRunner
 from pyops._utils import memory
 from pyops.gpt_oss import GptOss
@@ -136,9 +136,24 @@ def test_a_request_of_like_shape_reuses_the_graph(graphed, captures):
     expected = [eagerly(graphed, [prompt], len(prompt) % 5 + 4) for prompt in PROMPTS]
     assert [graphed.generate([prompt], len(prompt) % 5 + 4) for prompt in PROMPTS] == expected
     assert captures == [1]
-    graphed.generate([PROMPT], 4, temperature=0.5)
-    graphed.generate(PROMPTS[:2], 4, temperature=0.5)
-    assert captures == [1, 1, 2]
+    graphed.generate(PROMPTS[:2], 4)
+    assert captures == [1, 2]
+
+
+def test_one_graph_serves_every_way_of_sampling(graphed, captures):
+    settings = [{}, SAMPLING | {"top_k": 3}, SAMPLING | {"min_p": [0.3, 0.0]}, SAMPLING | {"temperature": [0.0, 2.0]}]
+    expected = [eagerly(graphed, PROMPTS[1:3], 10, **options) for options in settings]
+    assert len(set(map(str, expected))) == len(settings)
+    assert [graphed.generate(PROMPTS[1:3], 10, **options) for options in settings] == expected
+    assert captures == [2]
+
+
+def test_options_follow_their_prompts_as_the_batch_shrinks(graphed):
+    limits, options = [3, 14, 1, 9, 14], {"temperature": [2.0, 0.0, 2.0, 2.0, 2.0], "top_k": [0, 0, 0, 2, 0], "seed": 0}
+    replies = graphed.generate(PROMPTS, limits, **options)
+    assert list(map(len, replies)) == limits
+    assert eagerly(graphed, PROMPTS, limits, **options) == replies
+    assert graphed.generate(PROMPTS, limits, **options | {"seed": 1})[1][:3] == replies[1][:3]
 
 
 def test_abandoned_and_interleaved_streams(graphed):

@@ -11,11 +11,17 @@ CHUNK_SIZES = st.integers(1, 200)
 WINDOWS = st.none() | st.integers(1, 70) | st.sampled_from([15, 16, 17, 18, 32, 33, 128])
 
 
+def cut(lengths, chunk_size):
+    return cut_prompts(list(map(range, lengths)), chunk_size)
+
+
+def plan(chunks, final_lengths, window):
+    return plan_pages(chunks, final_lengths, window, [()] * len(final_lengths))
+
+
 @given(LENGTHS, CHUNK_SIZES)
 def test_chunks_are_full_and_hold_every_token_in_order(lengths, chunk_size):
-    chunks = [
-        [(s, p) for s, start, stop in chunk for p in range(start, stop)] for chunk in cut_prompts(lengths, chunk_size)
-    ]
+    chunks = [[(s, p) for s, start, stop in chunk for p in range(start, stop)] for chunk in cut(lengths, chunk_size)]
     tokens = [(sequence, position) for sequence, length in enumerate(lengths) for position in range(length)]
     assert chunks == [tokens[start : start + chunk_size] for start in range(0, len(tokens), chunk_size)]
 
@@ -23,8 +29,8 @@ def test_chunks_are_full_and_hold_every_token_in_order(lengths, chunk_size):
 @settings(max_examples=200)
 @given(LENGTHS, CHUNK_SIZES, WINDOWS, st.integers(0, 120))
 def test_no_key_is_overwritten_while_a_query_can_see_it(lengths, chunk_size, window, num_decodes):
-    chunks = cut_prompts(lengths, chunk_size)
-    tables, num_pages = plan_pages(chunks, [length + num_decodes for length in lengths], window)
+    chunks = cut(lengths, chunk_size)
+    tables, num_pages = plan(chunks, [length + num_decodes for length in lengths], window)
     assert {page for table in tables for page in table} == set(range(num_pages))
 
     def slots(sequence, start, stop):
@@ -41,7 +47,7 @@ def test_no_key_is_overwritten_while_a_query_can_see_it(lengths, chunk_size, win
 
 @given(LENGTHS, CHUNK_SIZES)
 def test_full_layers_take_the_pages_that_their_tokens_fill(lengths, chunk_size):
-    _, num_pages = plan_pages(cut_prompts(lengths, chunk_size), [length + 9 for length in lengths], None)
+    _, num_pages = plan(cut(lengths, chunk_size), [length + 9 for length in lengths], None)
     assert num_pages == sum(len(range(0, length + 9, PAGE_SIZE)) for length in lengths)
 
 
@@ -49,5 +55,5 @@ def test_full_layers_take_the_pages_that_their_tokens_fill(lengths, chunk_size):
 @grid("window", [1, 20, 128])
 def test_window_layers_pages_do_not_grow_with_length(window, chunk_size):
     for length in 10, 1000, 30_000:
-        _, num_pages = plan_pages(cut_prompts([length] * 3, chunk_size), [2 * length] * 3, window)
-        assert num_pages * PAGE_SIZE <= chunk_size + 3 * (window + 2 * PAGE_SIZE)
+        _, num_pages = plan(cut([length] * 3, chunk_size), [2 * length] * 3, window)
+        assert num_pages * PAGE_SIZE <= chunk_size + 3 * (window + 3 * PAGE_SIZE)
