@@ -70,4 +70,4 @@ def from_mxfp4(blocks: Tensor, scales: Tensor) -> tuple[Tensor]:
 
 def _e8m0(exponent: Tensor, largest: Tensor) -> Tensor:
     """`2 ** exponent`, or NaN where `largest` is not finite."""
-    return (exponent + 127).clamp(0, 254).where(largest.isfinite(), 255).byte().view(torch.float8_e8m0fnu)
+    return (exponent + 127).clamp(0, 254).masked_fill(~largest.isfinite(), 255).byte().view(torch.float8_e8m0fnu)

@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
 from pyops._utils import memory
 from pyops.gpt_oss import GptOss, GptOssLayer, PagedBatch
@@ -68,6 +69,9 @@ def results(root, group):
     scaled = load(root / "scaled", group).layers[0]
     seen["scales"] = scaled.k_scale.tolist(), scaled.v_scale.tolist(), list(scaled._parallel.kv_heads)
     seen["too_many_ranks"] = error_of(load, root / "one_expert", group)
+    if group is not None:
+        sharded = DTensor.from_local(torch.ones(96 // group.size()), DeviceMesh.from_group(group, "cpu"), [Shard(0)])
+        seen["sharded"] = error_of(model.load_weights, {"model.norm.weight": sharded})
     is_short = group is not None and group.rank() == 1
     with mock.patch.object(memory, "available_memory_bytes", lambda: 1000 if is_short else None):
         seen["out_of_memory"] = error_of(model.stream, [1], 2)

@@ -157,9 +157,10 @@ def test_an_fp8_cache_uses_the_layers_scales(tmp_path, folders, device):
 def test_generating_with_both(folders, device):
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     model, dtypes = load(folders["dense"], dtype, device=device, dense_dtype=FP8, cache_dtype=FP8), set()
-    [reply] = model.generate([IDS], 12)
+    prompt = IDS + model.generate([IDS], 6)[0] + IDS  # a second turn
+    [reply] = model.generate([prompt], 12)
     with model.layers[0].register_forward_pre_hook(lambda _, arguments: dtypes.add(arguments[3].dtype)):
-        logits = model.logits(IDS + reply[:-1])[len(IDS) - 1 :].float()
+        logits = model.logits(prompt + reply[:-1])[len(prompt) - 1 :].float()
     assert dtypes == {FP8}
     assert (logits.amax(1) - logits[range(12), reply]).median() < 0.05
 

@@ -176,6 +176,8 @@ def test_experts_that_cannot_be_invariant_are_refused_at_the_call(folders, devic
     with pytest.raises(ValueError, match="batch_invariant=True takes DenseExperts"):
         model.layers[0](x, residual, PagedBatch(zero, zero, zero[None], zero + 1), *caches, batch_invariant=True)
     assert_same_bits(residual, x)
+    with pytest.raises(ValueError, match="batch_invariant=True takes DenseExperts"):
+        model.stream([1], 1, batch_invariant=True)
 
 
 FAULTS = {

@@ -209,14 +209,14 @@ def test_updates_fall_between_steps_with_no_synchronisation(folders, monkeypatch
 
     def run(wait, num_versions=3):
         model = load(folders["mxfp4"], torch.bfloat16, device="cuda", dense_dtype=dense_dtype)
-        tokens, seen = model.stream(IDS, 24, stop_ids=()), []
+        tokens, seen = model.stream(IDS, 18, stop_ids=()), []
         torch.cuda.synchronize()
-        for step in range(24):
-            torch.cuda._sleep(20_000_000)  # so that the host runs ahead
+        for step in range(18):
+            torch.cuda._sleep(40_000_000 * (step % 2))  # so that the host runs ahead, of steps and of updates
             seen.append(next(tokens))
             wait()
             with torch.cuda.stream(writer):
-                torch.cuda._sleep(20_000_000 * (step % 3))
+                torch.cuda._sleep(40_000_000 * (step % 3 == 0))
                 model.load_weights(versions[step % num_versions])
             wait()
         return seen

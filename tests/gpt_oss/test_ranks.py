@@ -79,6 +79,10 @@ def test_fp8_projections_and_new_weights_are_shared_out(ranks, alone, name):
     assert_close(ranks[-1][name], alone[name])
 
 
+def test_a_trainers_shard_is_not_taken_for_the_whole(ranks):
+    assert ranks[0]["sharded"] == "TypeError: model.norm.weight is a DTensor: give its full_tensor()"
+
+
 def test_an_invariant_sum_does_not_depend_on_the_batch(ranks, alone):
     assert_close(ranks[0]["invariant"], alone["invariant"])
     for rank in ranks:
