@@ -1,7 +1,7 @@
 """The speed and memory of `pyops.gpt_oss.GptOss`, with seeded weights made on the device. See docs/gpt-oss.md.
 
 python -m benchmarks.gpt_oss                              # every row, at both released sizes
-python -m benchmarks.gpt_oss --size 20b --batch 1 --rows decode --profile
+python -m benchmarks.gpt_oss --size 20b --batch 1 --rows decode fp8 --profile
 python -m benchmarks.gpt_oss --size small --device cpu    # checks the script anywhere
 """
 
@@ -24,7 +24,7 @@ from benchmarks import seeded_model
 from benchmarks.results import LIMIT_BYTES_PER_US
 from pyops.gpt_oss import GptOss
 
-ROWS = ["decode", "prefill", "long", "load", "transformers"]
+ROWS = ["decode", "invariant", "prefill", "long", "load", "fp8", "transformers"]
 SAMPLING = {"temperature": 1.0, "seed": 0, "stop_ids": ()}
 # The defaults of these options at the released sizes, and at the small one.
 LENGTHS = {
@@ -83,6 +83,12 @@ def timed(call: Callable[[], object], repeats: int) -> list[float]:
     return times_s[1:]
 
 
+def afresh(model: GptOss) -> GptOss:
+    """With its graphs, but not the last call's keys, which would spare a repeated prompt its prefill."""
+    model._forget()
+    return model
+
+
 class Bench:
     """The rows of one size."""
 
@@ -92,11 +98,13 @@ class Bench:
 
     def rows(self) -> Iterator[Row]:
         chosen, has_room_twice = self.args.rows, self.size != "120b"
-        if self.args.profile or set(chosen) - {"transformers"}:
+        if set(chosen) - {"fp8", "transformers"} or (self.args.profile and "fp8" not in chosen):
             self._reset_memory()
             model = seeded_model.build(self.size, self.device)
             for batch in self.args.batch if "decode" in chosen else ():
                 yield self.decode(model, batch)
+            for batch in self.args.batch if "invariant" in chosen else ():
+                yield self.decode(model, batch, "invariant ", batch_invariant=True)
             if "prefill" in chosen:
                 yield self.prefill(model)
             if "long" in chosen:
@@ -106,24 +114,33 @@ class Bench:
             if self.args.profile:
                 self.print_profile(model)
             del model
+        if "fp8" in chosen:
+            self._reset_memory()
+            model = seeded_model.build(self.size, self.device, torch.float8_e4m3fn)
+            for batch in self.args.batch:
+                yield self.decode(model, batch, "fp8 ")
+            if self.args.profile:
+                self.print_profile(model, " with FP8 projections")
+            del model
         if "transformers" in chosen and has_room_twice:
             yield self.transformers()
 
-    def decode(self, model: GptOss, batch: int) -> Row:
+    def decode(self, model: GptOss, batch: int, kind: str = "", **options: bool) -> Row:
         length, count = self.lengths["prompt_tokens"], self.lengths["new_tokens"]
         prompts = self._prompts(batch, length)
         self._reset_memory(model)
         traffic = self._checked_routing(model, prompts)
-        first_s = timed(lambda: model.generate(prompts, 1, **SAMPLING), self.args.repeats)
-        total_s = timed(lambda: model.generate(prompts, count, **SAMPLING), self.args.repeats)
-        row = self._decode_row(f"batch {batch}, {length} + {count} tokens", batch, count, first_s, total_s)
+        first_s = timed(lambda: afresh(model).generate(prompts, 1, **SAMPLING, **options), self.args.repeats)
+        total_s = timed(lambda: afresh(model).generate(prompts, count, **SAMPLING, **options), self.args.repeats)
+        row = self._decode_row(f"{kind}batch {batch}, {length} + {count} tokens", batch, count, first_s, total_s)
         return self._with_traffic(row, model, batch, length + count / 2, traffic)
 
     def prefill(self, model: GptOss) -> Row:
         length = self.lengths["prefill_tokens"]
         prompts = self._prompts(1, length)
         self._reset_memory(model)
-        row = self._row(f"prefill {length}", timed(lambda: model.generate(prompts, 1, **SAMPLING), self.args.repeats))
+        times_s = timed(lambda: afresh(model).generate(prompts, 1, **SAMPLING), self.args.repeats)
+        row = self._row(f"prefill {length}", times_s)
         row.tokens_per_s, row.first_token_ms = length / row.total_s, row.total_s * 1e3
         return row
 
@@ -136,7 +153,7 @@ class Bench:
 
         def call() -> list[int]:
             start = time.perf_counter()
-            tokens = model.stream(prompt, count, **SAMPLING)
+            tokens = afresh(model).stream(prompt, count, **SAMPLING)
             next(tokens)
             first_s.append(time.perf_counter() - start)
             return list(tokens)
@@ -182,7 +199,7 @@ class Bench:
         name = f"transformers {transformers.__version__}, batch 1, {length} + {count} tokens"
         return self._decode_row(name, 1, count, times_s(1), times_s(count))
 
-    def print_profile(self, model: GptOss) -> None:
+    def print_profile(self, model: GptOss, kind: str = "") -> None:
         """Kernels overlap under dependent launch, and count their waits, so their times add up to more than a step."""
         [prompt], on_gpu = self._prompts(1, self.lengths["prompt_tokens"]), self.device.type == "cuda"
         tokens = model.stream(prompt, 3 * _PROFILED_STEPS, **SAMPLING)
@@ -196,7 +213,7 @@ class Bench:
             for event in profiler.key_averages()
             if event.device_type == (DeviceType.CUDA if on_gpu else DeviceType.CPU)
         ]
-        print(f"\nA decode step of {self.size} at batch 1, averaged over {_PROFILED_STEPS}:\n")
+        print(f"\nA decode step of {self.size}{kind} at batch 1, averaged over {_PROFILED_STEPS}:\n")
         print("| µs a step | Calls | µs each | Kernel |\n|---|---|---|---|")
         for us, calls, name in sorted(kernels, reverse=True):
             short = name.removeprefix("void ").replace("(anonymous namespace)::", "").replace("at::native::", "")[:110]
@@ -263,7 +280,7 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--size", nargs="+", choices=seeded_model.SIZES, default=["20b", "120b"], help="default: 20b 120b")
     add("--rows", nargs="*", choices=ROWS, default=ROWS, help="default: all. 120b skips load and transformers")
-    add("--batch", nargs="+", type=int, default=[1, 16, 64], help="of the decode rows; default: 1 16 64")
+    add("--batch", nargs="+", type=int, default=[1, 16, 64], help="of decode, invariant and fp8; default: 1 16 64")
     for name, (released, _) in LENGTHS.items():
         add(f"--{name.replace('_', '-')}", type=int, metavar="N", help=f"default: {released}, or fewer if small")
     add("--repeats", type=int, default=3, help="timed calls; default: %(default)s")
