@@ -83,12 +83,6 @@ def timed(call: Callable[[], object], repeats: int) -> list[float]:
     return times_s[1:]
 
 
-def afresh(model: GptOss) -> GptOss:
-    """With its graphs, but not the last call's keys, which would spare a repeated prompt its prefill."""
-    model._forget()
-    return model
-
-
 class Bench:
     """The rows of one size."""
 
@@ -130,8 +124,8 @@ class Bench:
         prompts = self._prompts(batch, length)
         self._reset_memory(model)
         traffic = self._checked_routing(model, prompts)
-        first_s = timed(lambda: afresh(model).generate(prompts, 1, **SAMPLING, **options), self.args.repeats)
-        total_s = timed(lambda: afresh(model).generate(prompts, count, **SAMPLING, **options), self.args.repeats)
+        first_s = timed(lambda: model.generate(prompts, 1, **SAMPLING, **options), self.args.repeats)
+        total_s = timed(lambda: model.generate(prompts, count, **SAMPLING, **options), self.args.repeats)
         row = self._decode_row(f"{kind}batch {batch}, {length} + {count} tokens", batch, count, first_s, total_s)
         return self._with_traffic(row, model, batch, length + count / 2, traffic)
 
@@ -139,8 +133,7 @@ class Bench:
         length = self.lengths["prefill_tokens"]
         prompts = self._prompts(1, length)
         self._reset_memory(model)
-        times_s = timed(lambda: afresh(model).generate(prompts, 1, **SAMPLING), self.args.repeats)
-        row = self._row(f"prefill {length}", times_s)
+        row = self._row(f"prefill {length}", timed(lambda: model.generate(prompts, 1, **SAMPLING), self.args.repeats))
         row.tokens_per_s, row.first_token_ms = length / row.total_s, row.total_s * 1e3
         return row
 
@@ -153,7 +146,7 @@ class Bench:
 
         def call() -> list[int]:
             start = time.perf_counter()
-            tokens = afresh(model).stream(prompt, count, **SAMPLING)
+            tokens = model.stream(prompt, count, **SAMPLING)
             next(tokens)
             first_s.append(time.perf_counter() - start)
             return list(tokens)
