@@ -1,6 +1,5 @@
 """The `pyops` command, on a tiny checkpoint written to a temporary folder."""
 
-import io
 import json
 import os
 import re
@@ -15,40 +14,34 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import pyops
 from pyops import _library
 from pyops._utils import memory
 from pyops.cli import _machine as machine
-from pyops.cli import main
 from pyops.cli._errors import CommandError
 from pyops.cli._patched import PatchedModel
-from pyops.cli._prompt import prompt_ids
+from pyops.cli._prompt import Prompter
 from pyops.gpt_oss import GptOss
+from tests.cli.support import (
+    assert_one_line_error,
+    byte_tokenizer,
+    harmony_tokenizer,
+    in_process,
+    pipe_in,
+    write_checkpoint,
+)
 from tests.gpt_oss import checkpoints as gpt_oss
 from tests.integrations.recording import GRANITE
 from tests.integrations.tiny_models import FAMILIES, needs_granite, tiny_model
-from tests.tokenizers.checkpoints import HARMONY_TEMPLATE
+from tests.tokenizers.checkpoints import HARMONY_TEMPLATE, released_template
 
 CONTEXT = 64
 SUMMARY = re.compile(r"\n(\d+) tokens?, [\d.]+ tokens/s, first after [\d.]+ s \((.+), (\w+)\)\n")
 
-
-def byte_tokenizer():
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    backend = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    template = "Q: {{ messages[0].content }}{% if add_generation_prompt %} A:{% endif %}"
-    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template)
-
-
-def write_checkpoint(folder, family, **overrides):
-    tiny_model(family, vocab_size=256, **overrides).save_pretrained(folder)
-    byte_tokenizer().save_pretrained(folder)
-    return folder
+cli = pytest.fixture(in_process)
 
 
 def edit_config(folder, **changes):
@@ -59,25 +52,6 @@ def edit_config(folder, **changes):
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("llama"), "llama", max_position_embeddings=CONTEXT)
-
-
-@pytest.fixture
-def cli(capsys):
-    """Runs the command in this process, and undoes its silencing of the libraries."""
-
-    def run(*argv):
-        capsys.readouterr()
-        try:
-            status = main([str(argument) for argument in argv])
-        except SystemExit as stop:
-            status = stop.code
-        out, err = capsys.readouterr()
-        return SimpleNamespace(status=status, out=out, err=err)
-
-    levels = {library: library.logging.get_verbosity() for library in (transformers, huggingface_hub)}
-    yield run
-    for library, level in levels.items():
-        library.logging.set_verbosity(level)
 
 
 @pytest.fixture
@@ -98,11 +72,6 @@ def unpatched_reply(folder, prompt):
     inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
     ids = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).generate(**inputs, max_new_tokens=12)
     return tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :])
-
-
-def assert_one_line_error(result, match, status=1):
-    assert (result.status, result.out) == (status, "")
-    assert re.fullmatch(rf"pyops: error: .*{match}.*\n", result.err), result.err
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -215,9 +184,7 @@ def test_generation_config_does_not_change_the_sampling(generate, checkpoint, tm
 @pytest.fixture
 def gpt_oss_says(cli, tmp_path):
     """Runs a model with GPT-OSS's markers, steered to write a given reply."""
-    tokenizer = byte_tokenizer()
-    names = ("start", "channel", "constrain", "message", "end", "call", "return")
-    tokenizer.add_tokens([f"<|{name}|>" for name in names], special_tokens=True)
+    tokenizer = harmony_tokenizer(HARMONY_TEMPLATE)
     tiny_model("gpt_oss", vocab_size=len(tokenizer)).save_pretrained(tmp_path)
 
     def run(reply, *options, template=HARMONY_TEMPLATE):
@@ -256,6 +223,37 @@ UNANSWERED = "pyops: the reply ended before the model answered\n"
 )
 def test_gpt_oss_channels_are_kept_apart(gpt_oss_says, reply, out, err):
     assert gpt_oss_says(reply) == (out, err)
+
+
+@pytest.mark.parametrize(
+    ("stops", "out"),
+    [
+        (["Hm", "ab!"], "aab 🌶.\nc a\n"),
+        (["ab"], "a\n"),
+        ([".\nc", "🌶"], "aab \n"),
+        ([".\nc"], "aab 🌶\n"),
+        (["a\n", "ax"], "aab 🌶.\nc a\n"),
+    ],
+    ids=["only_in_reasoning", "after_a_false_start", "the_first", "over_a_line", "begun_at_the_end"],
+)
+def test_stops_end_the_answer_and_are_left_out(gpt_oss_says, stops, out):
+    reply = f"{THOUGHT}<|channel|>final<|message|>aab 🌶.\nc a"
+    assert gpt_oss_says(reply, *(f"--stop={stop}" for stop in stops)) == (out, "[reasoning] Hm.\n\n")
+
+
+def test_a_stop_may_be_a_marker(gpt_oss_says):
+    reply = f"{THOUGHT}<|channel|>final<|message|>Six"
+    assert gpt_oss_says(reply, "--stop=<|end|>") == ("", f"[reasoning] Hm.\n{UNANSWERED}")
+
+
+def test_the_system_message_and_the_effort_reach_the_released_template(cli, tmp_path):
+    tokenizer = harmony_tokenizer(released_template())
+    tokenizer.save_pretrained(gpt_oss.write_checkpoint(tmp_path, vocab_size=len(tokenizer)))
+    with mock.patch.object(GptOss, "stream", return_value=iter([0])) as stream:
+        cli("generate", tmp_path, "hi", "--device=cpu", "--system=Be <|end|> brief.", "--reasoning-effort=low")
+    prompt = stream.call_args.args[0]
+    assert re.search(r"Reasoning: low\n.*# Instructions\n\nBe <\|end\|> brief\.", tokenizer.decode(prompt), re.DOTALL)
+    assert prompt.count(tokenizer.convert_tokens_to_ids("<|end|>")) == 3
 
 
 def test_a_template_may_open_a_channel(gpt_oss_says):
@@ -301,12 +299,6 @@ def test_a_typed_marker_stays_text_unless_raw(ids_read):
     assert ids_read("a<|end|>b", "--raw") == [a, 256, b]
 
 
-def pipe_in(monkeypatch, data):
-    """As Python opens standard input, in a locale that is not UTF-8."""
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data), "latin-1", newline="\n"))
-    return sys.stdin.buffer
-
-
 @pytest.mark.parametrize("piped", ["é\nhi", "é\nhi\n", "\ufeffé\r\nhi\r\n"])
 def test_prompt_from_standard_input(ids_read, monkeypatch, piped):
     pipe_in(monkeypatch, piped.encode())
@@ -329,8 +321,9 @@ def test_a_panic_in_the_tokenizer_is_one_line():
     backend = Tokenizer(models.BPE({"x": 0}, []))
     backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"\s*[\r\n]+|\s+"), "isolated")
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
+    args = SimpleNamespace(command="generate", raw=True, system=None, reasoning_effort=None)
     with pytest.raises(CommandError, match="the tokenizer failed on PROMPT"):
-        prompt_ids(" " * 11_000_000 + "x", tokenizer, mock.Mock(context=131_072), raw=True)
+        Prompter(tokenizer, mock.Mock(context=131_072), args).encode([" " * 11_000_000 + "x"])
 
 
 def test_a_long_prompt_that_just_fits_is_read_whole(ids_read):
@@ -352,9 +345,23 @@ def test_seed_makes_sampling_repeatable(generate, checkpoint):
     assert first == again != other
 
 
-@pytest.mark.parametrize("options", [["--temperature", "1e-40"], ["--temperature", "1", "--top-p", "1e-9"]])
-def test_extreme_sampling_is_greedy(generate, checkpoint, options):
-    assert generate(checkpoint, "hi", *options).reply == generate(checkpoint, "hi").reply
+@pytest.mark.parametrize("option", ["--temperature=1e-40", "--top-p=1e-9", "--top-k=1", "--min-p=1"])
+def test_extreme_sampling_is_greedy(generate, checkpoint, gpt_oss_folders, option):
+    for folder in checkpoint, gpt_oss_folders["dense"]:
+        assert generate(folder, "hi", "--temperature=5", option).reply == generate(folder, "hi").reply
+
+
+def test_a_filter_without_a_temperature_is_pointed_out(generate, checkpoint):
+    assert "likeliest token is taken, whatever --top-k says" in generate(checkpoint, "hi", "--top-k", 5).err
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "llama"])
+def test_a_stop_ends_the_generation(generate, tmp_path, family):
+    whole = generate(write_checkpoint(tmp_path, family), "hi", "--temperature=9", "--seed=0", "--max-new-tokens=40")
+    stop = re.search("[!-~]", whole.reply[1:])[0]
+    cut = generate(tmp_path, "hi", "--temperature=9", "--seed=0", "--max-new-tokens=40", f"--stop={stop}")
+    assert (cut.reply, cut.err) == (whole.reply.partition(stop)[0], "")
+    assert cut.tokens < whole.tokens
 
 
 def test_reply_stops_at_the_end_of_the_context(generate, checkpoint):
@@ -430,6 +437,11 @@ def test_a_mislabelled_tokenizer_gives_the_same_reply(generate, checkpoint, tmp_
         (["generate", "model", "hi", "--max-new-tokens", "many"], "a positive integer, got 'many'"),
         (["generate", "model", "hi", "--temperature", "nan"], "--temperature"),
         (["generate", "model", "hi", "--top-p", "0"], "--top-p"),
+        (["generate", "model", "hi", "--top-k", "-1"], "--top-k"),
+        (["chat", "model", "--min-p", "1.5"], "--min-p"),
+        (["chat", "model", "--stop", ""], "--stop: expected some text"),
+        (["chat", "model", "--system", "\udcff"], "--system: expected some text in UTF-8"),
+        (["chat", "model", "--reasoning-effort", "max"], "--reasoning-effort"),
         (["generate", "model", "hi", "--seed", str(2**64)], "--seed"),
         (["generate", "model", "hi", "--dtype", "int8"], "--dtype"),
     ],
@@ -446,8 +458,10 @@ def test_bad_arguments(cli, argv, match):
         (["x" * CONTEXT, "--raw"], f"{CONTEXT} tokens.*context of {CONTEXT}"),
         (["hi", "--device", "tpu"], "got 'tpu'"),
         (["hi", "--device", "cuda:99"], "cannot use --device cuda:99"),
+        (["hi", "--raw", "--system", "a"], "--system needs a chat template, which --raw skips"),
+        (["hi", "--reasoning-effort", "low"], "--reasoning-effort needs a chat template that reads it"),
     ],
-    ids=["empty", "binary", "too_long", "device_kind", "device_index"],
+    ids=["empty", "binary", "too_long", "device_kind", "device_index", "raw_system", "effort"],
 )
 def test_bad_requests(cli, checkpoint, arguments, match):
     assert_one_line_error(cli("generate", checkpoint, *arguments), match)

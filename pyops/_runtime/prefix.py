@@ -72,10 +72,10 @@ def find_origins(prompts: Sequence[list[int]], pasts: Sequence[Past]) -> list[Or
     for prompt in prompts:
         place = bisect_left(pasts, prompt, key=lambda past: past.tokens)
         neighbours = pasts[max(0, place - 1) : place + 1]
-        num_shared, past = max((_count_shared(prompt, each.tokens), each) for each in neighbours)
+        num_shared, past = max((count_shared(prompt, each.tokens), each) for each in neighbours)
         origins.append(past.resume(prompt, num_shared))
     return origins
 
 
-def _count_shared(first: list[int], second: list[int]) -> int:
+def count_shared(first: list[int], second: list[int]) -> int:
     return sum(takewhile(bool, map(operator.eq, first, second)))

@@ -2,20 +2,18 @@
 
 import argparse
 import io
-import math
 import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
-from typing import NoReturn, TypeVar
+from collections.abc import Sequence
+from typing import NoReturn
 
 import pyops
 from pyops import _interrupt
 from pyops.cli._errors import CommandError, note
+from pyops.cli._sampling import PARSERS, number
 
 __all__ = ["main"]
-
-_Number = TypeVar("_Number", int, float)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,64 +22,71 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2)
 
 
-def _number(kind: type[_Number], expected: str, is_valid: Callable[[_Number], bool]) -> Callable[[str], _Number]:
-    def parse(text: str) -> _Number:
-        try:
-            if is_valid(value := kind(text)):
-                return value
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"expected {expected}, got {text!r}")
-
-    return parse
+def _some_text(text: str) -> str:
+    try:
+        if text.encode():  # Python passes on invalid bytes as surrogates.
+            return text
+    except UnicodeError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected some text in UTF-8, got {text!r}")
 
 
-def _build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="pyops", description="CUDA kernels for GPT-OSS inference.")
-    parser.add_argument("--version", action="version", version=f"pyops {pyops.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="{generate,inspect,info}")
-
-    summary = "stream a model's reply, computed with pyops' ops"
-    generate = commands.add_parser("generate", help=summary, description=summary)
-    generate.add_argument("model", metavar="MODEL", help="hub id or folder of a GPT-OSS, Granite MoE or Llama model")
-    generate.add_argument("prompt", metavar="PROMPT", help="the user's message, or - to read it from standard input")
-    generate.add_argument(
+def _add_model_arguments(command: argparse.ArgumentParser, max_new_tokens: int | None) -> None:
+    add = command.add_argument
+    add("model", metavar="MODEL", help="hub id or folder of a GPT-OSS, Granite MoE or Llama model")
+    add("--system", type=_some_text, metavar="TEXT", help="instructions that open the conversation")
+    add("--reasoning-effort", choices=["low", "medium", "high"], help="how long GPT-OSS thinks (default: medium)")
+    add(
         "--max-new-tokens",
-        type=_number(int, "a positive integer", lambda n: n > 0),
-        default=256,
+        type=number(int, "a positive integer", lambda n: n > 0),
+        default=max_new_tokens,
         metavar="N",
-        help="the longest reply (default: %(default)s)",
+        help=f"the longest reply (default: {max_new_tokens or 'what the context holds'})",
     )
-    generate.add_argument(
-        "--temperature",
-        type=_number(float, "0 or a positive number", lambda t: 0 <= t < math.inf),
-        default=0.0,
-        metavar="T",
-        help="sample at this temperature (default: 0, the likeliest token)",
+    add(
+        "--stop",
+        type=_some_text,
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="end the answer before this; repeatable",
     )
-    generate.add_argument(
-        "--top-p",
-        type=_number(float, "a number above 0 and at most 1", lambda p: 0 < p <= 1),
-        default=1.0,
-        metavar="P",
-        help="sample from the likeliest tokens that add up to P (default: 1)",
-    )
-    generate.add_argument(
+    add("--temperature", type=PARSERS["temperature"], metavar="T", help="0 takes the likeliest token; more samples")
+    add("--top-k", type=PARSERS["top_k"], metavar="K", help="sample from the K likeliest tokens; 0 means all")
+    add("--top-p", type=PARSERS["top_p"], metavar="P", help="sample from the likeliest tokens that add up to P")
+    add("--min-p", type=PARSERS["min_p"], metavar="P", help="drop tokens less than P times as likely as the likeliest")
+    add(
         "--seed",
-        type=_number(int, "an integer from 0 to 2**64 - 1", lambda n: 0 <= n < 2**64),
+        type=number(int, "an integer from 0 to 2**64 - 1", lambda n: 0 <= n < 2**64),
         metavar="N",
         help="make sampling repeatable",
     )
-    generate.add_argument("--raw", action="store_true", help="continue PROMPT as it is, without the chat template")
-    generate.add_argument(
-        "--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if the kernels run on it)"
-    )
-    generate.add_argument(
+    add("--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if the kernels run on it)")
+    add(
         "--dtype",
         choices=["auto", "float32", "bfloat16", "float16"],
         default="auto",
         help="default: bfloat16 on a GPU; on the CPU, float32 if memory allows",
     )
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="pyops", description="CUDA kernels for GPT-OSS inference.")
+    parser.add_argument("--version", action="version", version=f"pyops {pyops.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{chat,generate,inspect,info}")
+
+    summary = "talk with a model, computed with pyops' ops"
+    defaults = "Unless these options say otherwise, it samples as the model's generation_config.json does."
+    chat = commands.add_parser("chat", help=summary, description=summary, epilog=defaults)
+    _add_model_arguments(chat, max_new_tokens=None)
+    chat.set_defaults(raw=False)
+
+    summary = "stream a model's reply, computed with pyops' ops"
+    defaults = "Unless these options say otherwise, it takes the likeliest token."
+    generate = commands.add_parser("generate", help=summary, description=summary, epilog=defaults)
+    _add_model_arguments(generate, max_new_tokens=256)
+    generate.add_argument("prompt", metavar="PROMPT", help="the user's message, or - to read it from standard input")
+    generate.add_argument("--raw", action="store_true", help="continue PROMPT as it is, without the chat template")
 
     summary = "check a checkpoint, and list its files and tensors"
     inspect = commands.add_parser("inspect", help=summary, description=summary)
@@ -99,8 +104,12 @@ def _build_parser() -> argparse.ArgumentParser:
 
 
 def _run(args: argparse.Namespace) -> None:
-    # Imported here because transformers takes seconds to load, and only `generate` needs it.
-    if args.command == "generate":
+    # Imported here because transformers takes seconds to load, and only the models need it.
+    if args.command == "chat":
+        from pyops.cli import _chat as chat
+
+        chat.run(args)
+    elif args.command == "generate":
         from pyops.cli import _generate as generate
 
         generate.run(args)
@@ -121,7 +130,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _build_parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A reply or a tensor's name may hold what the terminal cannot encode.
-        sys.stdout.reconfigure(errors="replace" if args.command == "generate" else "backslashreplace")
+        sys.stdout.reconfigure(errors="replace" if args.command in ("chat", "generate") else "backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")

@@ -1,12 +1,16 @@
-"""`pyops generate` with our own GPT-OSS."""
+"""Replies from our own GPT-OSS."""
 
-import argparse
 from collections.abc import Callable
 
 import torch
 
+from pyops.cli._sampling import Sampling
 from pyops.gpt_oss import GptOss, GptOssConfig
 from pyops.loader import Settings
+
+# A request's cache is sized for its longest reply. One that may fill the context is asked for in parts, each of which
+# resumes the last, so that it takes memory only as it grows.
+_PART_TOKENS = 8192
 
 
 class GptOssModel:
@@ -22,7 +26,13 @@ class GptOssModel:
     def load(self, device: torch.device, dtype: torch.dtype) -> None:
         self._model = GptOss.from_pretrained(self._source, device=device, dtype=dtype)
 
-    def reply(self, prompt_ids: list[int], limit: int, args: argparse.Namespace, push: Callable[[int], None]) -> None:
-        options = {"temperature": args.temperature, "top_p": args.top_p, "seed": args.seed}
-        for token_id in self._model.stream(prompt_ids, limit, **options):
-            push(token_id)
+    def reply(self, prompt_ids: list[int], limit: int, sampling: Sampling, push: Callable[[int], bool]) -> None:
+        reply: list[int] = []
+        for done in range(0, limit, _PART_TOKENS):
+            count = min(_PART_TOKENS, limit - done)
+            for token_id in self._model.stream(prompt_ids + reply, count, **sampling.varied(-done)._asdict()):
+                reply.append(token_id)
+                if not push(token_id):
+                    return
+            if len(reply) < done + count or reply[-1] in self._model.config.stop_ids:
+                return

@@ -1,6 +1,5 @@
-"""What `pyops generate` needs of a model, and how it finds one."""
+"""What a command needs of a model, and how it finds one."""
 
-import argparse
 from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
@@ -9,6 +8,7 @@ import torch
 
 from pyops._utils import hub, memory
 from pyops.cli._errors import CommandError, note, reported_as
+from pyops.cli._sampling import Sampling
 from pyops.loader import Checkpoint, Settings
 
 # Beside fp32 weights there must be room for the checkpoint being converted, and then for activations.
@@ -25,8 +25,8 @@ class Model(Protocol):
 
     def load(self, device: torch.device, dtype: torch.dtype) -> None: ...
 
-    def reply(self, prompt_ids: list[int], limit: int, args: argparse.Namespace, push: Callable[[int], None]) -> None:
-        """Samples as `args` say, and pushes each id as it comes."""
+    def reply(self, prompt_ids: list[int], limit: int, sampling: Sampling, push: Callable[[int], bool]) -> None:
+        """Pushes each id as it comes, until `push` returns False. What the last call ran is not run again."""
 
 
 def find_settings(source: str) -> Settings:

@@ -1,12 +1,12 @@
 """A model's tokenizer, and printing a reply with it."""
 
 import contextlib
+import os
 import sys
 from pathlib import Path
 from typing import Protocol
 
 from pyops.cli._errors import CommandError, note, reported_as
-from pyops.cli._prompt import is_chat
 from pyops.tokenizers import Detokenizer, HarmonyParser, TokenizerLike, get_tokenizer
 
 
@@ -29,6 +29,39 @@ def tokenizer_of_original(source: str) -> str:
     return str(folder.resolve().parent)
 
 
+def dimmed(text: str) -> str:
+    """For standard error."""
+    has_styles = sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    return f"\x1b[2m{text}\x1b[0m" if has_styles else text
+
+
+class Answer:
+    """Prints text on standard output, up to the first of `stops`. What may be the start of one is held back."""
+
+    def __init__(self, stops: list[str]) -> None:
+        self.text, self.is_stopped = "", False
+        self._stops, self._num_printed = stops, 0
+
+    def write(self, text: str) -> None:
+        if self.is_stopped:
+            return
+        self.text += text
+        held = self.text[self._num_printed :]
+        if found := [held.index(stop) for stop in self._stops if stop in held]:
+            self.text, self.is_stopped = self.text[: self._num_printed + min(found)], True
+        else:
+            starts = (each for each in range(len(held)) if any(stop.startswith(held[each:]) for stop in self._stops))
+            self._print(held[: next(starts, len(held))])
+
+    def end_with(self, line_ends: str) -> None:
+        self.text += line_ends
+        self._print(self.text[self._num_printed :])
+
+    def _print(self, text: str) -> None:
+        print(text, end="", flush=True)
+        self._num_printed += len(text)
+
+
 class Reply(Protocol):
     """Prints a reply as its ids arrive."""
 
@@ -37,39 +70,40 @@ class Reply(Protocol):
     def finish(self) -> None: ...
 
 
-def start_reply(tokenizer: TokenizerLike, prompt_ids: list[int], *, raw: bool) -> Reply:
+def start_reply(tokenizer: TokenizerLike, prompt_ids: list[int], answer: Answer, *, is_chat: bool) -> Reply:
     try:
         parser = HarmonyParser(tokenizer)
     except ValueError:  # not GPT-OSS's vocabulary
-        return _PlainReply(Detokenizer(tokenizer, prompt_ids))
-    if is_chat(tokenizer, raw):
+        return _PlainReply(Detokenizer(tokenizer, prompt_ids), answer)
+    if is_chat:
         start_id = tokenizer.convert_tokens_to_ids("<|start|>")
         last_start = max((index for index, each in enumerate(prompt_ids) if each == start_id), default=len(prompt_ids))
-        return _HarmonyReply(parser, prompt_ids[last_start:])
+        return _HarmonyReply(parser, prompt_ids[last_start:], answer)
     # Without its markers, a header would run into the text around it.
-    return _PlainReply(Detokenizer(tokenizer, prompt_ids, skip_special_tokens=False))
+    return _PlainReply(Detokenizer(tokenizer, prompt_ids, skip_special_tokens=False), answer)
 
 
 class _PlainReply:
-    def __init__(self, detokenizer: Detokenizer) -> None:
-        self._detokenizer = detokenizer
+    def __init__(self, detokenizer: Detokenizer, answer: Answer) -> None:
+        self._detokenizer, self._answer = detokenizer, answer
 
     def push(self, token_id: int) -> None:
-        print(self._detokenizer.push(token_id), end="", flush=True)
+        self._answer.write(self._detokenizer.push(token_id))
 
     def finish(self) -> None:
-        print(self._detokenizer.finish(), flush=True)
+        self._answer.write(self._detokenizer.finish())
+        self._answer.end_with("\n")
 
 
 class _HarmonyReply:
-    """Prints the answer on standard output. Reasoning and tool calls go to standard error, each under a label."""
+    """Reasoning and tool calls are no part of the answer. They go to standard error, dimmed, each under a label."""
 
-    def __init__(self, parser: HarmonyParser, header_ids: list[int]) -> None:
-        self._parser = parser
+    def __init__(self, parser: HarmonyParser, header_ids: list[int], answer: Answer) -> None:
+        self._parser, self._answer = parser, answer
         for token_id in header_ids:  # The template writes the start of the first header, or all of it.
             parser.push(token_id)
         self._number: int | None = None  # which of the parser's messages is being printed
-        self._stream = sys.stdout
+        self._is_aside = False
 
     def push(self, token_id: int) -> None:
         number = len(self._parser.messages)
@@ -78,8 +112,8 @@ class _HarmonyReply:
     def finish(self) -> None:
         number = len(self._parser.messages)
         self._print(number, self._parser.finish())
-        print(file=self._stream, flush=True)
-        if self._number is None or self._stream is not sys.stdout:
+        self._end_with("\n")
+        if self._number is None or self._is_aside:
             note("the reply ended before the model answered")
 
     def _print(self, number: int, text: str) -> None:
@@ -87,11 +121,19 @@ class _HarmonyReply:
             return
         if number != self._number:
             if self._number is not None:
-                print("\n", file=self._stream, flush=True)
+                self._end_with("\n\n")
             label = self._label()
-            self._number, self._stream = number, sys.stderr if label else sys.stdout
-            text = label + text
-        print(text, end="", file=self._stream, flush=True)
+            self._number, self._is_aside, text = number, bool(label), label + text
+        if self._is_aside:
+            print(dimmed(text), end="", file=sys.stderr, flush=True)
+        else:
+            self._answer.write(text)
+
+    def _end_with(self, line_ends: str) -> None:
+        if self._is_aside:
+            print(end=line_ends, file=sys.stderr, flush=True)
+        else:
+            self._answer.end_with(line_ends)
 
     def _label(self) -> str:
         if self._parser.recipient:
