@@ -12,7 +12,7 @@ Status launch_attention(const AttentionParams& p, ScratchAllocator& scratch, Str
 
   if (const DecodeConfig& decode = config.decode; decode.max_q_len > 0) {
     print(decode.tiling.blocks_per_sm ? "split-KV " : "", "decode of up to ", decode.max_q_len, " queries on ",
-          decode.max_keys, " keys, ", decode.num_columns, " x ", decode.column_blocks, " blocks of ",
+          decode.max_keys, " keys, ", decode.num_head_tiles, " x ", decode.blocks_per_tile, " blocks of ",
           decode.tiling.rows, " rows, ", decode.tiling.stages, " stages of ", decode.tiling.step_keys, " keys");
     PYOPS_TRY(launch_decode(p, decode, scratch, stream));
   }

@@ -32,7 +32,7 @@ struct DecodeTiling {
 };
 
 // About 64 KB of stages on an SM keep memory busy; more only lengthens its queues. With two blocks on an SM, one loads
-// while the other changes sequence. With one, a sequence has half as many parts to merge.
+// while the other changes sequence. With one, a sequence has half as many splits to merge.
 constexpr DecodeTiling decode_tiling(int head_dim, bool is_fp8, int max_rows, SplitKv split) {
   const bool few_tiles = split == SplitKv::kFewTiles;
   if (max_rows <= 8) {
@@ -52,8 +52,8 @@ struct DecodeConfig {
   int max_q_len;  // it serves the sequences of up to this many queries; 0 for no launch
   int max_keys;
   DecodeTiling tiling;
-  int num_columns;    // tiles of rows, times KV heads
-  int column_blocks;  // blocks in each
+  int num_head_tiles;   // a sequence's tiles of rows, times KV heads
+  int blocks_per_tile;  // in each of those
 };
 
 constexpr DecodeConfig choose_decode(const AttentionParams& p, int max_q_len, Gpu gpu) {
@@ -65,15 +65,15 @@ constexpr DecodeConfig choose_decode(const AttentionParams& p, int max_q_len, Gp
   const int num_sms = std::min(gpu.num_sms, kNumCounters / 2);  // a block needs a counter
   const bool units_fit = int64_t{p.batch} * (max_keys / kUnitKeys + 1) <= kMaxLength;
   DecodeConfig config = with(SplitKv::kFewTiles);
-  // Split-KV needs enough keys to pay for its merge, and room for every column in one wave.
-  if (max_keys <= 512 || config.num_columns > num_sms || !units_fit) return with(SplitKv::kOff);
-  if (int64_t{p.batch} * config.num_columns * (max_rows <= 8 ? 1 : 8) > num_sms) config = with(SplitKv::kManyTiles);
+  // Split-KV needs enough keys to pay for its merge, and room for every head tile in one wave.
+  if (max_keys <= 512 || config.num_head_tiles > num_sms || !units_fit) return with(SplitKv::kOff);
+  if (int64_t{p.batch} * config.num_head_tiles * (max_rows <= 8 ? 1 : 8) > num_sms) config = with(SplitKv::kManyTiles);
 
   // Memory is the limit, so a few blocks fewer cost nothing, and can spare sequences of one length their splits.
-  const int most = config.tiling.blocks_per_sm * num_sms / config.num_columns;
+  const int most = config.tiling.blocks_per_sm * num_sms / config.num_head_tiles;
   int even = most;
   while (p.batch % even != 0 && even % p.batch != 0) --even;
-  config.column_blocks = even * 8 >= most * 7 ? even : most;
+  config.blocks_per_tile = even * 8 >= most * 7 ? even : most;
   return config;
 }
 

@@ -1,7 +1,6 @@
 // The attention kernels' launchers, among which config.h chooses.
 #pragma once
 
-#include "attention/attention.h"
 #include "attention/config.h"
 #include "common/launch.cuh"
 #include "common/numeric.cuh"
@@ -16,12 +15,14 @@ Status launch_decode(const AttentionParams& params, const DecodeConfig& config, 
 Status launch_prefill(const AttentionParams& params, const AttentionConfig& config, Stream stream);
 Status launch_prefill_hopper(const AttentionParams& params, const AttentionConfig& config, Stream stream);
 
-// Calls `visit(T{}, head_dim)`, the second as an integral constant.
+// Calls `visit(T{}, head_dim, is_fp8)`, the last two as integral constants.
 template <typename Visitor>
-Status visit_head_type(Dtype dtype, int head_dim, Visitor visit) {
-  return visit_16_bit_type(dtype, [&](auto type) {
-    return head_dim == 64 ? visit(type, std::integral_constant<int, 64>{})
-                          : visit(type, std::integral_constant<int, 128>{});
+Status visit_head_type(const AttentionParams& p, Visitor visit) {
+  return visit_16_bit_type(p.dtype, [&](auto type) {
+    return visit_bool(p.cache.is_fp8, [&](auto is_fp8) {
+      return p.cache.head_dim == 64 ? visit(type, std::integral_constant<int, 64>{}, is_fp8)
+                                    : visit(type, std::integral_constant<int, 128>{}, is_fp8);
+    });
   });
 }
 

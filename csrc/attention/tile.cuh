@@ -15,7 +15,7 @@ PYOPS_DEVICE int clamp(int value, int low, int high) { return min(max(value, low
 
 PYOPS_DEVICE int load_int(const char* address) { return *reinterpret_cast<const int32_t*>(address); }
 
-// Where a sequence's bounds lie. A kernel that knows its sequence works this out before it waits.
+// Where a sequence's bounds lie. A kernel that knows its sequence works this out before pdl_wait().
 struct SequenceSource {
   int index;
   const char* q_begin;

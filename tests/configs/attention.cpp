@@ -63,6 +63,6 @@ static_assert(tiling({.batch = 2, .q_len = 4}).blocks_per_sm == 1 &&
               tiling({.batch = 3, .q_len = 4}).blocks_per_sm == 2);
 static_assert(tiling({.batch = 17, .fp8 = true}).blocks_per_sm == 1 && tiling({.batch = 17, .fp8 = true}).warps == 8);
 
-// A column gives up at most an eighth of its blocks to divide the batch evenly. Unsplit, it has one for each sequence.
-static_assert(choose({.batch = 64}).decode.column_blocks == 32 && choose({.batch = 17}).decode.column_blocks == 33);
-static_assert(choose({.batch = 50, .keys = 512}).decode.column_blocks == 50);
+// A head tile gives up at most an eighth of its blocks to divide the batch evenly. Unsplit, it has one a sequence.
+static_assert(choose({.batch = 64}).decode.blocks_per_tile == 32 && choose({.batch = 17}).decode.blocks_per_tile == 33);
+static_assert(choose({.batch = 50, .keys = 512}).decode.blocks_per_tile == 50);

@@ -5,18 +5,18 @@
 
 namespace pyops {
 
-// A tile whose keys several blocks share. Each leaves its part in global memory, and the last to do so merges them
-// all, in the order of their keys whoever it is.
+// A tile whose keys several blocks share. Each leaves its state in global memory, and the last to do so merges them
+// all, in the order of their keys whoever it is. So there is no second kernel to combine them.
 struct Split {
-  int part = 0;
-  int num_parts = 1;
-  void* parts;  // [num_parts][rows] of SoftmaxState
+  int index = 0;
+  int num_splits = 1;
+  void* states;  // [num_splits][rows] of SoftmaxState
   uint32_t* counter;
 };
 
 // Attends to the keys begin..end of a tile. `find_split()` is called while the first loads are in flight.
 // Shared memory holds the pipelines, `pipeline_bytes` apart; once they are drained, the warps' states take their place.
-// kMergeLoads is how many parts a thread has registers to load at once.
+// kMergeLoads is how many splits a thread has registers to load at once.
 template <typename T, typename Shape, int kMergeLoads, typename FindSplit>
 PYOPS_DEVICE void decode_tile(const AttentionParams& p, const Tile& tile, int begin, int end, int pipeline_bytes,
                               FindSplit find_split) {
@@ -35,22 +35,24 @@ PYOPS_DEVICE void decode_tile(const AttentionParams& p, const Tile& tile, int be
   Split split;
   float v_scale;
   uint32_t sink_bits;
-  Warp share;
-  const auto ask = [&] {
+  Warp own;
+  const auto load_scalars = [&] {
     if (threadIdx.x < Shape::kRows) sink_bits = load_sink_bits(p, tile, threadIdx.x);
     v_scale = p.cache.v_scale[tile.kv_head];
   };
-  share.attend(p, tile, begin, end, warp, shared_address(shared + warp % Shape::kPipelines * pipeline_bytes), ask, [&] {
+  const auto while_loading = [&] {
     split = find_split();
     if (threadIdx.x < Shape::kRows) targets[threadIdx.x] = RowTarget(p, tile, threadIdx.x, sink_bits);
-  });
+  };
+  const uint32_t stages = shared_address(shared + warp % Shape::kPipelines * pipeline_bytes);
+  own.mainloop(p, tile, begin, end, warp, stages, load_scalars, while_loading);
   Warp::sync_pipeline();
-  share.store(rows_of(warp));
+  own.store(rows_of(warp));
   __syncthreads();
 
-  // From here on a thread owns four columns of a row.
+  // The epilogue. From here on a thread owns four columns of a row.
   const int index = threadIdx.x % kSlices;
-  Row* const parts = static_cast<Row*>(split.parts);
+  Row* const states = static_cast<Row*>(split.states);
   const auto finish = [&](int row, const Slice& slice) {
     const RowTarget target = targets[row];
     const Normalizer normalizer(slice.row_max, slice.row_sum, target.sink);
@@ -72,28 +74,26 @@ PYOPS_DEVICE void decode_tile(const AttentionParams& p, const Tile& tile, int be
       for (int i = 1; i < Shape::kWarps; ++i) slices[i] = rows_of(i)[row].slice(index);
       slice = Slice::merge(slices);
     }
-    if (split.num_parts == 1) {
+    if (split.num_splits == 1) {
       finish(row, slice);
     } else if (row < tile.num_rows) {
-      Row& part = parts[split.part * Shape::kRows + row];
-      reinterpret_cast<float4*>(part.out)[index] = {slice.out[0], slice.out[1], slice.out[2], slice.out[3]};
-      if (index == 0) part.row_max = slice.row_max, part.row_sum = slice.row_sum;
+      Row& state = states[split.index * Shape::kRows + row];
+      reinterpret_cast<float4*>(state.out)[index] = {slice.out[0], slice.out[1], slice.out[2], slice.out[3]};
+      if (index == 0) state.row_max = slice.row_max, state.row_sum = slice.row_sum;
     }
   }
-  if (split.num_parts == 1) return;
 
-  __syncthreads();
-  if (!__syncthreads_or(threadIdx.x == 0 && arrive_last(split.counter, split.num_parts))) return;
+  if (split.num_splits == 1 || !block_arrives_last(split.counter, split.num_splits)) return;
 #pragma unroll 1
   for (int row = threadIdx.x / kSlices; row < tile.num_rows; row += kRowsAtOnce) {
     Slice slices[1 + kMergeLoads];  // the first is all those before
 #pragma unroll 1
-    for (int first = 0; first < split.num_parts; first += kMergeLoads) {
-      const Row* rows = parts + first * Shape::kRows + row;
+    for (int first = 0; first < split.num_splits; first += kMergeLoads) {
+      const Row* rows = states + first * Shape::kRows + row;
 #pragma unroll
       for (int i = 0; i < kMergeLoads; ++i) {
         slices[1 + i] = {};
-        if (first + i < split.num_parts) slices[1 + i] = rows[i * Shape::kRows].slice(index);
+        if (first + i < split.num_splits) slices[1 + i] = rows[i * Shape::kRows].slice(index);
       }
       slices[0] = Slice::merge(slices);
     }

@@ -1,12 +1,12 @@
 // Decode attention: out = softmax(scale * Q K^T, sink) V for few rows, on keys from a handful to a whole context.
 //
-// A column is one tile of rows of one KV head, in every sequence. A block works in one column. Its warps divide the
+// A head tile is one tile of rows of one KV head, in every sequence, and a block stays in one. Its warps divide the
 // keys or the rows (warp.cuh), and merge their softmax states at the end (block.cuh).
 //
 // Where no sequence can be long, a block takes a whole sequence. Otherwise, under split-KV, the grid is one wave. Each
-// block lays the batch's keys end to end and takes an equal share, so one long sequence among short ones costs only its
-// keys, and the host needs to know no lengths. Only a block's first and last sequences can be shared with others, so
-// scratch memory depends on the GPU and not on the cache.
+// block lays the batch's keys end to end, in units of kUnitKeys, and takes an equal share, as in stream-K. So one long
+// sequence among short ones costs only its keys, and the host needs to know no lengths. Only a block's first and last
+// sequences can be shared with others, so scratch memory depends on the GPU and not on the cache.
 
 #include "attention/decode/block.cuh"
 #include "attention/kernels.cuh"
@@ -18,23 +18,23 @@ namespace {
 constexpr int kMinShareUnits = 2;  // below this, merging costs more than sharing saves
 
 struct Schedule {
-  FastDivmod num_columns;
+  FastDivmod num_head_tiles;
   FastDivmod num_kv_heads;
-  FastDivmod column_blocks;
+  FastDivmod blocks_per_tile;
   int max_q_len;
   int pipeline_bytes;
-  void* partials;      // [columns][2 * column_blocks][rows] of SoftmaxState
-  uint32_t* counters;  // [columns][column_blocks]
+  void* states;        // [num_head_tiles][2 * blocks_per_tile][rows] of SoftmaxState
+  uint32_t* counters;  // [num_head_tiles][blocks_per_tile]
 };
 
 template <typename Shape>
 struct DecodeTileScheduler {
   const AttentionParams& p;
   const Schedule& schedule;
-  const int index = schedule.num_columns.quotient(blockIdx.x);
-  const int column = schedule.num_columns.remainder(blockIdx.x);
-  const int kv_head = schedule.num_kv_heads.remainder(column);
-  const int first_row = schedule.num_kv_heads.quotient(column) * Shape::kRows;
+  const int index = schedule.num_head_tiles.quotient(blockIdx.x);  // among its head tile's blocks
+  const int head_tile = schedule.num_head_tiles.remainder(blockIdx.x);
+  const int kv_head = schedule.num_kv_heads.remainder(head_tile);
+  const int first_row = schedule.num_kv_heads.quotient(head_tile) * Shape::kRows;
 
   PYOPS_DEVICE bool serves_whole_call() const { return schedule.max_q_len == p.max_q_len; }
 
@@ -46,7 +46,7 @@ struct DecodeTileScheduler {
 
   // A sequence with more queries than the caller promised gets NaN, not whatever the output held.
   PYOPS_DEVICE void poison_if_too_long(const Sequence& sequence) const {
-    if (sequence.q_len <= p.max_q_len || !serves_whole_call() || column != 0) return;
+    if (sequence.q_len <= p.max_q_len || !serves_whole_call() || head_tile != 0) return;
     fill_tokens<Shape::kHeadDim>(p, sequence.q_begin, sequence.q_begin + sequence.q_len, ~0u, NAN, threadIdx.x,
                                  Shape::kThreads);
   }
@@ -74,7 +74,6 @@ struct DecodeTileScheduler {
   PYOPS_DEVICE SequenceSource source_of(int number) const { return {p, min(number, p.batch - 1)}; }
 
   PYOPS_DEVICE Candidate candidate(int number) const { return candidate(number, source_of(number)); }
-
   PYOPS_DEVICE Candidate candidate(int number, const SequenceSource& source) const {
     const Sequence sequence(p, source);
     const Tile tile = tile_of(sequence);
@@ -82,14 +81,14 @@ struct DecodeTileScheduler {
     return {tile, number >= p.batch ? 0 : tile.num_rows > 0 ? key_units : sequence.q_len > p.max_q_len};
   }
 
-  // For the sequence that has the units first..last, when each block has `share`. Its parts lie from slot
+  // For the sequence that has the units first..last, when each block has `share`. Its states lie from slot
   // 2 * first_block on, short of the next split sequence's, which starts at this one's last block or later.
   PYOPS_DEVICE Split split_of(unsigned first, unsigned last, unsigned share) const {
     const int first_block = first / share, last_block = last / share;
-    const int slot = column * schedule.column_blocks.value + first_block;
-    return {.part = index - first_block,
-            .num_parts = last_block - first_block + 1,
-            .parts = static_cast<SoftmaxState<Shape::kHeadDim>*>(schedule.partials) + slot * 2 * Shape::kRows,
+    const int slot = head_tile * schedule.blocks_per_tile.value + first_block;
+    return {.index = index - first_block,
+            .num_splits = last_block - first_block + 1,
+            .states = static_cast<SoftmaxState<Shape::kHeadDim>*>(schedule.states) + slot * 2 * Shape::kRows,
             .counter = schedule.counters + slot};
   }
 };
@@ -134,7 +133,7 @@ __global__ void __launch_bounds__(Shape::kThreads, kOccupancy)
   for (int next = 32; next < p.batch; next += 32) total += scheduler.candidate(next + lane).units;
   scheduler.clear(padding);
   total = __reduce_add_sync(kAllLanes, total);
-  const int share = max(kMinShareUnits, schedule.column_blocks.quotient(total + schedule.column_blocks.value - 1));
+  const int share = max(kMinShareUnits, schedule.blocks_per_tile.quotient(total + schedule.blocks_per_tile.value - 1));
   const int begin = scheduler.index * share, end = min(begin + share, total);
   if (begin >= end) return;
 
@@ -180,17 +179,17 @@ Status launch(const AttentionParams& p, const DecodeConfig& config, ScratchAlloc
   constexpr int kMaxSharedBytes = Shape::kPipelines * std::max(k.stages * Shape::kStepBytes, kMinPipelineBytes);
   static_assert(kMaxSharedBytes + k.rows * sizeof(RowTarget) <= kPortableSharedBytes);
 
-  if (int64_t{config.column_blocks} * config.num_columns > INT32_MAX) return cudaErrorInvalidConfiguration;
-  const unsigned num_blocks = config.column_blocks * config.num_columns;
+  if (int64_t{config.blocks_per_tile} * config.num_head_tiles > INT32_MAX) return cudaErrorInvalidConfiguration;
+  const unsigned num_blocks = config.blocks_per_tile * config.num_head_tiles;
   const int stages = std::min(k.stages, ceil_div(config.max_keys, Shape::kPipelines * k.step_keys));
-  Schedule schedule{.num_columns = FastDivmod(config.num_columns),
+  Schedule schedule{.num_head_tiles = FastDivmod(config.num_head_tiles),
                     .num_kv_heads = FastDivmod(p.cache.num_heads),
-                    .column_blocks = FastDivmod(config.column_blocks),
+                    .blocks_per_tile = FastDivmod(config.blocks_per_tile),
                     .max_q_len = config.max_q_len,
                     .pipeline_bytes = std::max(stages * Shape::kStepBytes, kMinPipelineBytes)};
   const LaunchShape shape{num_blocks, Shape::kThreads, Shape::kPipelines * schedule.pipeline_bytes};
   if constexpr (Shape::kSplitKv) {
-    schedule.partials = scratch.allocate(size_t{num_blocks} * 2 * kStateBytes);
+    schedule.states = scratch.allocate(size_t{num_blocks} * 2 * kStateBytes);
     PYOPS_TRY(find_counters(stream, &schedule.counters));
     return launch_kernel<split_kv_decode_kernel<T, Shape, k.occupancy>, kMaxSharedBytes>(shape, stream, p, schedule);
   } else {
@@ -201,9 +200,8 @@ Status launch(const AttentionParams& p, const DecodeConfig& config, ScratchAlloc
 }  // namespace
 
 Status launch_decode(const AttentionParams& p, const DecodeConfig& config, ScratchAllocator& scratch, Stream stream) {
-  return visit_head_type(p.dtype, p.cache.head_dim, [&]<typename T>(T, auto head_dim) {
-    return p.cache.is_fp8 ? launch<T, head_dim, true>(p, config, scratch, stream)
-                          : launch<T, head_dim, false>(p, config, scratch, stream);
+  return visit_head_type(p, [&]<typename T>(T, auto head_dim, auto is_fp8) {
+    return launch<T, head_dim, is_fp8>(p, config, scratch, stream);
   });
 }
 

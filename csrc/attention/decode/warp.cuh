@@ -40,11 +40,11 @@ class DecodeWarp {
 
   static PYOPS_DEVICE void sync_pipeline() { Shape::kPipelines > 1 ? __syncwarp() : __syncthreads(); }
 
-  // Attends to this warp's part of the keys begin..end. `ask()` may add small loads to the first ones, and
-  // `meanwhile()` runs once all those are on their way.
-  template <typename Ask, typename Meanwhile>
-  PYOPS_DEVICE void attend(const AttentionParams& p, const Tile& tile, int begin, int end, int warp, uint32_t stages,
-                           Ask ask, Meanwhile meanwhile) {
+  // Attends to this warp's part of the keys begin..end. `load_scalars()` may add small loads to the first ones, and
+  // `while_loading()` runs once all those are on their way.
+  template <typename LoadScalars, typename WhileLoading>
+  PYOPS_DEVICE void mainloop(const AttentionParams& p, const Tile& tile, int begin, int end, int warp, uint32_t stages,
+                             LoadScalars load_scalars, WhileLoading while_loading) {
     constexpr int kKeyStride = Shape::kPipelines * Shape::kStepKeys;
     const int first_row = divides_keys(tile) ? 0 : warp * Shape::kWarpRows;
     int key = begin + warp % Shape::kPipelines * Shape::kStepKeys;
@@ -70,14 +70,14 @@ class DecodeWarp {
       const int q_row = settled(first_row);
       for_each_n8_tile([&](int i) { rows_[i].load_q(p, tile, q_row + i * 8); });
       scale_ = p.cache.k_scale[tile.kv_head];
-      ask();
+      load_scalars();
       __syncwarp();  // or the compiler moves those loads down to their first use
     });
 #pragma unroll
     for (int step = 1; step < kStages; ++step) load(loaders[step], step, step, [] {});
     Loader& next = loaders[kStages];
     for_each_n8_tile([&](int i) { rows_[i].find_last_keys(p, tile, first_row + i * 8); });
-    meanwhile();
+    while_loading();
     scale_ *= p.scale * kLog2e;
 
 #pragma unroll 1
@@ -88,9 +88,9 @@ class DecodeWarp {
 
       const uint32_t fragment = fragment_address(stages + stage * Shape::kStepBytes);
       if (Shape::kPipelines == 1 && divides_keys(tile)) {
-        take<1>(p, tile, key + warp * 16, fragment + warp * kGroupBytes);
-      } else if (kWaitsPerStep == 2 || first_row < tile.num_rows) {  // take() may have a barrier
-        take<kGroups>(p, tile, key, fragment);
+        attend<1>(p, tile, key + warp * 16, fragment + warp * kGroupBytes);
+      } else if (kWaitsPerStep == 2 || first_row < tile.num_rows) {  // attend() may have a barrier
+        attend<kGroups>(p, tile, key, fragment);
       }
 
       if (exists(kStages)) sync_pipeline();  // everyone has read the stage
@@ -111,9 +111,9 @@ class DecodeWarp {
     for (int i = 0; i < kN8Tiles; ++i) body(i);
   }
 
-  // Adds kCount groups of 16 keys to the sums.
+  // One step of the online softmax, over kCount groups of 16 keys: scores = Q K^T, the mask, p, and out += p V.
   template <int kCount>
-  PYOPS_DEVICE void take(const AttentionParams& p, const Tile& tile, int first_key, uint32_t fragment) {
+  PYOPS_DEVICE void attend(const AttentionParams& p, const Tile& tile, int first_key, uint32_t fragment) {
     float scores[kN8Tiles][kCount][4] = {};
 #pragma unroll
     for (int group = 0; group < kCount; ++group) {

@@ -11,7 +11,6 @@ namespace pyops {
 namespace {
 
 constexpr int kThreads = 128;
-
 constexpr int kKeys = 48;  // in a step. Three steps cover what a tile sees through a window of 128.
 constexpr int kStages = 3;
 
@@ -147,13 +146,11 @@ __global__ void __launch_bounds__(kThreads, 2)
 }  // namespace
 
 Status launch_prefill(const AttentionParams& p, const AttentionConfig& config, Stream stream) {
-  return visit_head_type(p.dtype, p.cache.head_dim, [&]<typename T>(T, auto head_dim) {
+  return visit_head_type(p, [&]<typename T>(T, auto head_dim, auto is_fp8) {
     using S = Shape<head_dim>;
     const PrefillTileScheduler<S::kRows> scheduler(p, config.decode.max_q_len);
     const LaunchShape shape{static_cast<unsigned>(std::max(scheduler.count, 1)), kThreads, S::kSharedBytes};
-    return p.cache.is_fp8
-               ? launch_kernel<prefill_kernel<T, head_dim, true>, S::kSharedBytes>(shape, stream, p, scheduler)
-               : launch_kernel<prefill_kernel<T, head_dim, false>, S::kSharedBytes>(shape, stream, p, scheduler);
+    return launch_kernel<prefill_kernel<T, head_dim, is_fp8>, S::kSharedBytes>(shape, stream, p, scheduler);
   });
 }
 
