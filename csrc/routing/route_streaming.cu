@@ -26,11 +26,11 @@ static_assert(kSharedBytes <= kPortableSharedBytes);
 
 // Adds the bias and `parts`, which is [kWarpsK, kTileTokens, pitch] in shared memory.
 template <int kWarpsK>
-PYOPS_DEVICE void add_parts(const TileOfLogits& tile, const Tiling& tiling, float* parts, int pitch) {
+PYOPS_DEVICE void add_parts(const TileOfLogits& tile, float* parts, int pitch) {
   constexpr int kBatch = kWarpsK <= 2 ? 8 : 4;
-  const int expert = tile.own_expert(), step = blockDim.x >> tiling.experts_shift;
+  const int expert = tile.own_expert(), step = blockDim.x >> tile.tiling.experts_shift;
 #pragma unroll 1
-  for (int first = threadIdx.x >> tiling.experts_shift; first < tile.count && expert < tile.num_experts;
+  for (int first = threadIdx.x >> tile.tiling.experts_shift; first < tile.count && expert < tile.num_experts;
        first += kBatch * step) {
     float sums[kBatch] = {};
 #pragma unroll
@@ -49,7 +49,7 @@ template <typename T>
 __global__ void __launch_bounds__(32 * kWarps, 1)
     route_streaming_kernel(const __grid_constant__ RouteParams p, const __grid_constant__ Tiling tiling) {
   extern __shared__ __align__(128) char memory[];
-  TileOfLogits tile(p, tiling);
+  TileOfLogits tile{p, tiling};
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, num_steps = static_cast<int>(p.hidden) / kStepColumns;
   const int warps_m_shift = tiling.experts_shift - std::countr_zero(unsigned{kWarpExperts});
   const int warp_m = warp & ((1 << warps_m_shift) - 1), warp_k = warp >> warps_m_shift;
@@ -141,21 +141,18 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
     own[(8 * n8 + i % 2) * pitch + 16 * m16 + i % 4 / 2 * 8] = sums[n8][m16][i % 4];
   }
   __syncthreads();
-  warps_k == 1   ? add_parts<1>(tile, tiling, parts, pitch)
-  : warps_k == 2 ? add_parts<2>(tile, tiling, parts, pitch)
-  : warps_k == 4 ? add_parts<4>(tile, tiling, parts, pitch)
-                 : add_parts<kWarps>(tile, tiling, parts, pitch);
+  warps_k == 1   ? add_parts<1>(tile, parts, pitch)
+  : warps_k == 2 ? add_parts<2>(tile, parts, pitch)
+  : warps_k == 4 ? add_parts<4>(tile, parts, pitch)
+                 : add_parts<kWarps>(tile, parts, pitch);
   tile.select(parts, pitch);
 }
 
 }  // namespace
 
 Status launch_route_streaming(const RouteParams& p, RouterConfig tile, ScratchAllocator& scratch, Stream stream) {
-  return launch_tiles(p.routing, tile, scratch, stream, [&](dim3 grid, const Tiling& tiling) {
-    return visit_16_bit_type(p.dtype, [&]<typename T>(T) {
-      return launch_kernel<route_streaming_kernel<T>, kSharedBytes>({grid, 32 * kWarps, kSharedBytes}, stream, p,
-                                                                    tiling);
-    });
+  return launch_tiles(p, tile, scratch, stream, [&]<typename T>(T, dim3 grid, const Tiling& tiling) {
+    return launch_kernel<route_streaming_kernel<T>, kSharedBytes>({grid, 32 * kWarps, kSharedBytes}, stream, p, tiling);
   });
 }
 

@@ -31,7 +31,7 @@ __global__ void PYOPS_MAX_REGISTERS(kThreads, 112)
     route_streaming_hopper_kernel(const __grid_constant__ RouteParams p, const __grid_constant__ Tiling tiling) {
   using S = Shape<kExperts>;
   extern __shared__ __align__(1024) char memory[];
-  TileOfLogits tile(p, tiling);
+  TileOfLogits tile{p, tiling};
   const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
   const int num_vectors = static_cast<int>(p.hidden) / 8, stage_vectors = kAtoms * kAtomRowBytes / 16;
   const int num_stages = ceil_div(num_vectors, stage_vectors);
@@ -127,11 +127,9 @@ Status launch(const RouteParams& p, const Tiling& tiling, dim3 grid, Stream stre
 
 Status launch_route_streaming_hopper(const RouteParams& p, RouterConfig tile, ScratchAllocator& scratch,
                                      Stream stream) {
-  return launch_tiles(p.routing, tile, scratch, stream, [&](dim3 grid, const Tiling& tiling) {
-    return visit_16_bit_type(p.dtype, [&]<typename T>(T) {
-      if (tile.experts == 32) return launch<T, 32>(p, tiling, grid, stream);
-      return tile.experts == 64 ? launch<T, 64>(p, tiling, grid, stream) : launch<T, 128>(p, tiling, grid, stream);
-    });
+  return launch_tiles(p, tile, scratch, stream, [&]<typename T>(T, dim3 grid, const Tiling& tiling) {
+    if (tile.experts == 32) return launch<T, 32>(p, tiling, grid, stream);
+    return tile.experts == 64 ? launch<T, 64>(p, tiling, grid, stream) : launch<T, 128>(p, tiling, grid, stream);
   });
 }
 

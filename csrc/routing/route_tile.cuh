@@ -19,9 +19,10 @@ struct Tiling {
   float* logits;        // [num_tokens, num_experts]
 };
 
-// Calls `launch(grid, tiling)`: once, unless there are more tiles than counters.
+// Calls `launch(T{}, grid, tiling)`: once, unless there are more tiles than counters.
 template <typename Launch>
-Status launch_tiles(const Routing& r, RouterConfig size, ScratchAllocator& scratch, Stream stream, Launch launch) {
+Status launch_tiles(const RouteParams& p, RouterConfig size, ScratchAllocator& scratch, Stream stream, Launch launch) {
+  const Routing& r = p.routing;
   const int64_t num_tiles = ceil_div<int64_t>(r.num_tokens, size.tokens);
   const unsigned num_splits = ceil_div(r.num_experts, size.experts);
   Tiling tiling{.tokens = size.tokens, .experts_shift = std::countr_zero<unsigned>(size.experts)};
@@ -32,7 +33,8 @@ Status launch_tiles(const Routing& r, RouterConfig size, ScratchAllocator& scrat
   const int64_t most_tiles = num_splits > 1 ? kNumCounters : INT32_MAX;
   for (int64_t tile = 0; tile < num_tiles; tile += most_tiles) {
     tiling.first_token = tile * size.tokens;
-    PYOPS_TRY(launch(dim3(std::min(most_tiles, num_tiles - tile), num_splits), tiling));
+    const dim3 grid(std::min(most_tiles, num_tiles - tile), num_splits);
+    PYOPS_TRY(visit_16_bit_type(p.dtype, [&](auto type) { return launch(type, grid, tiling); }));
   }
   return launch_sort_routing(r, scratch, stream);
 }
@@ -50,49 +52,43 @@ PYOPS_DEVICE void select_tile(const Routing& r, const float* logits, int pitch, 
 }
 
 // A block's tile, whatever makes its products.
-class TileOfLogits {
- public:
-  int64_t first_token;
-  int count;
-  int first_expert;
-  int num_experts;
+struct TileOfLogits {
+  const RouteParams& p;
+  const Tiling& tiling;
+  const int64_t first_token = tiling.first_token + int64_t{blockIdx.x} * tiling.tokens;
+  const int count = min(int64_t{tiling.tokens}, p.routing.num_tokens - first_token);
+  const int first_expert = blockIdx.y << tiling.experts_shift;
+  const int num_experts = min(1 << tiling.experts_shift, p.routing.num_experts - first_expert);
+  uint32_t bias_bits;
 
-  PYOPS_DEVICE TileOfLogits(const RouteParams& p, const Tiling& tiling)
-      : first_token(tiling.first_token + int64_t{blockIdx.x} * tiling.tokens),
-        count(min(int64_t{tiling.tokens}, p.routing.num_tokens - first_token)),
-        first_expert(blockIdx.y << tiling.experts_shift),
-        num_experts(min(1 << tiling.experts_shift, p.routing.num_experts - first_expert)),
-        p_(p),
-        tiling_(tiling) {}
-
-  PYOPS_DEVICE const uint4* weight_row(int expert) const { return vectors_of(p_.weight, first_expert + expert); }
+  PYOPS_DEVICE const uint4* weight_row(int expert) const { return vectors_of(p.weight, first_expert + expert); }
 
   // Blocks with the same experts share the work.
   PYOPS_DEVICE void prefetch_weights() const {
 #pragma unroll 1
     for (uint32_t expert = blockIdx.x + threadIdx.x / 32 * gridDim.x; expert < num_experts;
          expert += blockDim.x / 32 * gridDim.x) {
-      prefetch_l2_range(weight_row(expert), 2 * static_cast<int>(p_.hidden));
+      prefetch_l2_range(weight_row(expert), 2 * static_cast<int>(p.hidden));
     }
   }
 
   // Each thread has the bias of one expert.
-  PYOPS_DEVICE int own_expert() const { return threadIdx.x & ((1 << tiling_.experts_shift) - 1); }
-  PYOPS_DEVICE float bias() const { return bits_to_float(bias_, p_.bias_dtype); }
+  PYOPS_DEVICE int own_expert() const { return threadIdx.x & ((1 << tiling.experts_shift) - 1); }
+  PYOPS_DEVICE float bias() const { return bits_to_float(bias_bits, p.bias_dtype); }
   PYOPS_DEVICE void load_bias() {
     const int expert = first_expert + min(own_expert(), num_experts - 1);
-    bias_ = p_.bias ? load_bits(p_.bias, p_.bias_dtype, expert * p_.bias_stride) : 0;
+    bias_bits = p.bias ? load_bits(p.bias, p.bias_dtype, expert * p.bias_stride) : 0;
   }
 
   // Where the finished logits go: to `own` in shared memory, unless other blocks have some of the experts.
   PYOPS_DEVICE float* logits(float* own) const {
-    return tiling_.logits ? tiling_.logits + first_token * p_.routing.num_experts + first_expert : own;
+    return tiling.logits ? tiling.logits + first_token * p.routing.num_experts + first_expert : own;
   }
-  PYOPS_DEVICE int logits_pitch(int own) const { return tiling_.logits ? p_.routing.num_experts : own; }
+  PYOPS_DEVICE int logits_pitch(int own) const { return tiling.logits ? p.routing.num_experts : own; }
 
   PYOPS_DEVICE void select(float* own, int own_pitch) const {
-    const Routing& r = p_.routing;
-    if (!block_arrives_last(tiling_.counters + blockIdx.x, gridDim.y)) return;
+    const Routing& r = p.routing;
+    if (!block_arrives_last(tiling.counters + blockIdx.x, gridDim.y)) return;
     const float* logits = this->logits(own) - first_expert;
     const int pitch = logits_pitch(own_pitch);
     if (r.num_experts <= 32) {
@@ -107,11 +103,6 @@ class TileOfLogits {
       select_tile<32, kMaxExperts / 32>(r, logits, pitch, first_token, count);
     }
   }
-
- private:
-  const RouteParams& p_;
-  const Tiling& tiling_;
-  uint32_t bias_;
 };
 
 }  // namespace pyops
