@@ -35,8 +35,8 @@ __global__ void __launch_bounds__(32 * kWarps, 3)
   const Group group = groups.find(num_tiles.quotient(blockIdx.x), p.num_experts);
   const int first_m16 = num_tiles.remainder(blockIdx.x) * kM16Tiles + warp * kWarpM16Tiles;
 
-  M16TileCopy copies[kWarpM16Tiles];
-  for (int i = 0; i < kWarpM16Tiles; ++i) copies[i].aim(pass, group.expert, first_m16 + i);
+  WeightTileCopy copies[kWarpM16Tiles];
+  for (int i = 0; i < kWarpM16Tiles; ++i) copies[i].init(pass, group.expert, first_m16 + i);
   const auto load = [&](int step) {
     Stage& stage = stages[step % kStages];
     if (step * kAtomBlocks < matrix.num_blocks) {
@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(32 * kWarps, 3)
   for (int step = 0; step < kStages - 1; ++step) load(step);
 
   if (!pass.is_gate_up && threadIdx.x < group.count) targets[threadIdx.x] = Target::of(p, group.first + threadIdx.x);
-  const M16Tile<T> m16_tiles[] = {{pass, group, first_m16}, {pass, group, first_m16 + 1}};
+  const WeightTile<T> m16_tiles[] = {{pass, group, first_m16}, {pass, group, first_m16 + 1}};
   const uint8_t* scales[kWarpM16Tiles];
   bool fit[kWarpM16Tiles];
 #pragma unroll

@@ -1,9 +1,13 @@
 // How the grouped GEMMs keep their inputs, and what a warp of theirs does with an m16 tile: 16 rows of weights.
 //
+// Inputs are grouped by expert and contiguous, with no padding between experts. A position is a row of them, a group is
+// a tile's run of one expert's positions (groups.cuh), and a place counts from the group's first.
+//
 // Inputs lie in scratch memory just as the tensor cores want them in shared memory, so that a step's are one contiguous
 // copy. A step is a swizzle atom: 64 columns, or two MXFP4 blocks, of every position, in eight 16-byte chunks each.
 // - Chunk i of a block holds its columns i, i + 4, ... i + 28, which is the order that decoding gives the weights.
-// - Chunks are swizzled by the position's place among its expert's.
+// - Chunks are swizzled by the position's place. A group starts a multiple of 8 into its expert's, so the gather, which
+//   knows no groups, counts from there.
 #pragma once
 
 #include "common/swizzle.cuh"
@@ -31,7 +35,7 @@ PYOPS_DEVICE int m16_row(const Pass& pass, int m16, int pair) {
 }
 
 // A warp copies a tile's step with one instruction. It lands as four matrices, by block and then by row of the pair.
-struct M16TileCopy {
+struct WeightTileCopy {
   const uint8_t* source;
 
   static PYOPS_DEVICE int block() { return threadIdx.x % 2; }
@@ -40,7 +44,7 @@ struct M16TileCopy {
   }
 
   // Rows past the matrix repeat its last.
-  PYOPS_DEVICE void aim(const Pass& pass, int expert, int m16) {
+  PYOPS_DEVICE void init(const Pass& pass, int expert, int m16) {
     const Projection& matrix = pass.matrix;
     const int row = min(m16_row(pass, m16, threadIdx.x % 16 / 2) + int(threadIdx.x % 32 / 16), matrix.num_rows - 1);
     source = matrix.blocks + ((int64_t{expert} * matrix.num_rows + row) * matrix.num_blocks + block()) * kBlockBytes;
@@ -52,10 +56,11 @@ struct M16TileCopy {
   }
 };
 
+// A warp's m16 tile of weights, and its epilogue.
 template <typename T>
-class M16Tile {
+class WeightTile {
  public:
-  PYOPS_DEVICE M16Tile(const Pass& pass, const Group& group, int m16)
+  PYOPS_DEVICE WeightTile(const Pass& pass, const Group& group, int m16)
       : group_(group), m16_(m16), row_(m16_row(pass, m16, threadIdx.x % 32 / 4)) {
     if (exists(pass)) biases_.load(pass.matrix, int64_t{group.expert} * pass.matrix.num_rows + row_);
   }
@@ -84,7 +89,7 @@ class M16Tile {
     return __all_sync(kAllLanes, all);
   }
 
-  // `targets` are the group's, for the second projection.
+  // Adds the bias, and then applies SwiGLU, or the routing weights of the group's `targets`.
   template <int kN8Tiles>
   PYOPS_DEVICE void finish(const ExpertsParams& p, const Pass& pass, const float (&sums)[kN8Tiles][4],
                            const Target* targets) const {
@@ -113,6 +118,7 @@ class M16Tile {
     }
   }
 
+  // In place of finish(), for a tile that does not fit.
   PYOPS_DEVICE void finish_exactly(const ExpertsParams& p, const Pass& pass) const {
 #pragma unroll 1
     for (int place = threadIdx.x % 4; place < group_.count; place += 4) {

@@ -29,7 +29,7 @@ struct Tile {
   Target targets[kGroupSize];
 };
 
-// Each tile's scales follow this.
+// In shared memory, after the stages. The two tiles' scales follow it.
 struct alignas(16) Shared {
   Tile tiles[2];
   Groups<kGroupSize> groups;
@@ -79,8 +79,8 @@ PYOPS_DEVICE void produce(const ExpertsParams& p, const HopperPass& pass, uint32
     shared.tile_pipeline.producer_commit(tile_state);
     tile_state.advance();
 
-    M16TileCopy copies[kM64Tiles];
-    for (int m64 = 0; m64 < kM64Tiles; ++m64) copies[m64].aim(pass, group.expert, first_m16 + 4 * m64 + warp);
+    WeightTileCopy copies[kM64Tiles];
+    for (int m64 = 0; m64 < kM64Tiles; ++m64) copies[m64].init(pass, group.expert, first_m16 + 4 * m64 + warp);
     const char* atom = static_cast<const char*>(pass.inputs) + chunk_offset(p, group.first, 0, 0);
 #pragma unroll 1
     for (int block = 0; block < matrix.num_blocks; block += kAtomBlocks) {
@@ -102,12 +102,12 @@ PYOPS_DEVICE void produce(const ExpertsParams& p, const HopperPass& pass, uint32
 // other warpgroups keep the tensor cores busy.
 template <typename T, int kN, int kBlocks>
 PYOPS_DEVICE void multiply_step(float (&sums)[kN / 8][4], const HopperPass& pass, const uint8_t* scales,
-                                uint32_t stages, Pipeline<kStages>& pipeline, PipelineState<kStages>& at) {
+                                uint32_t stages, Pipeline<kStages>& pipeline, PipelineState<kStages>& state) {
   uint32_t factors[2 * kBlocks], words[4], a[kBlocks][2][4];
 #pragma unroll
   for (int i = 0; i < 2 * kBlocks; ++i) factors[i] = Mxfp4<T>::factor(scales[i % 2 * pass.matrix.num_blocks + i / 2]);
-  pipeline.consumer_wait(at);
-  const uint32_t stage = stages + at.stage * kStageBytes;
+  pipeline.consumer_wait(state);
+  const uint32_t stage = stages + state.stage * kStageBytes;
   ldmatrix_x4(words, stage + 16 * threadIdx.x);
   const GmmaDesc inputs = GmmaDesc::at(stage + kWeightBytes);
 #pragma unroll
@@ -121,8 +121,8 @@ PYOPS_DEVICE void multiply_step(float (&sums)[kN / 8][4], const HopperPass& pass
   wgmma_commit();
   wgmma_wait<0>();
   fence_operand(sums);
-  pipeline.consumer_release(at);
-  at.advance(pass.num_stages);
+  pipeline.consumer_release(state);
+  state.advance(pass.num_stages);
 }
 
 // Calls `body` with the narrowest instruction that holds `count` tokens.
@@ -141,7 +141,7 @@ PYOPS_DEVICE void consume(const ExpertsParams& p, const HopperPass& pass, uint32
   for (int index = blockIdx.x; index < shared.groups.count() * pass.num_tiles.value; index += gridDim.x) {
     shared.tile_pipeline.consumer_wait(tile_state);
     const Tile& tile = shared.tiles[tile_state.stage];
-    const M16Tile<T> m16(pass, tile.group, tile.first_m16 + threadIdx.x / 32);
+    const WeightTile<T> m16(pass, tile.group, tile.first_m16 + threadIdx.x / 32);
     const uint8_t* scales =
         scales_of(pass, shared, tile_state.stage) + (m16.row() - 16 * tile.first_m16) * pass.matrix.num_blocks;
 
