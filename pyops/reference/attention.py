@@ -100,9 +100,8 @@ def _sequences(
 def _checked_offsets(q_offsets: Tensor, tokens: int, max_q_len: int | None) -> list[int]:
     """The CPU can read the offsets without waiting for a device, so it reports what a kernel could only contain."""
     offsets: list[int] = q_offsets.tolist()
-    for before, after in pairwise([0, *offsets, tokens]):
-        if after < before:
-            raise ValueError(f"q_offsets must ascend from 0 to at most the {tokens} tokens of q, got {offsets}")
+    if any(after < before for before, after in pairwise([0, *offsets, tokens])):
+        raise ValueError(f"q_offsets must ascend from 0 to at most the {tokens} tokens of q, got {offsets}")
     longest = max((end - begin for begin, end in pairwise(offsets)), default=0)
     if max_q_len is not None and longest > max_q_len:
         raise ValueError(f"max_q_len must bound every sequence's queries: got {max_q_len}, but one has {longest}")
@@ -142,22 +141,22 @@ def _attend(
 
     for begin in range(0, q_len, block):
         end = min(begin + block, q_len)
-        last_key = max(0, kv_len - q_len + end)
-        first_key = _first_seen_key(end - begin, last_key, window) if window else 0
+        end_key = max(0, kv_len - q_len + end)
+        first_key = _first_seen_key(end - begin, end_key, window) if window else 0
         positions = torch.arange(begin, end, device=q.device) + (kv_len - q_len)
-        distances = positions[:, None] - torch.arange(first_key, last_key, device=q.device)
+        distances = positions[:, None] - torch.arange(first_key, end_key, device=q.device)
 
         # [kv_heads, group, queries, keys], with the sink as one more key
         rows = q[begin:end].float().transpose(0, 1).reshape(kv_heads, -1, dim)
-        scores = (rows @ k[:, first_key:last_key].mT * scale).unflatten(1, (-1, end - begin))
+        scores = (rows @ k[:, first_key:end_key].mT * scale).unflatten(1, (-1, end - begin))
         scores.masked_fill_((distances < 0) | (distances >= window), -torch.inf)
         scores = torch.cat([scores, sinks.expand(-1, -1, end - begin, 1)], dim=-1)
 
         limits = torch.finfo(torch.float32)
-        peak = scores.amax(-1, keepdim=True).clamp_(limits.min, limits.max)
-        terms = scores.sub_(peak).exp_()
-        total = terms.sum(-1, keepdim=True)
-        values = (terms[..., :-1].flatten(1, 2) @ v[:, first_key:last_key]).unflatten(1, (-1, end - begin))
-        out[begin:end] = (values / total.clamp(min=limits.tiny)).flatten(0, 1).transpose(0, 1)
+        row_max = scores.amax(-1, keepdim=True).clamp_(limits.min, limits.max)
+        p = scores.sub_(row_max).exp_()
+        row_sum = p.sum(-1, keepdim=True)
+        values = (p[..., :-1].flatten(1, 2) @ v[:, first_key:end_key]).unflatten(1, (-1, end - begin))
+        out[begin:end] = (values / row_sum.clamp(min=limits.tiny)).flatten(0, 1).transpose(0, 1)
         if lse is not None:
-            lse[begin:end] = (peak + total.log()).reshape(q_heads, -1).T
+            lse[begin:end] = (row_max + row_sum.log()).reshape(q_heads, -1).T
