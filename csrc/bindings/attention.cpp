@@ -31,9 +31,9 @@ IntVector int_vector(const std::optional<Argument>& vector, const Argument& q, i
 int clamp_length(int64_t length) { return static_cast<int>(std::min<int64_t>(length, kMaxLength)); }
 
 // Checks and describes what every layout of the keys shares.
-AttentionParams describe_attention(Results& results, const Argument& q, const KvCache& cache, int64_t batch,
-                                   const OptionalTensor& sinks_tensor, std::optional<int64_t> window,
-                                   std::optional<double> scale, bool return_lse) {
+AttentionParams describe_attention(Results& results, const Argument& q, const Argument& k, const Argument& v,
+                                   const KvCache& cache, int64_t batch, const OptionalTensor& sinks_tensor,
+                                   std::optional<int64_t> window, std::optional<double> scale, bool return_lse) {
   const int64_t num_q_heads = q.sizes.rbegin()[1];
   if (num_q_heads == 0 || num_q_heads % cache.num_heads != 0) {
     refuse("q must have a whole number of heads per KV head, got ", num_q_heads, " on ", cache.num_heads);
@@ -43,9 +43,7 @@ AttentionParams describe_attention(Results& results, const Argument& q, const Kv
   out.expect_vector_rows();
   out.expect_writable();
   out.expect_same_as_or_apart_from(q);
-  if (out.numel > 0 && (out.data == cache.k.data || out.data == cache.v.data)) {
-    refuse("out must not share memory with the keys or values");
-  }
+  out.expect_apart_from(k), out.expect_apart_from(v);
   if (window && *window < 1) refuse("window must be at least 1, or None, got ", *window);
   if (scale && !std::isfinite(static_cast<float>(*scale))) refuse("scale must be finite, got ", *scale);
 
@@ -54,6 +52,7 @@ AttentionParams describe_attention(Results& results, const Argument& q, const Kv
     sinks->expect_device_of(q);
     sinks->expect_float();
     sinks->expect_shape({num_q_heads}, "one per query head");
+    out.expect_apart_from(*sinks);
     params.sinks = sinks->data;
     params.sinks_stride = sinks->strides[0];
     params.sinks_dtype = sinks->dtype();
@@ -89,18 +88,18 @@ void describe_packed_queries(AttentionParams& params, const Argument& q, const O
   params.out.outer_stride = params.out.token_stride;
 }
 
-AttentionParams sink_attention(Results& results, const Tensor& q_tensor, const Tensor& k_tensor, const Tensor& v,
+AttentionParams sink_attention(Results& results, const Tensor& q_tensor, const Tensor& k_tensor, const Tensor& v_tensor,
                                const OptionalTensor& sinks, const OptionalTensor& kv_starts,
                                const OptionalTensor& kv_ends, std::optional<int64_t> window,
                                std::optional<double> scale, bool return_lse) {
-  const Argument q("q", q_tensor), k("k", k_tensor);
+  const Argument q("q", q_tensor), k("k", k_tensor), v("v", v_tensor);
   q.expect_rank(4, "[batch, q_len, q_heads, dim]");
   k.expect_rank(4, "[batch, kv_len, kv_heads, dim]");
   const int64_t batch = q.sizes[0];
   k.expect_shape({batch, k.sizes[1], k.sizes[2], k.sizes[3]}, "the batch of q");
 
-  const KvCache cache = describe_keys(q, k, {"v", v}, false);
-  AttentionParams params = describe_attention(results, q, cache, batch, sinks, window, scale, return_lse);
+  const KvCache cache = describe_keys(q, k, v, false);
+  AttentionParams params = describe_attention(results, q, k, v, cache, batch, sinks, window, scale, return_lse);
   params.q_len = params.max_q_len = clamp_length(q.sizes[1]);
   params.kv_capacity = bounded(k.sizes[1], "the length of k");
   params.kv_starts = int_vector(optional_argument("kv_starts", kv_starts), q, batch, "one per sequence");
@@ -109,21 +108,21 @@ AttentionParams sink_attention(Results& results, const Tensor& q_tensor, const T
 }
 
 // Keys packed like the queries: every sequence has the same one page, and its own range in it.
-AttentionParams varlen_sink_attention(Results& results, const Tensor& q_tensor, const Tensor& k_tensor, const Tensor& v,
-                                      const Tensor& kv_starts, const Tensor& kv_ends_tensor,
+AttentionParams varlen_sink_attention(Results& results, const Tensor& q_tensor, const Tensor& k_tensor,
+                                      const Tensor& v_tensor, const Tensor& kv_starts, const Tensor& kv_ends_tensor,
                                       const OptionalTensor& sinks, const Tensor& q_offsets,
                                       std::optional<int64_t> max_q_len, std::optional<int64_t> window,
                                       std::optional<double> scale, const OptionalTensor& k_scales,
                                       const OptionalTensor& v_scales, bool return_lse) {
-  const Argument q("q", q_tensor), k("k", k_tensor), kv_ends("kv_ends", kv_ends_tensor);
+  const Argument q("q", q_tensor), k("k", k_tensor), v("v", v_tensor), kv_ends("kv_ends", kv_ends_tensor);
   q.expect_rank(3, "[tokens, q_heads, dim]");
   k.expect_rank(3, "[keys, kv_heads, dim]");
   kv_ends.expect_rank(1, "[batch]");
   const int64_t batch = kv_ends.sizes[0];
 
-  KvCache cache = describe_keys(q, k, {"v", v}, true);
+  KvCache cache = describe_keys(q, k, v, true);
   describe_scales(cache, q, {k_scales}, {v_scales});
-  AttentionParams params = describe_attention(results, q, cache, batch, sinks, window, scale, return_lse);
+  AttentionParams params = describe_attention(results, q, k, v, cache, batch, sinks, window, scale, return_lse);
   describe_packed_queries(params, q, q_offsets, max_q_len);
   params.kv_capacity = bounded(k.sizes[0], "the length of k");
   params.kv_starts = int_vector(Argument("kv_starts", kv_starts), q, batch, "one per sequence");
@@ -138,7 +137,7 @@ AttentionParams paged_sink_attention(Results& results, const Tensor& q_tensor, c
                                      std::optional<double> scale, const OptionalTensor& k_scales,
                                      std::optional<double> k_scale, const OptionalTensor& v_scales,
                                      std::optional<double> v_scale, bool batch_invariant, bool return_lse) {
-  const Argument q("q", q_tensor), table("page_table", page_table);
+  const Argument q("q", q_tensor), k("k_cache", k_cache), v("v_cache", v_cache), table("page_table", page_table);
   q.expect_rank(3, "[tokens, q_heads, dim]");
   const KvCache cache = describe_cache(q, k_cache, v_cache, {k_scales, k_scale}, {v_scales, v_scale});
   table.expect_device_of(q);
@@ -146,7 +145,7 @@ AttentionParams paged_sink_attention(Results& results, const Tensor& q_tensor, c
   table.expect_rank(2, "[batch, max_pages]");
   const int64_t batch = table.sizes[0];
 
-  AttentionParams params = describe_attention(results, q, cache, batch, sinks, window, scale, return_lse);
+  AttentionParams params = describe_attention(results, q, k, v, cache, batch, sinks, window, scale, return_lse);
   params.kv_ends = int_vector(Argument("kv_lens", kv_lens), q, batch, "one per row of page_table");
   describe_packed_queries(params, q, q_offsets, max_q_len);
   params.page_table = last_dimension(table);
@@ -167,9 +166,8 @@ PYOPS_DEFINE_OP_WITH_OUT(
     "SymInt? max_q_len, int? window, float? scale, Tensor? k_scales, Tensor? v_scales, bool return_lse")
 PYOPS_DEFINE_OP_WITH_OUT(paged_sink_attention, 2,
                          "Tensor q, Tensor k_cache, Tensor v_cache, Tensor page_table, Tensor kv_lens, Tensor? sinks, "
-                         "Tensor? q_offsets, SymInt? max_q_len, int? window, float? scale, Tensor? k_scales=None, "
-                         "float? k_scale=None, Tensor? v_scales=None, float? v_scale=None, bool batch_invariant=False, "
-                         "bool return_lse=False")
+                         "Tensor? q_offsets, SymInt? max_q_len, int? window, float? scale, Tensor? k_scales, "
+                         "float? k_scale, Tensor? v_scales, float? v_scale, bool batch_invariant, bool return_lse")
 
 }  // namespace
 }  // namespace pyops

@@ -241,6 +241,15 @@ def test_outputs_that_partly_overlap_an_input(device):
     assert (pyops.rms_norm(left, 2 * weight[:32], 0.0, out=right) - 2).abs().max() < 1e-6
 
 
+@grid("name, argument", [("dense_decode", "k"), ("dense_decode", "v"), ("paged_decode", "v_cache")])
+@grid("offset", [0, 64])
+def test_attention_refuses_to_overwrite_its_keys(device, name, argument, offset):
+    call = workload(name, device)
+    q, keys = call.tensors["q"], call.tensors[argument].contiguous()
+    out = keys.flatten()[offset : offset + q.numel()].view(q.shape)
+    assert_refused(call.replace(**{argument: keys}, out=out), "out", f"share memory with {argument}")
+
+
 def test_messages_say_what_was_expected_and_what_came(device):
     norm, paged = workload("rms_norm", device), workload("paged_decode", device)
     assert_refused(norm.replace(weight=norm.tensors["weight"][:77]), "weight", "2880", "77")
