@@ -11,6 +11,7 @@ from pyops.ops._registration import register
 from pyops.reference import attention as reference
 
 _INTEGERS = int, torch.SymInt, Integral  # the last for NumPy's
+_PLAIN = *split_scales(None, None), False, False  # built once, which spares the host
 
 
 def _fake(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None]:
@@ -205,9 +206,10 @@ def paged_sink_attention(
     """
     if max_kv_len is not None and not (isinstance(max_kv_len, _INTEGERS) and max_kv_len >= 0):
         raise ValueError(f"pyops: max_kv_len must be an integer that is not negative, got {max_kv_len!r}")
-    arguments: tuple[Any, ...] = q, k_cache, v_cache, page_table, kv_lens, sinks, q_offsets, max_q_len, window, scale
-    # The schema's defaults cost the host less than arguments do.
-    if out is not None or k_scale is not None or v_scale is not None or batch_invariant or return_lse:
-        arguments += (*split_scales(k_scale, v_scale), batch_invariant, bool(return_lse))
-    results = _paged_sink_attention(arguments, out)
+    arguments = q, k_cache, v_cache, page_table, kv_lens, sinks, q_offsets, max_q_len, window, scale
+    if k_scale is None and v_scale is None and not (batch_invariant or return_lse):
+        return _paged_sink_attention(arguments + _PLAIN, out)[0]  # type: ignore[no-any-return]
+    results = _paged_sink_attention(
+        (*arguments, *split_scales(k_scale, v_scale), batch_invariant, bool(return_lse)), out
+    )
     return results if return_lse else results[0]  # type: ignore[no-any-return]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function
 
 import pyops._library  # noqa: F401 (loads the schemas)
 from pyops._utils.checks import expect_tensor
@@ -53,22 +54,21 @@ def register(name: str, reference: Callable[..., None], fake: Callable[..., Any]
 def caller(name: str) -> Callable[..., Any]:
     """`call(arguments, out=None)`, which returns all the op's results, `out` among them, and words its errors.
 
-    A backward pass raises, through the results and through the arguments that the schema marks as written.
+    A backward pass raises, through the results and through the first argument that the schema marks as written.
     """
     packet = getattr(torch.ops.pyops, name)
-    traceable = packet.default, getattr(packet, "out", packet.default)
-    eager = tuple(op._op for op in traceable)  # without a Python frame, which is a twentieth of a call
+    overloads = packet.default, getattr(packet, "out", packet.default)
+    # An overload asks each argument, even None, for a __torch_function__, which is slower than asking them all at once.
+    direct = tuple(partial(torch._C._dispatch_call_boxed, op._handle) for op in overloads)
     schema = packet.default._schema
     num_results = len(schema.returns)
-    in_place = [index for index, each in enumerate(schema.arguments) if each.alias_info and each.alias_info.is_write]
+    written = [index for index, each in enumerate(schema.arguments) if each.alias_info and each.alias_info.is_write]
 
     def call_without_backward(arguments: tuple[Any, ...], out: Tensor | None) -> Any:
-        written = [index for index in in_place if index < len(arguments) and arguments[index] is not None]
-        if num_results:  # They depend on every argument, and `residual` only on those before it.
-            for index in written:
-                forbid_backward((arguments[index],), arguments[:index])
-        elif written:  # The first stands for a result: whatever reads the caches reads `q`, and they outlive a graph.
-            forbid_backward((arguments[written[0]],), arguments)
+        # Later written arguments are caches, which would keep a graph alive: whatever reads them reads `q` too.
+        # The first depends only on what comes before it, unless the op has no result to depend on the rest.
+        for index in written[:1]:
+            forbid_backward(arguments[index : index + 1], arguments[:index] if num_results else arguments)
         forbid_backward((out,), arguments)
         with torch.no_grad():
             results = call(arguments, out)
@@ -76,13 +76,16 @@ def caller(name: str) -> Callable[..., Any]:
         return results
 
     def call(arguments: tuple[Any, ...], out: Tensor | None = None) -> Any:
-        if is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in (*arguments, out)):
-            return call_without_backward(arguments, out)
-        functional, with_out = traceable if is_dynamo_compiling() else eager
+        given = arguments if out is None else (*arguments, out)
+        if is_grad_enabled():
+            for each in given:
+                if each is not None and isinstance(each, Tensor) and each.requires_grad:  # Asking of None is slow.
+                    return call_without_backward(arguments, out)
+        functional, with_out = overloads if is_dynamo_compiling() or has_torch_function(given) else direct
         try:
             if out is None:
-                return functional(*arguments)
-            others = with_out(*arguments, out)
+                return functional(*given)
+            others = with_out(*given)
         except Exception as error:
             _reword(error, schema, arguments)
             raise

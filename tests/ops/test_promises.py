@@ -86,12 +86,30 @@ def test_backward_through_a_written_argument_raises(device, name, learned, track
 
 def test_a_written_argument_may_be_optional():
     with torch.library._scoped_library("pyops", "FRAGMENT") as library:
-        library.define("accumulate(Tensor x, Tensor(a!)? total=None) -> Tensor")
-        library.impl("accumulate", lambda x, total=None: x.clone(), "CPU")
-        call, x, total = caller("accumulate"), torch.ones(2, requires_grad=True), torch.zeros(2)
-        for tracked in call((x,)), call((x, None)), call((x, total)), total:
+        library.define("accumulate(Tensor x, Tensor(a!)? total=None, Tensor(b!)? cache=None) -> Tensor")
+        library.impl("accumulate", lambda x, *_: x.clone(), "CPU")
+        call = caller("accumulate")
+        x, total, cache = torch.ones(2, requires_grad=True), torch.zeros(2), torch.zeros(2)
+        for tracked in call((x,)), call((x, None, cache)), call((x, total, cache)), total:
             with pytest.raises(RuntimeError, match="inference"):
                 tracked.sum().backward()
+    assert not cache.requires_grad
+
+
+def test_a_torch_function_sees_the_op(device):
+    seen = []
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, *rest, **options):
+            seen.append(function)
+            return super().__torch_function__(function, *rest, **options)
+
+    call = workload("rms_norm", device)
+    x = call.tensors["x"]
+    assert type(call.replace(x=x.as_subclass(Watched))()[0]) is Watched
+    call.replace(out=torch.empty_like(x).as_subclass(Watched))()
+    assert {torch.ops.pyops.rms_norm.default, torch.ops.pyops.rms_norm.out} <= set(seen)
 
 
 @every_op
