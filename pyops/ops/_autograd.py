@@ -17,7 +17,7 @@ def forbid_backward(outputs: tuple[Tensor | None, ...], inputs: tuple[object, ..
         if not isinstance(output, Tensor) or not output.is_floating_point():
             continue
         if torch.compiler.is_compiling():  # It can trace neither mark_dirty nor a Function that gets one tensor twice.
-            output.sub_(sum(_TracedZero.apply(each) for each in tracked))
+            output.copy_(output.float() - sum(_TracedZero.apply(each) for each in tracked))  # FP8 has no arithmetic
         else:
             _Overwritten.apply(output, *(each for each in tracked if each is not output))
 
@@ -39,7 +39,7 @@ class _TracedZero(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tracked: Tensor) -> Tensor:
         ctx.shape = tracked.shape
-        return tracked.new_zeros(())
+        return tracked.new_zeros((), dtype=torch.float32)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:

@@ -80,7 +80,7 @@ def test_fullgraph_with_options(device, name):
     call = workload(name, device)
     assert_same_bits(compiled(lambda: call())(), call())
     if name in WITH_FP8:
-        call = call.replace(k_scale=0.013, v_scale=0.029)
+        call = with_parameters(call).replace(k_scale=0.013, v_scale=0.029)
         assert_same_bits(compiled(lambda: call())(), call())
 
 
