@@ -1,4 +1,4 @@
-"""The JSON of headers, indexes and configs, within limits on its size and depth."""
+"""The JSON of headers, indexes and configs, within limits that bound the time and memory that it takes."""
 
 import json
 from collections import Counter
@@ -9,6 +9,8 @@ from pyops._utils.messages import quoted
 from pyops.loader._files import DamagedFileError, examine
 
 MAX_BYTES = 100_000_000  # the safetensors format's own limit on a header
+_MAX_NON_ASCII_BYTES = MAX_BYTES // 4  # One wide character makes Python spend four bytes on each of the others.
+_MAX_VALUES = 2_500_000  # keys included; a matrix takes 12 in a header and 2 in an index
 _MAX_DEPTH = 32
 
 
@@ -25,6 +27,10 @@ def read_object(path: Path, **options: Any) -> dict[str, Any]:
 
 def parse_object(data: bytes, encoding: str | None = None, **options: Any) -> dict[str, Any]:
     """`options` go to `json.loads`, which by default finds the encoding. A ValueError's message completes "It ..."."""
+    if len(data) > _MAX_NON_ASCII_BYTES and (not data.isascii() or b"\\u" in data):
+        raise ValueError(f"has {len(data)} bytes, over the limit of {_MAX_NON_ASCII_BYTES:,} for text beyond ASCII")
+    if sum(map(data.count, b"[{,:")) > _MAX_VALUES:  # One of these comes before each key or value.
+        raise ValueError(f"holds more than the limit of {_MAX_VALUES:,} JSON keys and values, going by its punctuation")
     too_deep = f"has JSON nested deeper than the limit of {_MAX_DEPTH} levels"
     try:
         value = json.loads(data.decode(encoding) if encoding else data, **options)

@@ -177,16 +177,19 @@ def test_what_is_not_a_file_is_refused(path, make, cause):
 
 @pytest.mark.parametrize("is_index", [False, True], ids=["header", "index"])
 @pytest.mark.parametrize(
-    ("value", "cause"),
+    ("make_value", "cause"),
     [
-        (b"[" * 32 + b"]" * 32, "limit of 32 levels"),
-        (b'{"a":' * 200_000, "limit of 32 levels"),
-        (b"9" * 100_000, "not valid JSON"),
+        (lambda: b"[" * 32 + b"]" * 32, "limit of 32 levels"),
+        (lambda: b'{"a":' * 200_000, "limit of 32 levels"),
+        (lambda: b"[" + b"[]," * 1_250_000 + b"0]", "limit of 2,500,000 JSON keys and values"),
+        (lambda: b"[" + b'",,",' * 2_500_000 + b"0]", "limit of 2,500,000 JSON keys and values"),
+        (lambda: b'"\\ud83c\\udf36' + b"a" * 25_000_000 + b'"', "limit of 25,000,000"),
+        (lambda: b"9" * 100_000, "not valid JSON"),
     ],
-    ids=["depth", "great depth", "long number"],
+    ids=["depth", "great depth", "lists", "strings", "wide text", "long number"],
 )
-def test_json_past_a_limit_is_refused_in_little_memory(path, is_index, value, cause):
-    text = b'{"w":' + value + b"}"
+def test_json_past_a_limit_is_refused_before_it_is_built(path, is_index, make_value, cause):
+    text = b'{"w":' + make_value() + b"}"
     if is_index:
         (path := path.with_suffix(".index.json")).write_bytes(text)
     else:
@@ -206,14 +209,6 @@ def test_json_past_the_size_limit_is_refused_unread(tmp_path, name):
     os.truncate(tmp_path / name, 200_000_000)
     with pytest.raises(CheckpointError, match=f"{name}.*limit of 100,000,000"):
         stream_weights(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("unit", "repeats"), [('{"a":[1,2]},', 600_000), ("é" * 1000, 13_000)], ids=["JSON", "accents"]
-)
-def test_what_a_string_holds_counts_towards_no_limit_but_the_size(path, unit, repeats):
-    header = json.dumps({"__metadata__": {"note": unit * repeats}, "w": described()}, ensure_ascii=False).encode()
-    assert_same(stream_weights(save_raw(path, header, bytes(4))), {"w": torch.zeros(4, dtype=torch.uint8)})
 
 
 def test_json_at_the_depth_limit_loads(path):
