@@ -17,7 +17,7 @@ Status launch_prefill_hopper(const AttentionParams& params, const AttentionConfi
 
 // Calls `visit(T{}, head_dim, is_fp8)`, the last two as integral constants.
 template <typename Visitor>
-Status visit_head_type(const AttentionParams& p, Visitor visit) {
+Status visit_head_type(const auto& p, Visitor visit) {
   return visit_16_bit_type(p.dtype, [&](auto type) {
     return visit_bool(p.cache.is_fp8, [&](auto is_fp8) {
       return p.cache.head_dim == 64 ? visit(type, std::integral_constant<int, 64>{}, is_fp8)

@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kThreads)
 Status launch_rope_append_kv(const RopeParams& params, Stream stream) {
   if (params.num_tokens == 0) return cudaSuccess;
   const FastDivmod num_heads(params.num_q_heads + 2 * params.cache.num_heads);
-  return visit_head_type(params.dtype, params.cache.head_dim, [&]<typename T>(T, auto head_dim) {
+  return visit_head_type(params, [&]<typename T>(T, auto head_dim, auto) {
     const unsigned num_blocks = ceil_div(params.num_tokens * num_heads.value, kThreads * 16 / head_dim);
     const LaunchShape shape{num_blocks, kThreads};
     return params.rotates ? launch_kernel<rope_append_kv_kernel<T, head_dim, true>>(shape, stream, params, num_heads)
