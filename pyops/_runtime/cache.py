@@ -96,8 +96,11 @@ class CachePlan:
             pages = np.stack([last.tables[window][sources, entries], table[sequences, entries]]).astype(np.int64)
             if caches is last_caches:
                 pages = pages.compress(pages[0] != pages[1], axis=1)
-            moves[window] = upload(pages, spec.device).unbind()
+            if pages.size:
+                moves[window] = upload(pages, spec.device).unbind()
         for window, layer, last_layer in zip(spec.windows, caches, last_caches, strict=True):
+            if window not in moves:
+                continue
             old_pages, new_pages = moves[window]
             for new, old in zip(layer, last_layer, strict=True):  # as words, since torch cannot index every dtype
                 new.view(torch.int32).index_copy_(0, new_pages, old.view(torch.int32).index_select(0, old_pages))

@@ -58,8 +58,8 @@ class CausalLM(nn.Module, ABC):
     def _cache_spec(self) -> CacheSpec: ...
 
     @abstractmethod
-    def _activation_bytes(self) -> int:
-        """An upper bound, for each token that runs."""
+    def _working_bytes(self, num_tokens: int) -> int:
+        """An upper bound on what a pass takes, beside the cache and the logits."""
 
     @abstractmethod
     def _is_graphed(self) -> bool:
@@ -274,7 +274,7 @@ class CausalLM(nn.Module, ABC):
         device = plan.shape.spec.device
         first_chunk = plan.chunks[0] if plan.chunks else ()
         num_tokens = max(plan.shape.table[0], sum(stop - start for _, start, stop in first_chunk))
-        needed = other_bytes + num_tokens * self._activation_bytes()
+        needed = other_bytes + self._working_bytes(num_tokens)
 
         available = available_bytes(device)
         if available is not None and available < needed:

@@ -1,5 +1,6 @@
 """One decoder layer, over a paged cache that its caller owns."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -94,7 +95,7 @@ class GptOssLayer(GptOssModule):
         self.register_load_state_dict_pre_hook(GptOssLayer._match_scales)
 
         # Not a buffer, which `.to()` would round, and would copy for each layer. torch.compile cannot trace its making,
-        # so it is made with the weights; `forward` only follows them to another device.
+        # so it is made and moved with the weights; `forward` only follows any that were moved one by one.
         self._cos_sin = torch.empty(0, device="meta")
         self._place_cos_sin()
         self.register_load_state_dict_post_hook(GptOssLayer._place_cos_sin)
@@ -247,6 +248,10 @@ class GptOssLayer(GptOssModule):
                     setattr(self, name, self.qkv_weight.new_ones(self.num_kv_heads, dtype=torch.float32))
             elif is_whole:  # The old scales were measured for the old weights.
                 setattr(self, name, None)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)._place_cos_sin()
+        return self
 
     def _place_cos_sin(self, *_hook_arguments: object) -> None:
         config, device = self.config, self.qkv_weight.device

@@ -15,11 +15,13 @@ from pyops._runtime.parallel import Group
 from pyops.gpt_oss import _names
 from pyops.gpt_oss._checkpoint import Checkpoint
 from pyops.gpt_oss._config import GptOssConfig, as_config
-from pyops.gpt_oss._formats import convert
+from pyops.gpt_oss._formats import FP8, convert
 from pyops.gpt_oss._layer import GptOssLayer
 from pyops.gpt_oss._module import GptOssModule, expect_fp8_or_none, invariance_option, new_weight, place_of
 from pyops.gpt_oss._update import NamedTensors, Streams, Update
 from pyops.loader import StrPath
+
+_WIDENED_ROWS = 16384  # how many of an FP8 matrix's rows `ops.linear` widens at a time, for many tokens
 
 
 class GptOss(GptOssModule, CausalLM):
@@ -158,13 +160,15 @@ class GptOss(GptOssModule, CausalLM):
         heads, dtype = (len(self._parallel.kv_heads), self.config.head_dim), self.norm.dtype
         return CacheSpec(windows, *heads, self._cache_dtype or dtype, self.norm.device, model_dtype=dtype)
 
-    def _activation_bytes(self) -> int:
-        """A few fp32 copies of each stage's results, for every expert that a token chooses."""
+    def _working_bytes(self, num_tokens: int) -> int:
+        """A few fp32 copies of each stage's results, for every expert that a token chooses, and any widened weights."""
         config = self.config
         attention = 3 * config.num_attention_heads * config.head_dim
         width, hidden = config.intermediate_size, config.hidden_size
         expert = width + hidden if config.mxfp4 and self.norm.is_cuda else 6 * width + 3 * hidden
-        return 4 * (attention + config.num_experts_per_tok * expert + 4 * hidden)
+        activations = 4 * num_tokens * (attention + config.num_experts_per_tok * expert + 4 * hidden)
+        widened = max((each[:_WIDENED_ROWS].numel() for each in self.parameters() if each.dtype == FP8), default=0)
+        return activations + widened * (4 if self.norm.is_cuda else 12)  # two parts, and the CPU's copies in fp32
 
     def _is_graphed(self) -> bool:
         """Collectives are not captured, and experts that make the host wait cannot be."""

@@ -8,12 +8,13 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pyops import loader
 from pyops._utils.messages import quoted
 from pyops.gpt_oss import _names
 from pyops.gpt_oss._formats import Conversion, convert, from_mxfp4, to_mxfp4, unchanged
+from pyops.gpt_oss._layer import GptOssLayer
 from pyops.gpt_oss._module import place_of
 from pyops.gpt_oss._names import PACKED, Piece
 
@@ -70,14 +71,18 @@ class Update:
             raise TypeError(f"{name} is a DTensor: give its full_tensor()")
         if tensor.is_meta or tensor.layout != torch.strided:
             raise ValueError(f"{name} must be dense and hold values, got a {tensor.layout} tensor on {tensor.device}")
-        for weight in [name + suffix for suffix in PACKED] if name.endswith("_proj") else [name]:
-            if weight in self._given:
-                raise ValueError(f"named_tensors has one weight twice: as {self._given[weight]} and as {name}")
-            self._given[weight] = name
         if name not in self._routes:
             self._add_cache_scale(name, tensor.detach())
-        for route in self._routes.get(name, ()):
+            return
+        for weight in [name + suffix for suffix in PACKED] if name.endswith("_proj") else [name]:
+            self._claim(weight, name)
+        for route in self._routes[name]:
             self._follow(route, name, tensor.detach())
+
+    def _claim(self, weight: str, name: str) -> None:
+        if weight in self._given:
+            raise ValueError(f"named_tensors has one weight twice: as {self._given[weight]} and as {name}")
+        self._given[weight] = name
 
     def _follow(self, route: _Route, name: str, tensor: Tensor) -> None:
         names = [piece.name for piece in route.pieces]
@@ -95,8 +100,8 @@ class Update:
     def _add_cache_scale(self, name: str, tensor: Tensor) -> None:
         model = self._model
         found = [
-            (layer, key, piece)
-            for index, layer in enumerate(model.layers)
+            (index, key, piece)
+            for index in range(len(model.layers))
             for key, [piece] in _names.scale_recipes(
                 model.config, model._parallel, index, False, {name: tensor}
             ).items()
@@ -106,17 +111,18 @@ class Update:
                 f"the model has no weight {quoted(name)}. Names are those of transformers' GptOssForCausalLM, "
                 f"such as 'model.layers.{len(model.layers) - 1}.self_attn.q_proj.weight'"
             )
-        for layer, key, piece in found:
+        for index, key, piece in found:
+            self._claim(f"layers.{index}.{key}", name)
             scale = _share(piece, tensor).to(model.norm.device, torch.float32, copy=True).flatten()
-            if not (tensor.isfinite() & (tensor > 0)).all():
+            if not (tensor.float().isfinite() & (tensor.float() > 0)).all():
                 raise ValueError(f"{name} must be positive and finite, got {tensor.tolist()}")
-            self._writes.append(partial(_set_scale, layer, key, scale.expand(layer.num_kv_heads)))
+            self._writes.append(partial(_set_scale, model.layers[index], key, scale))
 
 
-def _set_scale(layer: nn.Module, key: str, scale: Tensor) -> None:
+def _set_scale(layer: GptOssLayer, key: str, scale: Tensor) -> None:
     if getattr(layer, key) is None:
-        setattr(layer, key, scale.new_empty(scale.shape))
-    convert(unchanged, [scale], [getattr(layer, key)])
+        setattr(layer, key, scale.new_empty(layer.num_kv_heads))
+    convert(unchanged, [scale.expand(layer.num_kv_heads)], [getattr(layer, key)])
 
 
 def _share(piece: Piece, tensor: Tensor) -> Tensor:

@@ -136,6 +136,16 @@ def test_weights_made_in_inference_mode(folders, prefilled):
     assert prefilled == [45, 9, 55]
 
 
+def test_a_model_that_was_moved_keeps_its_first_turn(model, device, prefilled):
+    with torch.device("meta"):
+        moved = GptOss(model.config).to_empty(device=device)
+    for name, weight in moved.state_dict().items():
+        weight.copy_(model.state_dict()[name])
+    moved.generate([FIRST], 1)
+    moved.generate([SECOND], 1)
+    assert prefilled == [45, 9]
+
+
 def test_only_invariant_keys_serve_an_invariant_request(model, prefilled):
     model.generate([FIRST], 1)
     for prompt in SECOND, [*SECOND, 1]:

@@ -1,6 +1,7 @@
 """`dense_dtype` and `cache_dtype`."""
 
 import copy
+from itertools import accumulate
 
 import pytest
 import torch
@@ -138,6 +139,21 @@ def test_the_memory_check_counts_fp8(folders, fp8, monkeypatch):
     monkeypatch.setattr(memory, "available_memory_bytes", lambda: size - 1)
     with pytest.raises(torch.OutOfMemoryError):
         load(folders["dense"], dense_dtype=FP8)
+
+
+@grid("dtype", [torch.bfloat16, torch.float32])
+def test_the_memory_check_counts_the_weights_that_are_widened(monkeypatch, dtype):
+    model = GptOss(tiny_config(vocab_size=40_000, num_hidden_layers=1), dtype=dtype, dense_dtype=FP8)
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        model.logits([1])
+    changes = sorted((each.start_ns(), each.nbytes()) for each in profile.kineto_results.events())
+    peak = max(accumulate(nbytes for _, nbytes in changes))
+    monkeypatch.setattr(memory, "available_memory_bytes", lambda: 2 * peak)
+    model.logits([1])
+    monkeypatch.setattr(memory, "available_memory_bytes", lambda: peak - 1)
+    for call in lambda: model.logits([1]), lambda: model.stream([1], 1):
+        with pytest.raises(torch.OutOfMemoryError):
+            call()
 
 
 def test_an_fp8_cache_uses_the_layers_scales(tmp_path, folders, device):

@@ -49,15 +49,17 @@ def test_it_gives_what_loading_those_weights_does(folders, updated, device, give
         assert_same(model.state_dict(), expected.state_dict())
 
 
-def test_a_trainers_parameters_after_a_step(folders):
+def test_a_trainers_parameters_after_a_step(folders, reference):
     trainer, model = load_reference(folders["dense"]).requires_grad_(), load(folders["dense"])
     trainer(torch.tensor([IDS]), labels=torch.tensor([IDS])).loss.backward()
     torch.optim.SGD(trainer.parameters(), lr=0.1).step()
     before = model.logits(IDS)
-    model.load_weights(torch.compile(trainer).named_parameters())
+    model.load_weights(torch.compile(trainer, backend="eager").named_parameters())
     assert_close(model.logits(IDS), reference_logits(trainer, IDS))
     assert (model.logits(IDS) - before).abs().max() > 0.1
     assert not any(tensor.requires_grad for tensor in model.state_dict(keep_vars=True).values())
+    model.load_weights(reference.state_dict())
+    assert_same_bits(model.logits(IDS), before)
 
 
 @grid("dense_dtype", [None, FP8])
@@ -116,6 +118,8 @@ FAULTS = {
     "meta": ((NORM, torch.ones(96, device="meta")), ValueError, "on meta"),
     "sparse": ((NORM, torch.ones(96).to_sparse()), ValueError, "sparse"),
     "cache_scale": ((K_SCALE, torch.tensor([1, math.inf])), ValueError, f"{K_SCALE} must be positive and finite"),
+    "tiny_scale": ((K_SCALE, torch.tensor(1e-60, dtype=torch.float64)), ValueError, "must be positive and finite"),
+    "scale_twice": (("model.layers.1.self_attn.kv_scale", torch.ones(2)), ValueError, "twice"),
     "cache_scales": ((K_SCALE, torch.ones(3)), ValueError, f"{K_SCALE} has shape"),
     "array": ((NORM, torch.ones(96).numpy()), TypeError, NORM),
     "no_name": (torch.ones(2), TypeError, "pairs"),

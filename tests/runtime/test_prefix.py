@@ -74,7 +74,7 @@ class Checker(CausalLM):
     def _cache_spec(self):
         return CacheSpec((None, self.window), 1, 1, torch.float32, torch.device("cpu"), torch.float32)
 
-    def _activation_bytes(self):
+    def _working_bytes(self, num_tokens):
         return 0
 
     def _is_graphed(self):
