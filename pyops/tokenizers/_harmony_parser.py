@@ -14,7 +14,8 @@ from ._detokenizer import Detokenizer
 from ._protocol import TokenizerLike
 
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
-_ENDINGS = ("<|end|>", "<|return|>", "<|call|>")
+_END_OF_TEXT = "<|endoftext|>"  # no part of the format, but generation stops at it too
+_ENDINGS = ("<|end|>", "<|return|>", "<|call|>", _END_OF_TEXT)
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _CONTENT_TYPES = frozenset({"json", "code"})  # those that the model writes without <|constrain|>
 # A reply that skips a marker runs on from the prompt's "assistant", or from its channel's name, without a space.
@@ -129,18 +130,13 @@ class HarmonyParser:
 
 def marker_ids(tokenizer: TokenizerLike) -> dict[int, str]:
     """The markers that delimit messages, by id."""
-
-    def id_of(marker: str) -> int | None:
-        index = tokenizer.convert_tokens_to_ids(marker)
-        return index if index is not None and tokenizer.convert_ids_to_tokens(index) == marker else None
-
     markers = {}
     for marker in (START, CHANNEL, MESSAGE, *_ENDINGS):
-        if (index := id_of(marker)) is None:
+        index = tokenizer.convert_tokens_to_ids(marker)
+        if index is not None and tokenizer.convert_ids_to_tokens(index) == marker:
+            markers[index] = marker
+        elif marker != _END_OF_TEXT:
             raise ValueError(f"this is not a harmony (GPT-OSS) vocabulary: it has no {marker} token")
-        markers[index] = marker
-    if (index := id_of("<|endoftext|>")) is not None:  # generation stops at it too
-        markers[index] = _ENDINGS[0]
     return markers
 
 

@@ -1,6 +1,5 @@
 """Choosing the transformers class that really fits a checkpoint's tokenizer."""
 
-import codecs
 import json
 import logging
 import re
@@ -11,7 +10,7 @@ from typing import Any
 import tokenizers
 from transformers import AutoTokenizer, PreTrainedConfig, TokenizersBackend
 
-from ._source import SOURCE_OPTIONS, Source, read_json
+from ._source import SOURCE_OPTIONS, Source
 
 _logger = logging.getLogger(__package__)
 
@@ -25,29 +24,38 @@ _JSON_FILES = (
     "vocab.json",
 )
 _TOKENIZER_FILE = re.compile(r"token|vocab|tekken|\.model$|\.gguf$")
-_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 # Ordinary text that the usual byte-level patterns split differently. The leading space makes `add_prefix_space` moot.
 _PROBE = " Hello world, IT'S 1234567 o'clock: print(camelCase.name)\n\n    return ďábelské 中文。\n"
 
 
-def load(source: Source, args: tuple[Any, ...], options: dict[str, Any], *, tokenizer_cls: Any = None) -> Any:
+def load(source: Source, args: tuple[Any, ...], options: dict[str, Any], tokenizer_cls: Any) -> Any:
     """Loads with `tokenizer_cls` if it is given, or else with the class that fits."""
     options = {key: value for key, value in options.items() if key not in SOURCE_OPTIONS}
     if source.file is not None:
         raise ValueError(f"{source.name} is a file; pass the folder that holds the tokenizer's files")
     # transformers takes `code_revision` only with a hub id, so a cached repository is then left where it is.
     folder = None if source.is_partial and options.get("code_revision") else source.folder
-    if folder and (marked := [name for name in _text_files(source) if _has_mark(source.fetch(name))]):
-        with tempfile.TemporaryDirectory() as mirror:
-            _mirror_as_utf8(folder.absolute(), marked, Path(mirror))
-            tokenizer = load(Source(mirror, {}), args, options, tokenizer_cls=tokenizer_cls)
-        tokenizer.name_or_path = source.name
-        return tokenizer
+    texts = source.files & {*_JSON_FILES, "chat_template.jinja"}
     try:
-        return _load(source, args, options | source.hub_options, tokenizer_cls)
+        if not (folder and (marked := [name for name in texts if _has_mark(folder / name)])):
+            return _load(source, args, options | source.hub_options, tokenizer_cls)
+        # Windows tools save text with a byte-order mark, which transformers cannot read, so it gets copies without.
+        with tempfile.TemporaryDirectory() as mirror:
+            for path in folder.absolute().iterdir():
+                if path.name in marked:
+                    Path(mirror, path.name).write_bytes(_read_text(path).encode())
+                else:
+                    Path(mirror, path.name).symlink_to(path)
+            tokenizer = _load(Source(mirror, {}), args, options, tokenizer_cls)
     except Exception:
-        _name_damaged_file(source)
+        # A damaged file fails deep in transformers, with no name. Reading it here raises an error that has one.
+        for name in _JSON_FILES:
+            source.read_json(name)
+        if "tokenizer.json" in source.files:
+            _read_backend(source.fetch("tokenizer.json"))
         raise
+    tokenizer.name_or_path = source.name
+    return tokenizer
 
 
 def _load(source: Source, args: tuple[Any, ...], options: dict[str, Any], tokenizer_cls: Any) -> Any:
@@ -110,37 +118,18 @@ def is_byte_level(backend: Any) -> bool:
     return any(step and b'"ByteLevel"' in step.__getstate__() for step in (backend.pre_tokenizer, backend.decoder))
 
 
-def _name_damaged_file(source: Source) -> None:
-    """A damaged file fails deep in transformers, with no name. This raises an error that has one."""
-    for name in _JSON_FILES:
-        source.read_json(name)
-    if "tokenizer.json" in source.files:
-        _read_backend(source.fetch("tokenizer.json"))
-
-
 def _read_backend(path: Path) -> Any:
     try:
-        return tokenizers.Tokenizer.from_file(str(path))
+        return tokenizers.Tokenizer.from_str(_read_text(path))
     except Exception as error:  # the library raises nothing more specific
         raise ValueError(f"{path} does not describe a tokenizer: {error}") from error
 
 
-def _text_files(source: Source) -> list[str]:
-    return [name for name in (*_JSON_FILES, "chat_template.jinja") if name in source.files]
+def _read_text(path: Path) -> str:
+    data = path.read_bytes()
+    return data.decode(json.detect_encoding(data))
 
 
 def _has_mark(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(4).startswith(_BYTE_ORDER_MARKS)
-
-
-def _mirror_as_utf8(folder: Path, marked: list[str], mirror: Path) -> None:
-    """Windows tools save text with a byte-order mark, which transformers cannot read, so it gets copies without."""
-    for path in folder.iterdir():
-        if path.name not in marked:
-            (mirror / path.name).symlink_to(path)
-        elif path.suffix == ".json":
-            (mirror / path.name).write_text(json.dumps(read_json(path)))
-        else:
-            data = path.read_bytes()
-            (mirror / path.name).write_bytes(data.decode(json.detect_encoding(data)).encode())
+        return json.detect_encoding(file.read(4)) != "utf-8"

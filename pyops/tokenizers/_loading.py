@@ -113,7 +113,7 @@ def get_tokenizer(
         **kwargs,
     )
     cls: Any = tokenizer_cls or TokenizerRegistry.load_tokenizer_cls(mode)
-    if _is_from_transformers(cls):
+    if str(getattr(cls.from_pretrained, "__module__", "")).startswith("transformers."):  # not yet safe to share
         from ._hf import HfTokenizer
 
         cls, kwargs = HfTokenizer, {**kwargs, "tokenizer_cls": cls}
@@ -121,11 +121,6 @@ def get_tokenizer(
     if not getattr(tokenizer, "is_fast", True):
         warnings.warn(f"{type(tokenizer).__name__} is a slow tokenizer, which may limit throughput", stacklevel=2)
     return tokenizer
-
-
-def _is_from_transformers(cls: Any) -> bool:
-    """Whether a class loads as transformers' do, and so needs the `hf` mode's additions."""
-    return str(getattr(cls.from_pretrained, "__module__", "")).startswith("transformers.")
 
 
 cached_resolve_tokenizer_args = memoize(resolve_tokenizer_args)

@@ -5,7 +5,6 @@ import inspect
 import os
 import threading
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
@@ -20,19 +19,15 @@ class Memoized(Protocol[_P, _R]):
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R: ...
 
 
-@dataclass(frozen=True)
-class _Call:
-    key: Hashable
-    run: Callable[[], Any] = field(compare=False)
-
-
 def memoize(function: Callable[_P, _R]) -> Memoized[_P, _R]:
     """Returns the same object for the same arguments, even to threads that ask at once.
 
     The result is pickled by name, so it must stand beside `function`, as `cached_` and that name.
     """
-    signature, cache = inspect.signature(function), functools.cache(lambda call: call.run())
+    signature = inspect.signature(function)
     locks: dict[Hashable, threading.Lock] = {}
+    calls: dict[Hashable, Callable[[], Any]] = {}
+    cache = functools.cache(lambda key: calls[key]())
 
     @functools.wraps(function)
     def cached(*args: _P.args, **kwargs: _P.kwargs) -> Any:
@@ -40,7 +35,8 @@ def memoize(function: Callable[_P, _R]) -> Memoized[_P, _R]:
         bound.apply_defaults()
         key = _freeze(bound.arguments)
         with locks.setdefault(key, threading.Lock()):
-            return cache(_Call(key, lambda: function(*args, **kwargs)))
+            calls[key] = lambda: function(*args, **kwargs)
+            return cache(key)
 
     cached.__name__ = cached.__qualname__ = f"cached_{function.__name__}"
     vars(cached).update(cache_info=cache.cache_info, cache_clear=cache.cache_clear)

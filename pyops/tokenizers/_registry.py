@@ -2,6 +2,7 @@
 
 import importlib
 import warnings
+from functools import cached_property
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -28,12 +29,18 @@ class _Registry:
 
     def __init__(self) -> None:
         self._modes = dict(_BUILT_IN)
-        self._has_plugins = False
 
-    @property
+    @cached_property
     def tokenizers(self) -> dict[str, tuple[str, str]]:
         """The table itself, `{mode: (module, class_name)}`, with the installed packages' modes."""
-        self._add_plugins()
+        # Threads that race here add the same entries, and none overwrites, so no lock is needed.
+        for point in entry_points(group=_ENTRY_POINT_GROUP):
+            module, _, class_name = (part.strip() for part in point.value.partition(":"))
+            target = (module, class_name)
+            if not class_name:
+                warnings.warn(f"ignoring the tokenizer plugin {point.value!r}: expected 'module:Class'", stacklevel=3)
+            elif point.name in _ALIASES or self._modes.setdefault(point.name, target) != target:
+                warnings.warn(f"ignoring the tokenizer plugin {point.value!r}: {point.name!r} is taken", stacklevel=3)
         return self._modes
 
     def register(self, tokenizer_mode: str, module: str, class_name: str) -> None:
@@ -44,21 +51,21 @@ class _Registry:
         if tokenizer_mode in _ALIASES:
             raise ValueError(f"the tokenizer mode {tokenizer_mode!r} is reserved; choose another name")
         if tokenizer_mode in self.tokenizers:
-            old = ".".join(self._modes[tokenizer_mode])
+            old = ".".join(self.tokenizers[tokenizer_mode])
             warnings.warn(
                 f"the tokenizer mode {tokenizer_mode!r} is already registered; {module}.{class_name} replaces {old}",
                 stacklevel=2,
             )
-        self._modes[tokenizer_mode] = (module, class_name)
+        self.tokenizers[tokenizer_mode] = (module, class_name)
 
     def load_tokenizer_cls(self, tokenizer_mode: str) -> type[TokenizerLike]:
         """Imports and returns a mode's class."""
-        if tokenizer_mode not in self.tokenizers:
+        if tokenizer_mode not in (modes := self.tokenizers):
             raise ValueError(
-                f"unknown tokenizer mode {tokenizer_mode!r}; the registered modes are {', '.join(sorted(self._modes))}"
+                f"unknown tokenizer mode {tokenizer_mode!r}; the registered modes are {', '.join(sorted(modes))}"
                 f" (get_tokenizer also takes {' and '.join(_ALIASES)})"
             )
-        module, class_name = self._modes[tokenizer_mode]
+        module, class_name = modes[tokenizer_mode]
         found: type[TokenizerLike] | None = getattr(importlib.import_module(module), class_name, None)
         if found is None:
             raise ImportError(f"the tokenizer mode {tokenizer_mode!r} names {class_name!r}, which {module} lacks")
@@ -67,19 +74,6 @@ class _Registry:
     def load_tokenizer(self, tokenizer_mode: str, *args: Any, **kwargs: Any) -> TokenizerLike:
         """Calls `from_pretrained` on a mode's class."""
         return self.load_tokenizer_cls(tokenizer_mode).from_pretrained(*args, **kwargs)
-
-    def _add_plugins(self) -> None:
-        # Threads that race here add the same entries, and none overwrites, so no lock is needed.
-        if self._has_plugins:
-            return
-        for point in entry_points(group=_ENTRY_POINT_GROUP):
-            module, _, class_name = (part.strip() for part in point.value.partition(":"))
-            target = (module, class_name)
-            if not class_name:
-                warnings.warn(f"ignoring the tokenizer plugin {point.value!r}: expected 'module:Class'", stacklevel=3)
-            elif point.name in _ALIASES or self._modes.setdefault(point.name, target) != target:
-                warnings.warn(f"ignoring the tokenizer plugin {point.value!r}: {point.name!r} is taken", stacklevel=3)
-        self._has_plugins = True
 
 
 TokenizerRegistry = _Registry()

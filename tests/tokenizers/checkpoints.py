@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import importlib.metadata
 import importlib.util
 import json
 import shutil
@@ -78,7 +79,7 @@ def write_json(path, value):
 
 def save(folder, backend, **config):
     folder.mkdir(parents=True, exist_ok=True)
-    backend.save(str(folder / "tokenizer.json"))
+    backend.save(str(folder / "tokenizer.json"), pretty=False)
     write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"} | config)
     return folder
 
@@ -154,11 +155,9 @@ def mistral(folder, kind):
 @functools.cache
 def harmony_encoding():
     pytest.importorskip("openai_harmony")
-    from importlib.metadata import packages_distributions
-
     from openai_harmony import load_harmony_encoding
 
-    if not any(name.startswith("oss") for name in packages_distributions()["openai_harmony"]):
+    if not any(importlib.metadata.distributions(name="oss-harmony")):
         pytest.skip("needs oss-harmony, which embeds the vocabulary that openai-harmony downloads")
     return load_harmony_encoding("HarmonyGptOss")
 

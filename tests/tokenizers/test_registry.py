@@ -41,7 +41,7 @@ def registry():
 
 
 def test_a_registered_mode_gets_the_arguments(monkeypatch):
-    monkeypatch.setattr(TokenizerRegistry, "_modes", dict(TokenizerRegistry._modes))
+    monkeypatch.setattr(TokenizerRegistry, "tokenizers", dict(TokenizerRegistry.tokenizers))
     TokenizerRegistry.register("recorder", __name__, "Recorder")
     loaded = pyops.get_tokenizer("a/b", 1, tokenizer_mode="recorder", revision="v2", colour="red")
     common = {"trust_remote_code": False, "download_dir": None, "truncation_side": "left"}
