@@ -10,8 +10,8 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from ._protocol import Message
-from ._text import any_of, fit, length_limit
+from ._protocol import Message, Tool
+from ._text import any_of, fit
 
 REASONING_FIELDS = ("reasoning", "reasoning_content")
 # The keywords of `apply_chat_template` that concern a prompt's ids, and not its text.
@@ -30,6 +30,34 @@ _BOOKKEEPING = frozenset(
 
 class Markup(str):
     """Text that a format wrote. Its markers are meant, even where it is among a prompt's inputs."""
+
+
+class ChatTokenizer:
+    """The call that every mode takes. A mode's `_chat` answers it."""
+
+    _TOKENIZES = True
+    _chat: Callable[..., Any]
+
+    def apply_chat_template(
+        self,
+        messages: Sequence[Message] | None = None,
+        tools: Sequence[Tool] | None = None,
+        *,
+        conversation: Sequence[Message] | None = None,
+        **options: Any,
+    ) -> Any:
+        """The prompt for `messages` (or `conversation`), as a flat list of ids or, with `tokenize=False`, as text.
+
+        With `split_special_tokens=True`, special tokens inside the messages, tools and documents stay text.
+        """
+        messages = as_messages(messages if conversation is None else conversation)
+        return self._chat(messages, tools, options.pop("tokenize", self._TOKENIZES), **options)
+
+
+def as_messages(messages: Any) -> Sequence[Any]:
+    if not isinstance(messages, Sequence) or isinstance(messages, str):
+        raise TypeError(f"messages must be a list of messages, got {type(messages).__name__}")
+    return messages
 
 
 def as_data(value: Any) -> Any:
@@ -77,7 +105,7 @@ def check_keywords(options: Mapping[str, Any], read: Collection[str], lenient: b
             message = f"{name}={value!r:.80} would have no effect: this chat format does not read {name}"
             if not lenient or name in (*_DEFAULTS, "documents", "chat_template"):
                 raise ValueError(message)
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=4)
 
 
 @functools.lru_cache
@@ -92,19 +120,9 @@ def variables_of(template: str) -> frozenset[str]:
 
 def check_flat_result(options: Mapping[str, Any]) -> None:
     """Refuses transformers' keywords that ask for more than one conversation's ids."""
-    for name in ("return_dict", "return_tensors", "return_assistant_tokens_mask", "tokenizer_kwargs"):
-        if options.get(name):
-            raise ValueError(f"this call gives a flat list of ids, so it cannot take {name}")
-    if options.get("padding") == "max_length":  # to the longest, one row needs none
-        raise ValueError("this call gives a flat list of ids, so it cannot take padding='max_length'")
-
-
-def choose_messages(messages: Sequence[Message] | None, conversation: Sequence[Message] | None) -> Sequence[Message]:
-    """The conversation, under either of its names."""
-    chosen = messages if conversation is None else conversation
-    if not isinstance(chosen, Sequence) or isinstance(chosen, str):
-        raise TypeError(f"messages must be a list of messages, got {type(chosen).__name__}")
-    return chosen
+    for name in ("return_dict", "return_tensors", "return_assistant_tokens_mask", "tokenizer_kwargs", "padding"):
+        if (value := options.get(name)) and (name != "padding" or value == "max_length"):  # one row is the longest
+            raise ValueError(f"this call gives a flat list of ids, so it cannot take {name}={value!r}")
 
 
 def check_messages(messages: Sequence[Message], roles: Collection[str]) -> None:
@@ -113,6 +131,10 @@ def check_messages(messages: Sequence[Message], roles: Collection[str]) -> None:
             raise TypeError(f"message {index} must be a dict, got {type(message).__name__}")
         if message.get("role") not in roles:
             raise ValueError(f"message {index} has the role {message.get('role')!r}; expected {', '.join(roles)}")
+
+
+def to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def reasoning_of(message: Message) -> str:
@@ -156,13 +178,7 @@ def with_parsed_arguments(message: Message) -> dict[str, Any]:
 
 
 def finish_prompt(
-    tokenizer: Any,
-    render: Callable[..., str],
-    inputs: Sequence[Any],
-    *,
-    markers: Callable[[], "Markers"],
-    tokenize: bool,
-    options: Mapping[str, Any],
+    tokenizer: Any, render: Callable[..., str], inputs: Sequence[Any], tokenize: bool, options: Mapping[str, Any]
 ) -> str | list[int]:
     """`render(*inputs)`, as text or as ids, honouring `truncation`, `max_length` and `split_special_tokens`."""
     keep_as_text = options.get("split_special_tokens") or options.get("sanitize_control_tokens")
@@ -172,12 +188,10 @@ def finish_prompt(
         return render(*inputs)
 
     check_flat_result(options)
-    truncation, max_length = options.get("truncation"), options.get("max_length")
     ids: list[int] = []
-    for piece, is_typed in markers().cut(render, inputs) if keep_as_text else [(render(*inputs), False)]:
+    for piece, is_typed in tokenizer._markers.cut(render, inputs) if keep_as_text else [(render(*inputs), False)]:
         ids += tokenizer.encode(piece, add_special_tokens=False, split_special_tokens=is_typed, verbose=False)
-    limit = length_limit(truncation, max_length, tokenizer.model_max_length)
-    return fit(ids, limit, tokenizer.truncation_side)
+    return fit(tokenizer, ids, options)
 
 
 class Markers:
@@ -209,7 +223,10 @@ class Markers:
                 typed = re.sub(rf"{word}(\d+)x", lambda match: originals[int(match[1])], parts[index])
                 pieces += [("".join(parts[start:index]), False), (typed, True)]
                 start = index + 1
-        return [*pieces, ("".join(parts[start:]), False)]
+        pieces.append(("".join(parts[start:]), False))
+        prompt = "".join(piece for piece, _ in pieces)
+        # What looked like the beginning of a marker may have been none.
+        return [(prompt, False)] if self.pattern.findall(prompt) == parts[1::2] else pieces
 
     def _hide(self, text: str, disguise: Callable[[str], str]) -> str:
         text = self.pattern.sub(lambda match: disguise(match[0]), text)

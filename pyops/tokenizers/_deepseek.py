@@ -2,9 +2,10 @@
 
 # ruff: noqa: RUF001 (the markers' bars are full-width)
 
-import json
+import functools
+import re
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from transformers import TokenizersBackend
@@ -14,9 +15,9 @@ from ._chat import (
     check_fields,
     check_keywords,
     check_messages,
-    choose_messages,
     finish_prompt,
     function_of,
+    to_json,
     with_parsed_arguments,
 )
 from ._deepseek_texts import CLOSE, DSML, OPEN, RESPONSE_FORMAT
@@ -43,6 +44,8 @@ class DeepseekTokenizer(HfTokenizer):
     """`tokenizer.json` as it stands, with a prompt built by rules and not by a template."""
 
     _FIELDS: ClassVar[Mapping[str, Collection[str]]]
+    # A checkpoint need not flag its markers as special, since replies must keep some of them.
+    _OWN_MARKERS = re.compile(f"｜|^({OPEN}|{CLOSE})$")
 
     @classmethod
     def _class_for(cls, source: Source) -> Any:
@@ -53,39 +56,29 @@ class DeepseekTokenizer(HfTokenizer):
     def _render(self, messages: Sequence[Message], tools: Sequence[Tool] | None, options: Mapping[str, Any]) -> str:
         raise NotImplementedError
 
-    def apply_chat_template(
-        self,
-        messages: Sequence[Message] | None = None,
-        tools: Sequence[Tool] | None = None,
-        *,
-        conversation: Sequence[Message] | None = None,
-        tokenize: bool = True,
-        **options: Any,
-    ) -> str | list[int]:
-        """The prompt, as a flat list of ids or as text. What cannot be written is refused by name."""
-        messages = choose_messages(messages, conversation)
+    def _chat(self, messages: Sequence[Message], tools: Sequence[Tool] | None, tokenize: bool, **options: Any) -> Any:
         check_messages(messages, self._FIELDS)
         check_fields(enumerate(messages), self._FIELDS)
         check_keywords(options | {"tools": tools}, _KEYWORDS, lenient=True)
         final_role = messages[-1]["role"] if messages else None
         if options.get("continue_final_message") and final_role != "assistant":
             raise ValueError(f"continue_final_message needs a final assistant message, got {final_role!r}")
-        return finish_prompt(
-            self,
-            lambda messages, tools: self._render(messages, tools, options),
-            ([with_parsed_arguments(message) for message in messages], tools),
-            markers=self._markers,
-            tokenize=tokenize,
-            options=options,
-        )
+        inputs = (list(map(with_parsed_arguments, messages)), tools)
+        return finish_prompt(self, functools.partial(self._render, options=options), inputs, tokenize, options)
 
-    def _has_chat_format(self) -> bool:
-        return True
 
-    def _marker_ids(self) -> dict[int, str]:
-        # A checkpoint need not flag its markers as special, since replies must keep some of them.
-        added = self.get_added_vocab().items()
-        return super()._marker_ids() | {index: text for text, index in added if "｜" in text or text in (OPEN, CLOSE)}
+def content_of(message: Message, kinds: str = "a string") -> str:
+    role, content = message["role"], message.get("content")
+    if content is None and role in ("system", "assistant"):
+        return ""
+    if not isinstance(content, str):
+        raise ValueError(f"a {role} message's content must be {kinds}, got {type(content).__name__}")
+    return content
+
+
+def last_user(roles: Iterable[str]) -> int:
+    """The place from which reasoning is kept; -1 if no user or developer speaks."""
+    return max((index for index, role in enumerate(roles) if role in ("user", "developer")), default=-1)
 
 
 def warn_if_shorter(kept: Sequence[object], given: Sequence[object]) -> None:
@@ -97,10 +90,10 @@ def extras(message: Message, preamble: str) -> str:
     """The tools and the response format of a system or developer message."""
     text = ""
     if tools := message.get("tools"):
-        schemas = "\n".join(_json(function_of(tool, "tool")) for tool in tools)
+        schemas = "\n".join(to_json(function_of(tool, "tool")) for tool in tools)
         text += "\n\n" + preamble.replace("@SCHEMAS@", schemas)
     if response_format := message.get("response_format"):
-        text += "\n\n" + RESPONSE_FORMAT + _json(response_format)
+        text += "\n\n" + RESPONSE_FORMAT + to_json(response_format)
     return text
 
 
@@ -113,14 +106,10 @@ def calls(message: Message, tag: str) -> str:
 def _invocation(function: Mapping[str, Any]) -> str:
     parameters = []
     for key, value in function["arguments"].items():
-        flag, text = ("true", value) if isinstance(value, str) else ("false", _json(value))
+        flag, text = ("true", value) if isinstance(value, str) else ("false", to_json(value))
         parameters.append(f'<{DSML}parameter name="{key}" string="{flag}">{text}</{DSML}parameter>')
     return _element("invoke", f' name="{function["name"]}"', parameters)
 
 
 def _element(tag: str, attributes: str, children: list[str]) -> str:
     return f"<{DSML}{tag}{attributes}>\n" + "\n".join(children) + f"\n</{DSML}{tag}>"
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

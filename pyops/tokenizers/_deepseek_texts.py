@@ -84,7 +84,7 @@ Otherwise, output directly after </think> with tool calls or final response.
 You MUST strictly follow the above defined tool name and parameter schemas to invoke tool calls.
 """
 
-V4_HIGH_EFFORT = """\
+_HIGH_EFFORT = """\
 Reasoning Effort: Absolute maximum with no shortcuts permitted.
 You MUST be very thorough in your thinking and comprehensively decompose the problem to resolve the root cause, \
 rigorously stress-testing your logic against all potential paths, edge cases, and adversarial scenarios.
@@ -93,7 +93,7 @@ alternative, and rejected hypothesis to ensure absolutely no assumption is left 
 
 """
 
-V4_MAX_EFFORT = """\
+_MAX_EFFORT = """\
 Reasoning Effort: Beyond maximum — exhaustive, relentless, and uncompromising.
 You MUST reason with the utmost depth and rigor, leaving absolutely nothing to chance: exhaustively decompose \
 the problem into its most fundamental components, trace every causal chain to its root, and resolve the \
@@ -102,3 +102,5 @@ Do not stop reasoning until you have independently verified the solution from mu
 that no assumption remains unchecked and no error remains undiscovered.
 
 """
+
+V4_EFFORTS = {"minimal": "", "low": "", "medium": "", "high": _HIGH_EFFORT, "max": _MAX_EFFORT}

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ._chat import reasoning_of
-from ._deepseek import FIELDS, DeepseekTokenizer, calls, extras, warn_if_shorter
+from ._deepseek import FIELDS, DeepseekTokenizer, calls, content_of, extras, last_user, warn_if_shorter
 from ._deepseek_texts import ASSISTANT, BOS, CLOSE, EOS, OPEN, USER, V32_TOOLS
 from ._protocol import Message, Tool
 
@@ -24,16 +24,14 @@ class DeepseekV32Tokenizer(DeepseekTokenizer):
         if thinking and messages and messages[-1]["role"] == "user":
             given, messages = messages, [message for message in messages if message["role"] != "developer"]
             warn_if_shorter(messages, given)
-        last_user = max(
-            (i for i, message in enumerate(messages) if message["role"] in ("user", "developer")), default=-1
-        )
+        kept_from = last_user(message["role"] for message in messages)
 
         parts = [BOS]
         caller, num_calls = 0, 0  # the latest assistant message
         for index, message in enumerate(messages):
-            role, content = message["role"], _content(message)
+            role, content = message["role"], content_of(message)
             is_final = index == len(messages) - 1
-            thinks = thinking and index >= last_user  # reasoning is kept only since the last user message
+            thinks = thinking and index >= kept_from
             reply = OPEN if thinks else CLOSE
             if role == "system":
                 parts += content, extras(message, V32_TOOLS)
@@ -49,15 +47,6 @@ class DeepseekV32Tokenizer(DeepseekTokenizer):
                 if opens_reply or not is_final:
                     parts += ASSISTANT, reply
         return "".join(parts)
-
-
-def _content(message: Message) -> str:
-    content = message.get("content")
-    if content is None and message["role"] in ("system", "assistant"):
-        return ""
-    if not isinstance(content, str):
-        raise ValueError(f"a {message['role']} message's content must be a string, got {type(content).__name__}")
-    return content
 
 
 def _developer(message: Message, content: str) -> str:

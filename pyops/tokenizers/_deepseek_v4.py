@@ -7,20 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ._chat import reasoning_of
-from ._deepseek import FIELDS, DeepseekTokenizer, calls, extras, warn_if_shorter
-from ._deepseek_texts import (
-    ASSISTANT,
-    BOS,
-    CLOSE,
-    EOS,
-    IMAGE,
-    OPEN,
-    REMINDER,
-    USER,
-    V4_HIGH_EFFORT,
-    V4_MAX_EFFORT,
-    V4_TOOLS,
-)
+from ._deepseek import FIELDS, DeepseekTokenizer, calls, content_of, extras, last_user, warn_if_shorter
+from ._deepseek_texts import ASSISTANT, BOS, CLOSE, EOS, IMAGE, OPEN, REMINDER, USER, V4_EFFORTS, V4_TOOLS
 from ._protocol import Message, Tool
 
 _TASKS = ("action", "query", "authority", "domain", "title", "read_url")
@@ -66,25 +54,19 @@ class DeepseekV4Tokenizer(DeepseekTokenizer):
         has_tools = any(turn.role in ("system", "developer") and turn.message.get("tools") for turn in turns)
         keeps_reasoning = has_tools or not options.get("drop_thinking", True)
         if thinking and not keeps_reasoning:
-            last_user = _last_user(turns)
-            given, turns = turns, [turn for i, turn in enumerate(turns) if turn.role != "developer" or i == last_user]
+            last = last_user(turn.role for turn in turns)
+            given, turns = turns, [turn for i, turn in enumerate(turns) if turn.role != "developer" or i == last]
             warn_if_shorter(turns, given)
-        last_user = _last_user(turns)
+        kept_from = 0 if keeps_reasoning else last_user(turn.role for turn in turns)
 
-        parts = [BOS, _effort_text(effort) if thinking else ""]
+        parts = [BOS, V4_EFFORTS.get(str(effort), V4_EFFORTS["high"]) if thinking else ""]
         for index, turn in enumerate(turns):
-            thinks = thinking and (keeps_reasoning or index >= last_user)
+            thinks = thinking and index >= kept_from
             follows_task = index > 0 and turns[index - 1].task is not None
             next_role = turns[index + 1].role if index + 1 < len(turns) else None
             parts.append(_body(turn, with_thought=thinks and not follows_task))
             parts.append(_tail(turn, next_role, thinking=thinking, thinks=thinks))
         return "".join(parts)
-
-
-def _effort_text(effort: object) -> str:
-    if effort in ("minimal", "low", "medium"):
-        return ""
-    return V4_MAX_EFFORT if effort == "max" else V4_HIGH_EFFORT
 
 
 def _with_tools(messages: Sequence[Message], tools: Sequence[Tool] | None) -> Sequence[Message]:
@@ -119,19 +101,10 @@ def _turns(messages: Sequence[Message]) -> list[_Turn]:
     return turns
 
 
-def _last_user(turns: list[_Turn]) -> int:
-    return max((index for index, turn in enumerate(turns) if turn.role in ("user", "developer")), default=-1)
-
-
 def _content(message: Message) -> str:
-    role, content = message["role"], message.get("content", "")
-    if content is None and role in ("system", "assistant"):
-        return ""
-    if isinstance(content, list | tuple):
-        return "\n\n".join(_block(block, role) for block in content)
-    if not isinstance(content, str):
-        raise ValueError(f"a {role} message's content must be a string or a list, got {type(content).__name__}")
-    return content
+    if isinstance(content := message.get("content"), list | tuple):
+        return "\n\n".join(_block(block, message["role"]) for block in content)
+    return content_of({"content": "", **message}, "a string or a list")
 
 
 def _block(block: object, role: str) -> str:

@@ -1,12 +1,14 @@
 """fastokens as a second encoder for plain text. Everything else stays with the tokenizers library."""
 
-import json
 import logging
+import pickle
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from pyops._utils.environment import require
+
+from ._hf_markers import copy_backend
 
 _logger = logging.getLogger(__package__)
 
@@ -34,15 +36,30 @@ def require_package() -> ModuleType:
     return require("fastokens", package="fastokens", extra="fastokens", purpose="PYOPS_USE_FASTOKENS=1")
 
 
-def build(tokenizer_json: str, reference: Callable[[str], list[int]]) -> Encoder | None:
+def encoder_for(backend: Any) -> Encoder | None:
+    """Building one takes seconds, so the backend keeps it for as long as its steps, tokens and ids seem the same."""
+    copy = copy_backend(backend)
+    copy.post_processor = None
+
+    def reference(text: str) -> list[int]:
+        return list(copy.encode(text).ids)
+
+    steps = pickle.dumps((backend.normalizer, backend.pre_tokenizer, backend.get_added_tokens_decoder()))
+    key = (steps, backend.get_vocab_size(with_added_tokens=False), reference(_PROBE))
+    if getattr(backend, "_pyops_fastokens", (None,))[0] != key:
+        backend._pyops_fastokens = key, build(copy, reference)
+    encoder: Encoder | None = backend._pyops_fastokens[1]
+    return encoder
+
+
+def build(backend: Any, reference: Callable[[str], list[int]]) -> Encoder | None:
     """An encoder for this tokenizer, if fastokens can read it and agrees with `reference` on a sample."""
-    description = json.loads(tokenizer_json) | {"truncation": None, "padding": None, "post_processor": None}
     try:
-        encoder = Encoder(require_package().Tokenizer.from_json_str(json.dumps(description)))
+        encoder = Encoder(require_package().Tokenizer.from_json_str(backend.to_str()))
     except ValueError as error:
         _logger.warning("fastokens does not support this vocabulary, so it is not used: %s", error)
         return None
-    added = "".join(f"a {token['content']} b{token['content']}" for token in description["added_tokens"])
+    added = "".join(f"a {token.content} b{token.content}" for token in backend.get_added_tokens_decoder().values())
     if any(encoder.encode(text) != reference(text) for text in (_PROBE, added)):
         _logger.warning("fastokens gives other ids for this vocabulary, so it is not used")
         return None

@@ -6,9 +6,10 @@ then exchanged for the real one's, written by the format's rules. A template tha
 a fine-tune's own, and is given the real conversation.
 """
 
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from ._chat import check_fields, check_keywords, unknown_fields, variables_of
@@ -40,20 +41,19 @@ _ALWAYS_SO = dict.fromkeys(("thinking", "enable_thinking", "drop_thinking", "cle
 _COMMON_FIELDS = {role: set(fields) - {"name"} for role, fields in FIELDS.items()}
 
 
-@dataclass(frozen=True)
 class Template:
-    """A template with one call's tools and keywords.
+    """A template with one call's tools and keywords. `apply` is the `hf` mode's way to render it."""
 
-    Attributes:
-        apply: transformers' `apply_chat_template`.
-    """
-
-    apply: Callable[..., Any]
-    source: str
-    tools: Sequence[Tool] | None
-    variables: Mapping[str, Any]
-    add_generation_prompt: bool
-    continue_final_message: bool | str
+    def __init__(
+        self, apply: Callable[..., Any], source: str, tools: Sequence[Tool] | None, variables: Mapping[str, Any]
+    ) -> None:
+        self.apply, self.source, self.tools, self.variables = apply, source, tools, variables
+        self._opens_reply = bool(variables.get("add_generation_prompt"))
+        self._continues = variables.get("continue_final_message", False)
+        if self._opens_reply and self._continues:
+            raise ValueError("continue_final_message and add_generation_prompt cannot both be set")
+        read = {*variables_of(source), "add_generation_prompt", "continue_final_message"}
+        check_keywords({**variables, "tools": tools}, read, **_ALWAYS_SO)
 
     def is_a_fine_tunes(self, turns: Sequence[Turn]) -> bool:
         """Whether it has its own way with turns or tools, or with a field of these turns."""
@@ -63,22 +63,20 @@ class Template:
 
     def inputs(self, turns: Sequence[Turn]) -> tuple[Any, ...]:
         """The arguments of `render`. Refuses what would not reach the prompt."""
-        self._check_keywords()
         self._check_choices()
         check_fields(((turn.index, turn.message) for turn in turns), FIELDS)
         opening = _opening(turns)
         functions = [tool["function"] for tool in self.tools or ()]
         names, builtin_tools = [function["name"] for function in functions], self.variables.get("builtin_tools", ())
-        writer = Writer(names, builtin_tools, self.add_generation_prompt, self.continue_final_message)
+        writer = Writer(names, builtin_tools, self._opens_reply, self._continues)
         return opening, "".join(map(declare, functions)), writer.write(turns[len(opening) :]), self.variables
 
     def render(self, opening: list[Message], declarations: str, pieces: list[str], variables: Mapping[str, Any]) -> str:
         start, middle, end = self._frame(opening, variables)
-        return "".join([start, declarations, middle, *pieces, "" if self.continue_final_message else end])
+        return "".join([start, declarations, middle, *pieces, "" if self._continues else end])
 
     def own_input(self, turns: Sequence[Turn]) -> list[dict[str, Any]]:
         """The messages for a fine-tune's template. Refuses what makes no difference to its prompt."""
-        self._check_keywords()
         messages = for_template(turns)
         if not (prompt := self._prompt(turns)):
             self._check_choices()  # a likely cause, which the template's own error would not name
@@ -107,27 +105,19 @@ class Template:
 
     def _frame(self, opening: list[Message], variables: Mapping[str, Any]) -> tuple[str, ...]:
         """The text before the tools' declarations, between them and the turns, and after; empty if unknown."""
+        messages, turns = _sample(self._opens_reply)
         tools = [{"type": "function", "function": _FUNCTION}] if self.tools else None
-        ending = _EXCHANGE[0] if self.add_generation_prompt else _EXCHANGE[-1]
-        later = [*_EXCHANGE[:-1], ending]
-        text = self._run([*opening, *_EXCHANGE, _LATE_INSTRUCTIONS, *later], tools, variables)
-        turns = read_turns(_EXCHANGE + later)
-        head, has_turns, end = text.rpartition("".join(Writer((), (), self.add_generation_prompt).write(turns)))
+        head, has_turns, end = self._run([*opening, *messages], tools, variables).rpartition(turns)
         start, has_tools, middle = head.rpartition(declare(_FUNCTION)) if tools else (head, True, "")
         return (start, middle, end) if has_turns and has_tools else ()
 
     def _run(self, messages: Any, tools: Any, variables: Mapping[str, Any]) -> str:
         """The template's text; empty if it cannot take these messages."""
-        options = {**variables, "add_generation_prompt": self.add_generation_prompt}
+        options = {**variables, "chat_template": self.source, "continue_final_message": False}
         try:
-            return str(self.apply(messages, tools, chat_template=self.source, tokenize=False, **options))
+            return str(self.apply(messages, tools, tokenize=False, **options))
         except Exception:  # a template is a program, and may raise anything
             return ""
-
-    def _check_keywords(self) -> None:
-        if self.add_generation_prompt and self.continue_final_message:
-            raise ValueError("continue_final_message and add_generation_prompt cannot both be set")
-        check_keywords({**self.variables, "tools": self.tools}, variables_of(self.source), **_ALWAYS_SO)
 
     def _check_choices(self) -> None:
         """A fine-tune's template may name further ones."""
@@ -138,6 +128,14 @@ class Template:
                 if value not in choices and not re.search(rf"""["']{re.escape(str(value))}["']""", self.source):
                     kind = "a list from" if name == "builtin_tools" else "one of"
                     raise ValueError(f"{name} must be {kind} {', '.join(choices)}, got {self.variables[name]!r}")
+
+
+@functools.cache
+def _sample(opens_reply: bool) -> tuple[list[Message], str]:
+    """The sample's messages, and the text that the format's rules give for those that the released template keeps."""
+    later = [*_EXCHANGE[:-1], _EXCHANGE[0] if opens_reply else _EXCHANGE[-1]]
+    text = "".join(Writer(add_generation_prompt=opens_reply).write(read_turns(_EXCHANGE + later)))
+    return [*_EXCHANGE, _LATE_INSTRUCTIONS, *later], text
 
 
 def _opening(turns: Sequence[Turn]) -> list[Message]:

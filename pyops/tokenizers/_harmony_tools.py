@@ -4,9 +4,10 @@ The text is the harmony library's. Where the released template says the same in 
 a parameter's default, it is the template's, so that such prompts are those of transformers.
 """
 
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+from ._chat import to_json
 
 _Schema = Mapping[str, Any]
 _SCALARS = {"string": "string", "number": "number", "integer": "number", "boolean": "boolean"}
@@ -81,7 +82,7 @@ def _default(schema: _Schema) -> list[str]:
         return []
     value = schema["default"]
     is_choice = isinstance(value, str) and schema.get("enum")
-    return [f"default: {value if is_choice else json.dumps(value, ensure_ascii=False)}"]
+    return [f"default: {value if is_choice else to_json(value)}"]
 
 
 def _remarked(text: str, remarks: list[str]) -> str:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ._chat import Markup
+from ._chat import Markup, to_json
 from ._harmony_chat import INSTRUCTING, THINKING_FIELDS, Turn
 from ._harmony_parser import CHANNEL, CONSTRAIN, MESSAGE, START, HarmonyMessage
 
@@ -85,8 +85,8 @@ class Writer:
         if "recipient" not in fields and recipient.startswith("functions."):
             content_type = content_type or "json"
             with contextlib.suppress(TypeError, ValueError):  # what is not JSON stays as the model wrote it
-                arguments = _json(json.loads(arguments))
-        content = arguments if isinstance(arguments, str) else _json(arguments or {})
+                arguments = to_json(json.loads(arguments))
+        content = arguments if isinstance(arguments, str) else to_json(arguments or {})
         channel = fields.get("channel") or _channel_for(recipient)
         kind = HarmonyMessage if "recipient" in fields and content_type != "json" else _RecipientFirst
         return kind("assistant", channel, recipient, content_type, content, fields.get("name"))
@@ -100,7 +100,7 @@ class Writer:
             fields.get("channel") or (call.channel if call else _channel_for(name)),
             fields.get("recipient", "assistant"),
             fields.get("content_type"),
-            content if isinstance(content, str) else _json(content),
+            content if isinstance(content, str) else to_json(content),
             name,
         )
 
@@ -120,10 +120,6 @@ def _is_answer(message: HarmonyMessage) -> bool:
 
 def _is_reasoning(message: HarmonyMessage) -> bool:
     return (message.role, message.channel, message.recipient) == ("assistant", "analysis", None)
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def _pieces(message: HarmonyMessage) -> Iterator[str]:

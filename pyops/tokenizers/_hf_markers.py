@@ -1,7 +1,8 @@
 """Encoding with a transformers tokenizer so that typed markers stay text."""
 
+import re
 import secrets
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
@@ -22,19 +23,31 @@ def copy_backend(backend: Any, added_tokens: Iterable[AddedToken] | None = None)
     return copy
 
 
-class TextEncoder:
-    """A second Rust tokenizer on the same vocabulary, which knows the markers only under secret `aliases`.
+def marker_ids(tokenizer: Any, own_markers: re.Pattern[str] | None) -> dict[int, str]:
+    """The tokens that give a prompt its structure. The unknown token does not, and ordinary text produces it."""
+    named, unknown = set(tokenizer.all_special_ids), tokenizer.unk_token_id
+    return {
+        index: token.content
+        for index, token in tokenizer.added_tokens_decoder.items()
+        if token.special or index in named or (own_markers and own_markers.search(token.content))
+        if index != unknown or token.content == tokenizer.eos_token
+    }
+
+
+class HfMarkers(Markers):
+    """Encodes with a second Rust tokenizer on the same vocabulary, which knows the markers only under secret aliases.
 
     The library's own switch would miss markers that are not flagged as special, and cannot spare a template's.
     """
 
-    def __init__(self, backend: Any, markers: Mapping[int, str]) -> None:
+    def __init__(self, markers: Mapping[int, str], backend: Any) -> None:
+        super().__init__(markers.values())
         secret = secrets.token_hex(12)
-        self.aliases = {marker: f"<{secret}{index}>" for index, marker in markers.items()}
+        self._aliases = {marker: f"<{secret}{index}>" for index, marker in markers.items()}
         self._markers, self._model, self._is_byte_level = markers, backend.model, is_byte_level(backend)
 
         added = {
-            index: AddedToken(self.aliases[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+            index: AddedToken(self._aliases[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
             if index in markers
             else token
             for index, token in backend.get_added_tokens_decoder().items()
@@ -42,6 +55,15 @@ class TextEncoder:
         }
         self._rust = copy_backend(backend, added.values())
         self._added_ids = {self._rust.token_to_id(token.content): index for index, token in added.items()}
+
+    def cut(self, render: Callable[..., str], inputs: Sequence[Any]) -> list[tuple[str, bool]]:
+        """Leaves a prompt in one piece, because a piece's ids depend on its place.
+
+        Llama 2's pipeline adds a space to the first piece only, and a marker may swallow the spaces beside it.
+        """
+        pieces, aliases = super().cut(render, inputs), self._aliases
+        renamed = (text if typed else self.pattern.sub(lambda match: aliases[match[0]], text) for text, typed in pieces)
+        return [("".join(renamed), True)] if len(pieces) > 1 else pieces
 
     def encode(self, text: str) -> list[int]:
         check_unicode(text)
@@ -60,26 +82,3 @@ class TextEncoder:
     def _spell(self, marker: str) -> list[int]:
         letters = spell_bytes(marker.encode()) if self._is_byte_level else marker
         return [token.id for letter in letters for token in self._model.tokenize(letter)]
-
-
-class HfMarkers(Markers):
-    """Leaves a prompt in one piece, because a piece's ids depend on its place.
-
-    Llama 2's pipeline adds a space to the first piece only, and a marker may swallow the spaces beside it.
-    """
-
-    def __init__(self, markers: Collection[str], aliases: Mapping[str, str] | None) -> None:
-        """`aliases` are those of the `TextEncoder` that will read the prompt, if one will."""
-        super().__init__(markers)
-        self._aliases = aliases
-
-    def cut(self, render: Callable[..., str], inputs: Sequence[Any]) -> list[tuple[str, bool]]:
-        pieces = super().cut(render, inputs)
-        prompt = "".join(piece for piece, _ in pieces)
-        written = [marker for piece, is_typed in pieces if not is_typed for marker in self.pattern.findall(piece)]
-        if self.pattern.findall(prompt) == written:  # what looked like the beginning of a marker was none
-            return [(prompt, False)]
-        if (aliases := self._aliases) is None:
-            return pieces
-        renamed = (text if typed else self.pattern.sub(lambda match: aliases[match[0]], text) for text, typed in pieces)
-        return [("".join(renamed), True)]

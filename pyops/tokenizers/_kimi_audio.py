@@ -9,11 +9,10 @@ from typing import Any
 
 from pyops._utils.environment import require
 
-from ._chat import check_fields, check_keywords, choose_messages, finish_prompt, variables_of
+from ._chat import check_fields, check_keywords, finish_prompt, variables_of
 from ._plain import PlainTokenizer, own_options
 from ._protocol import Message, Tool
 from ._source import Source, StrPath, read_bytes
-from ._text import spell_bytes
 
 _VOCABULARY_FILES = ("tiktoken.model", "tokenizer.model")
 _PATTERN = (
@@ -32,16 +31,15 @@ _CUSTOMARY_TEMPLATE = (
 
 
 class KimiAudioTokenizer(PlainTokenizer):
-    """Adds neither BOS nor EOS. An ordinary token's string has one character per byte."""
+    """Adds neither BOS nor EOS."""
+
+    _TOKENIZES = False
 
     def __init__(self, ranks: Mapping[bytes, int], specials: Mapping[int, str], **options: Any) -> None:
         tiktoken = require("tiktoken", package="tiktoken", extra="tiktoken", purpose="the kimi_audio tokenizer mode")
         self._bpe = tiktoken.Encoding("kimi_audio", pat_str=_PATTERN, mergeable_ranks=dict(ranks), special_tokens={})
         self._missing_bytes = frozenset(byte for byte in range(256) if bytes([byte]) not in ranks)
-        self._bytes = {rank: token for token, rank in ranks.items()}
-        tokens = {rank: spell_bytes(token) for rank, token in self._bytes.items()}
-        self._bytes |= {index: text.encode() for index, text in specials.items()}
-        super().__init__(tokens | dict(specials), list(specials), **options)
+        super().__init__({rank: token for token, rank in ranks.items()}, specials, **options)
 
         self.bos_token_id, self.eos_token_id = (
             self._specials.get(text, None if index in self._tokens else index) for text, index in _RELEASED_IDS.items()
@@ -65,39 +63,25 @@ class KimiAudioTokenizer(PlainTokenizer):
         ids: list[int] = self._bpe.encode(text, disallowed_special=())
         return ids
 
-    def _decode_known(self, ids: list[int]) -> str:
-        return b"".join(map(self._bytes.__getitem__, ids)).decode(errors="replace")
-
-    def apply_chat_template(
-        self,
-        messages: Sequence[Message] | None = None,
-        tools: Sequence[Tool] | None = None,
-        *,
-        conversation: Sequence[Message] | None = None,
-        chat_template: str | None = None,
-        tokenize: bool = False,
-        **options: Any,
-    ) -> str | list[int]:
+    def _chat(self, messages: Sequence[Message], tools: Sequence[Tool] | None, tokenize: bool, **options: Any) -> Any:
         """Renders `chat_template`: a Jinja template, or "customary" for the model's usual layout."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        template = chat_template or self.chat_template
+        template = options.pop("chat_template", None) or self.chat_template
         if not template:
             raise ValueError("Kimi-Audio has no chat template of its own: pass a Jinja chat_template, or 'customary'")
-        variables: dict[str, Any] = {"bos_token": "[BOS]", "eos_token": "[EOS]"} | options
-        variables["chat_template"] = _CUSTOMARY_TEMPLATE if template == "customary" else template
-        messages = choose_messages(messages, conversation)
         if template == "customary":
             _check_customary(messages, tools)
-        read = {*variables_of(variables["chat_template"]), "add_generation_prompt", "continue_final_message"}
+            template = _CUSTOMARY_TEMPLATE
+        variables = {"bos_token": "[BOS]", "eos_token": "[EOS]", **options, "chat_template": template}
+        read = {*variables_of(template), "add_generation_prompt", "continue_final_message"}
         check_keywords(options | {"tools": tools}, read)
 
         def render(messages: Any, tools: Any, documents: Any) -> str:
             texts = render_jinja_template([messages], tools=tools, **(variables | {"documents": documents}))[0]
             return str(texts[0])
 
-        inputs = (messages, tools, options.get("documents"))
-        return finish_prompt(self, render, inputs, markers=lambda: self._markers, tokenize=tokenize, options=options)
+        return finish_prompt(self, render, (messages, tools, options.get("documents")), tokenize, options)
 
 
 def _check_customary(messages: Sequence[Message], tools: Sequence[Tool] | None) -> None:
@@ -106,7 +90,7 @@ def _check_customary(messages: Sequence[Message], tools: Sequence[Tool] | None) 
     check_fields(enumerate(messages), {})
     for index, message in enumerate(messages):
         if message["role"] not in ("user", "assistant"):
-            warnings.warn(f"message {index}: the customary layout leaves out {message['role']} messages", stacklevel=3)
+            warnings.warn(f"message {index}: the customary layout leaves out {message['role']} messages", stacklevel=4)
         elif not isinstance(message.get("content", ""), str):
             raise ValueError(f"message {index}: the customary layout needs content that is a string")
 

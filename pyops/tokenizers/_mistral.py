@@ -11,11 +11,11 @@ from typing import Any
 
 from pyops._utils.environment import require
 
-from ._chat import REASONING_FIELDS, check_fields, check_flat_result, check_keywords, check_messages, choose_messages
+from ._chat import REASONING_FIELDS, check_fields, check_flat_result, check_keywords, check_messages
 from ._plain import PlainTokenizer, own_options
 from ._protocol import Message, Tool
 from ._source import Source, StrPath, read_bytes
-from ._text import check_unicode, fit, length_limit, spell_bytes
+from ._text import check_unicode, fit
 
 
 class _Prompt(str):
@@ -35,17 +35,13 @@ class MistralTokenizer(PlainTokenizer):
         self._file = (path.name, read_bytes(path))  # for pickling: mistral-common pickles only the path
         self._open(path)
         vocabulary = self._vocabulary
-        special_ids = {index for index in range(vocabulary.n_words) if vocabulary.is_special(index)}
-        tokens = dict(enumerate(vocabulary.vocab()))
         # Tekken's own strings turn every partial character into U+FFFD, so that tokens collide.
-        self._bytes: list[bytes] | None = None
-        if hasattr(vocabulary, "id_to_byte_piece"):
-            self._bytes = [
-                str.encode(token) if index in special_ids else vocabulary.id_to_byte_piece(index)
-                for index, token in tokens.items()
-            ]
-            tokens = {i: data.decode() if i in special_ids else spell_bytes(data) for i, data in enumerate(self._bytes)}
-        super().__init__(tokens, list(special_ids), **options)
+        self._is_tekken = hasattr(vocabulary, "id_to_byte_piece")
+        tokens = dict(enumerate(vocabulary.vocab()))
+        specials = {index: token for index, token in tokens.items() if vocabulary.is_special(index)}
+        if self._is_tekken:
+            tokens |= {index: vocabulary.id_to_byte_piece(index) for index in tokens.keys() - specials}
+        super().__init__(tokens, specials, **options)
 
         self.bos_token_id, self.eos_token_id, self.pad_token_id, self.unk_token_id = (
             index if index >= 0 else None
@@ -88,14 +84,14 @@ class MistralTokenizer(PlainTokenizer):
         return super()._encode_text(text, split_special_tokens)
 
     def _encode_ordinary(self, text: str) -> list[int]:
-        if self._bytes is None:  # Tekken reads a lone surrogate as U+FFFD
+        if not self._is_tekken:  # Tekken reads a lone surrogate as U+FFFD
             check_unicode(text)
         ids: list[int] = self._vocabulary.encode(text, bos=False, eos=False)
         return ids
 
     def _decode_known(self, ids: list[int]) -> str:
-        if self._bytes is not None:
-            return b"".join(map(self._bytes.__getitem__, ids)).decode(errors="replace")
+        if self._is_tekken:
+            return super()._decode_known(ids)
         # Asked to keep control tokens, mistral-common returns raw pieces, such as "▁a<0x0A>".
         parts: list[str] = []
         for is_special, group in itertools.groupby(ids, self._special_ids.__contains__):
@@ -108,24 +104,12 @@ class MistralTokenizer(PlainTokenizer):
                 parts.append(space + self._vocabulary.decode(run))
         return "".join(parts)
 
-    def apply_chat_template(
-        self,
-        messages: Sequence[Message] | None = None,
-        tools: Sequence[Tool] | None = None,
-        *,
-        conversation: Sequence[Message] | None = None,
-        tokenize: bool = True,
-        continue_final_message: bool = False,
-        truncation: bool | None = None,
-        max_length: int | None = None,
-        **options: Any,
-    ) -> str | list[int]:
+    def _chat(self, messages: Sequence[Message], tools: Sequence[Tool] | None, tokenize: bool, **options: Any) -> Any:
         """mistral-common's prompt, which always ends where the model is to go on. Content always stays text."""
-        messages = choose_messages(messages, conversation)
         check_messages(messages, ("system", "user", "assistant", "tool"))
         check_fields(enumerate(messages), {"assistant": (*REASONING_FIELDS, "tool_calls", "prefix")})
         thinks = options.get("reasoning_effort") not in (None, "none")  # vLLM says so with both keywords
-        read = ("tools", "reasoning_effort", "add_generation_prompt")
+        read = ("tools", "reasoning_effort", "add_generation_prompt", "continue_final_message")
         check_keywords(options | {"tools": tools}, read, enable_thinking=thinks)
         # mistral-common edits the lists that it is given.
         request: dict[str, Any] = copy.deepcopy({"messages": list(messages), "tools": list(tools) if tools else None})
@@ -133,7 +117,7 @@ class MistralTokenizer(PlainTokenizer):
             {key: value for key, value in message.items() if value or key not in REASONING_FIELDS}
             for message in request["messages"]  # it would write an empty thought, which most vocabularies cannot
         ]
-        if continue_final_message or (messages and messages[-1].get("prefix")):
+        if options.get("continue_final_message") or (messages and messages[-1].get("prefix")):
             request["continue_final_message"] = True
         if options.get("reasoning_effort") is not None:
             request["reasoning_effort"] = options["reasoning_effort"]
@@ -145,7 +129,7 @@ class MistralTokenizer(PlainTokenizer):
 
         if tokenize:
             check_flat_result(options)
-            return fit(ids, length_limit(truncation, max_length, self.model_max_length), self.truncation_side)
+            return fit(self, ids, options)
         prompt = _Prompt(self._decode_known(ids))
         prompt.ids = tuple(ids)
         return prompt

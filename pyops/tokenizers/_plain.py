@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from ._chat import Markers
-from ._text import clean_up_spaces, fit, length_limit
+from ._chat import ChatTokenizer, Markers
+from ._text import clean_up_spaces, fit, spell_bytes
 
 
-class PlainTokenizer(ABC):
+class PlainTokenizer(ChatTokenizer, ABC):
     """A fixed table of tokens. No call changes it, so threads can share it.
 
     Args:
-        tokens: Every id's string, which must be unique.
-        special_ids: The ids that `skip_special_tokens` removes.
+        ordinary: Each id's token, which must be unique. If it is bytes, its string has one character per byte.
+        specials: The tokens that `skip_special_tokens` removes.
     """
 
     is_fast = True
@@ -28,8 +28,8 @@ class PlainTokenizer(ABC):
 
     def __init__(
         self,
-        tokens: Mapping[int, str],
-        special_ids: Sequence[int],
+        ordinary: Mapping[int, bytes | str],
+        specials: Mapping[int, str],
         *,
         truncation_side: str = "left",
         padding_side: str = "left",
@@ -48,20 +48,22 @@ class PlainTokenizer(ABC):
         self.chat_template = chat_template
         if split_special_tokens is not None:
             self.split_special_tokens = split_special_tokens
+        tokens = {**ordinary, **specials}
         self.max_token_id = max(tokens)
         self.vocab_size = self.max_token_id + 1
-        self._tokens = dict(tokens)
-        self._special_ids = frozenset(special_ids)
-        self._specials = {tokens[index]: index for index in sorted(special_ids)}
-        self._ids = {token: index for index, token in tokens.items()} | self._specials
+        self._bytes = {index: token if isinstance(token, bytes) else token.encode() for index, token in tokens.items()}
+        self._tokens = {i: spell_bytes(token) if isinstance(token, bytes) else token for i, token in tokens.items()}
+        self._special_ids = frozenset(specials)
+        self._specials = {specials[index]: index for index in sorted(specials)}
+        self._ids = {token: index for index, token in self._tokens.items()} | self._specials
 
     @abstractmethod
     def _encode_ordinary(self, text: str) -> list[int]:
         """The ids of a text in which nothing is a special token."""
 
-    @abstractmethod
     def _decode_known(self, ids: list[int]) -> str:
         """The text of ids that are all in the vocabulary."""
+        return b"".join(map(self._bytes.__getitem__, ids)).decode(errors="replace")
 
     def __len__(self) -> int:
         return self.vocab_size
@@ -120,10 +122,9 @@ class PlainTokenizer(ABC):
             raise TypeError(f"text must be a string, got {type(text).__name__}")
         if text_pair is not None:
             raise ValueError(f"{type(self).__name__} does not encode text pairs")
-        limit = length_limit(truncation, max_length, self.model_max_length)
         ids = self._encode_text(text, split_special_tokens)
         head = self._head if add_special_tokens and tuple(ids[: len(self._head)]) != self._head else ()
-        return fit(ids, limit, self.truncation_side, head)
+        return fit(self, ids, {"truncation": truncation, "max_length": max_length}, head)
 
     def _encode_text(self, text: str, split_special_tokens: bool | None) -> list[int]:
         if self.split_special_tokens if split_special_tokens is None else split_special_tokens:

@@ -1,7 +1,8 @@
 """Small operations on text and ids that several modes share."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 # Byte-level vocabularies spell each byte as one printable character: itself if it is one, else the next from U+0100.
 _PRINTABLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
@@ -49,19 +50,23 @@ def check_max_length(max_length: int | None) -> None:
         raise ValueError(f"max_length must not be negative, got {max_length}")
 
 
-def length_limit(truncation: object, max_length: int | None, model_max_length: int | None = None) -> int | None:
+def length_limit(tokenizer: Any, options: Mapping[str, Any]) -> int | None:
     """The length to truncate to. As in transformers, `max_length` alone turns truncation on."""
+    truncation, max_length = options.get("truncation"), options.get("max_length")
     check_max_length(max_length)
     if truncation in (False, "do_not_truncate") or (truncation is None and max_length is None):
         return None
     if truncation not in SINGLE_TRUNCATIONS:
         raise ValueError(f"truncation must be True, False, 'longest_first' or 'only_first', got {truncation!r}")
-    return model_max_length if max_length is None else max_length
+    limit: int | None = tokenizer.model_max_length if max_length is None else max_length
+    return limit
 
 
-def fit(ids: list[int], limit: int | None, side: str, head: Sequence[int] = (), tail: Sequence[int] = ()) -> list[int]:
-    """`head + ids + tail`, with `ids` cut on one side to keep the whole within `limit`."""
-    if limit is not None and len(head) + len(ids) + len(tail) > limit:
+def fit(
+    tokenizer: Any, ids: list[int], options: Mapping[str, Any], head: Sequence[int] = (), tail: Sequence[int] = ()
+) -> list[int]:
+    """`head + ids + tail`, with `ids` cut on the tokenizer's side to keep the whole within the call's limit."""
+    if (limit := length_limit(tokenizer, options)) is not None and len(head) + len(ids) + len(tail) > limit:
         room = max(limit - len(head) - len(tail), 0)
-        ids = ids[max(len(ids) - room, 0) :] if side == "left" else ids[:room]
+        ids = ids[max(len(ids) - room, 0) :] if tokenizer.truncation_side == "left" else ids[:room]
     return [*head, *ids, *tail] if head or tail else ids

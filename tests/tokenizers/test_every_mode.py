@@ -132,8 +132,8 @@ def test_cleaning_up_spaces(subject):
     ids = subject.tokenizer.encode("wait , go .", add_special_tokens=False)
     assert subject.tokenizer.decode(ids, clean_up_tokenization_spaces=False) == "wait , go ."
     expected = "wait, go."
-    if backend := getattr(subject.tokenizer, "backend_tokenizer", None):  # newer transformers leave BPE's spaces alone
-        expected = TokenizersBackend(tokenizer_object=backend).decode(ids, clean_up_tokenization_spaces=True)
+    if isinstance(subject.tokenizer, TokenizersBackend):  # newer transformers leave BPE's spaces alone
+        expected = TokenizersBackend.decode(subject.tokenizer, ids, clean_up_tokenization_spaces=True)
     assert subject.tokenizer.decode(ids, clean_up_tokenization_spaces=True) == expected
 
 

@@ -75,7 +75,7 @@ def test_identical_ids(pairs, name, text):
         {"return_token_type_ids": True, "return_special_tokens_mask": True},
     ],
 )
-@pytest.mark.parametrize("text", [PROSE, TEXTS])
+@pytest.mark.parametrize("text", [PROSE, "", TEXTS])
 @pytest.mark.filterwarnings("ignore:`max_length` is ignored")
 def test_calls_equal_transformers(pairs, subjects, text, options):
     library = AutoTokenizer.from_pretrained(subjects("byte_level").source, truncation_side="left")
@@ -102,6 +102,15 @@ def test_added_tokens_reach_it(folder, monkeypatch):
     assert tokenizer.encode("<new>", add_special_tokens=False) == [tokenizer.max_token_id]
 
 
+def test_it_is_not_built_again_without_need(folder, monkeypatch, encoded):
+    monkeypatch.setenv("PYOPS_USE_FASTOKENS", "1")
+    tokenizer = get_tokenizer(folder)
+    monkeypatch.delattr(_fastokens, "build")
+    tokenizer.padding_side = "left"
+    assert tokenizer.backend_tokenizer.encode("a").ids == tokenizer.encode("a")
+    assert encoded[-1] == "a"
+
+
 @pytest.mark.parametrize("name", ["byte_fallback", pytest.param("t5", marks=pytest.mark.hub)])
 def test_other_vocabularies_still_work(pairs, name):
     fast, usual = pairs(name)
@@ -110,5 +119,5 @@ def test_other_vocabularies_still_work(pairs, name):
 
 
 def test_a_vocabulary_on_which_it_disagrees_is_refused(subjects, caplog):
-    assert _fastokens.build(subjects("byte_level").tokenizer.backend_tokenizer.to_str(), lambda text: [0]) is None
+    assert _fastokens.build(subjects("byte_level").tokenizer.backend_tokenizer, lambda text: [0]) is None
     assert "other ids" in caplog.text

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers import (
     AutoTokenizer,
     GPT2Tokenizer,
@@ -164,6 +164,9 @@ def test_bad_names(folder):
 def test_the_vocabulary_is_read_once(folder, monkeypatch):
     tokenizer = get_tokenizer(folder)
     before = tokenizer.get_vocab(), tokenizer.all_special_ids, len(tokenizer), tokenizer.eos_token_id
+    tokenizer.decode([9], clean_up_tokenization_spaces=True)
+    tokenizer.convert_tokens_to_string(["a"])
+    tokenizer.padding_side = "left"
     monkeypatch.setitem(vars(tokenizer), "_tokenizer", None)
     assert (tokenizer.get_vocab(), tokenizer.all_special_ids, len(tokenizer), tokenizer.eos_token_id) == before
 
@@ -202,6 +205,44 @@ def test_encoding_follows_changes(tmp_path):
         assert results(tokenizer) == results(library)
         change(tokenizer)
         change(library)
+
+
+BACKEND_EDITS = {
+    "normalizer": lambda backend: setattr(backend, "normalizer", normalizers.Lowercase()),
+    "pre_tokenizer": lambda backend: setattr(backend, "pre_tokenizer", pre_tokenizers.ByteLevel(add_prefix_space=True)),
+    "post_processor": lambda backend: setattr(backend, "post_processor", processors.ByteLevel()),
+    "model": lambda backend: setattr(backend, "model", models.BPE(backend.get_vocab(), [])),
+    "tokens": lambda backend: backend.add_tokens(["<new>"]),
+    "settings": lambda backend: (backend.enable_truncation(3), backend.enable_padding(length=99)),
+}
+
+
+@pytest.mark.parametrize("way", ["attribute", "kept", "fastokens"])
+@pytest.mark.parametrize("edit", BACKEND_EDITS)
+def test_edits_to_the_backend_are_seen(folder, monkeypatch, edit, way):
+    if way == "fastokens":
+        pytest.importorskip("fastokens")
+        monkeypatch.setenv("PYOPS_USE_FASTOKENS", "1")
+    tokenizer, library = get_tokenizer(folder), AutoTokenizer.from_pretrained(folder, truncation_side="left")
+    backend, text = tokenizer.backend_tokenizer, "hello WORLD<new>"
+
+    def results(t):
+        plain = t.encode(text), t.tokenize(text), t(text, max_length=7), t(text, text), t(text, return_length=True)
+        if way == "kept":
+            return plain
+        return *plain, t.encode(text, split_special_tokens=True), t(text_target=text), len(t), t.get_vocab()
+
+    assert results(tokenizer) == results(library)
+    BACKEND_EDITS[edit](backend if way == "kept" else tokenizer.backend_tokenizer)
+    BACKEND_EDITS[edit](library.backend_tokenizer)
+    assert results(tokenizer) == results(library)
+
+
+def test_threads_can_share_shallow_copies(folder):
+    tokenizer = get_tokenizer(folder)
+    twins, sizes = [tokenizer, copy.copy(tokenizer)], [3, 4, 5, 6] * 100
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda size: len(twins[size % 2].encode(PROSE * 9, max_length=size)), sizes)) == sizes
 
 
 def test_a_text_too_long_for_the_model_is_reported(folder, caplog, monkeypatch):
@@ -243,7 +284,7 @@ def test_it_is_still_a_transformers_tokenizer(tmp_path):
 @pytest.mark.parametrize(
     "name", ["byte_level", *(pytest.param(name, marks=pytest.mark.hub) for name in ("smol", "t5"))]
 )
-def test_everyday_calls_equal_transformers(subjects, name):
+def test_calls_equal_transformers(subjects, name):
     tokenizer = subjects(name).tokenizer
     library = AutoTokenizer.from_pretrained(subjects(name).source, truncation_side="left")
     for texts, options in itertools.product(
@@ -257,6 +298,8 @@ def test_everyday_calls_equal_transformers(subjects, name):
             {"padding": True, "return_tensors": "np"},
             {"padding": True, "truncation": True, "max_length": 9, "verbose": False},
             {"padding": "max_length", "truncation": True, "max_length": 9},
+            {"return_length": True, "return_offsets_mapping": True, "padding": True, "pad_to_multiple_of": 8},
+            {"return_overflowing_tokens": True, "max_length": 99, "stride": 2},
         ),
     ):
         ours, theirs = tokenizer(*texts, **options), library(*texts, **options)
@@ -282,6 +325,13 @@ def test_one_bos_with_a_template_given_in_the_call(tmp_path):
 def test_one_bos_when_offsets_are_wanted(folder):
     tokenizer = get_tokenizer(folder)
     assert tokenizer("<s>hello", return_offsets_mapping=True).input_ids.count(tokenizer.bos_token_id) == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"return_offsets_mapping": True}])
+def test_a_bos_that_stays_text_is_no_prompts(folder, options):
+    tokenizer = get_tokenizer(folder)
+    ids = tokenizer("<s>hello", split_special_tokens=True, **options).input_ids
+    assert ids == [tokenizer.bos_token_id, *tokenizer.encode("<s>hello", None, False, split_special_tokens=True)]
 
 
 def test_a_marker_split_between_blocks_stays_text(folder):
@@ -331,7 +381,9 @@ def test_splitting_by_default_leaves_the_templates_markers(folder):
     assert tokenizer.apply_chat_template(CHAT) == get_tokenizer(folder).apply_chat_template(CHAT)
 
 
-@pytest.mark.parametrize("options", [{"tokenize": False}, {"return_dict": True}, {"return_tensors": "pt"}])
+@pytest.mark.parametrize(
+    "options", [{"tokenize": False}, {"return_dict": True}, {"return_tensors": "pt"}, {"padding": True}]
+)
 def test_keeping_markers_text_needs_a_list_of_ids(folder, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         get_tokenizer(folder).apply_chat_template(CHAT, split_special_tokens=True, **options)
