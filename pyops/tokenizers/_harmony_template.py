@@ -50,6 +50,7 @@ class Template:
         self.apply, self.source, self.tools, self.variables = apply, source, tools, variables
         self._opens_reply = bool(variables.get("add_generation_prompt"))
         self._continues = variables.get("continue_final_message", False)
+        self._frames: dict[str, tuple[str, ...]] = {}
         if self._opens_reply and self._continues:
             raise ValueError("continue_final_message and add_generation_prompt cannot both be set")
         read = {*variables_of(source), "add_generation_prompt", "continue_final_message"}
@@ -105,11 +106,13 @@ class Template:
 
     def _frame(self, opening: list[Message], variables: Mapping[str, Any]) -> tuple[str, ...]:
         """The text before the tools' declarations, between them and the turns, and after; empty if unknown."""
-        messages, turns = _sample(self._opens_reply)
-        tools = [{"type": "function", "function": _FUNCTION}] if self.tools else None
-        head, has_turns, end = self._run([*opening, *messages], tools, variables).rpartition(turns)
-        start, has_tools, middle = head.rpartition(declare(_FUNCTION)) if tools else (head, True, "")
-        return (start, middle, end) if has_turns and has_tools else ()
+        if (key := repr((opening, variables))) not in self._frames:  # which differ once typed markers are disguised
+            messages, turns = _sample(self._opens_reply)
+            tools = [{"type": "function", "function": _FUNCTION}] if self.tools else None
+            head, has_turns, end = self._run([*opening, *messages], tools, variables).rpartition(turns)
+            start, has_tools, middle = head.rpartition(declare(_FUNCTION)) if tools else (head, True, "")
+            self._frames[key] = (start, middle, end) if has_turns and has_tools else ()
+        return self._frames[key]
 
     def _run(self, messages: Any, tools: Any, variables: Mapping[str, Any]) -> str:
         """The template's text; empty if it cannot take these messages."""

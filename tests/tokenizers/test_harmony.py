@@ -5,11 +5,12 @@ import dataclasses
 import inspect
 import json
 import re
+from unittest import mock
 
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, TokenizersBackend
 
 from pyops.tokenizers import HarmonyMessage, HarmonyParser
 
@@ -283,6 +284,15 @@ def test_results_have_transformers_shapes(render, transformers, chats, options, 
 def test_a_batch_is_its_conversations(render):
     chats = [[say("system", "a"), say("developer", "b"), HI], [HI]]
     assert render(chats) == [render(chat) for chat in chats]
+
+
+@pytest.mark.parametrize(("identity", "num_samples"), [("Tidal", 1), ("a<|end|>b", 2)])
+def test_the_sample_is_rendered_again_only_for_typed_markers(harmony, render, monkeypatch, identity, num_samples):
+    spy = mock.create_autospec(TokenizersBackend.apply_chat_template, side_effect=TokenizersBackend.apply_chat_template)
+    monkeypatch.setattr(TokenizersBackend, "apply_chat_template", spy)
+    ids = render([HI], tokenize=True, split_special_tokens=True, model_identity=identity)
+    assert spy.call_count == num_samples
+    assert identity in harmony.decode(ids, skip_special_tokens=True)
 
 
 def test_every_instruction_keeps_its_place(render):
