@@ -17,12 +17,13 @@ from pyops._utils.messages import summary
 from pyops.gpt_oss._config import GptOssConfig, is_original_layout, with_harmony_stops
 from pyops.gpt_oss._formats import FP8, convert
 from pyops.gpt_oss._module import place_of
-from pyops.gpt_oss._names import Piece, Recipes, with_rows
+from pyops.gpt_oss._names import SCALE_NAMES, Piece, Recipes, with_rows
 from pyops.loader import CheckpointError
 
 _STREAMER_OPTIONS = ("backend", "progress", "direct_io")
 _CHECKPOINT_OPTIONS = ("subfolder", "variant", "revision", "cache_dir", "token", "allow_pickle")
 _ADAPTER_WEIGHTS = {"adapter_model.safetensors", "adapter_model.bin"}
+_SCALE_ENDINGS = tuple(f".{each}" for spellings in SCALE_NAMES.values() for each in spellings)
 _SIZE_OF_120B = 36, 128  # layers and experts
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -45,6 +46,7 @@ class Checkpoint:
         expect_kernels(self._streamer.torch_device)
         self._checkpoint = loader.Checkpoint(source, **options)
         settings, self._place = self._checkpoint.read_settings(), self._checkpoint.place
+        self.settings = settings
         self.tensors: dict[str, loader.TensorInfo] = {}  # by their names without torch.compile's `_orig_mod.`
 
         self.is_original = is_original_layout(settings.config)
@@ -94,6 +96,11 @@ class Checkpoint:
                 uses[piece.name].append((piece, destination))
         plan = {loader.slice_of(self.tensors[name], piece.slices): [to] for name in uses for piece, to in uses[name]}
         loader.fill(module, self._streamer, plan)
+
+    def fill_by_name(self, module: nn.Module) -> None:
+        """`fill` for a module whose parameters have the stored names. An FP8 cache's scales are left out."""
+        self.tensors = {name: info for name, info in self.tensors.items() if not name.endswith(_SCALE_ENDINGS)}
+        self.fill(module, {name: [Piece(name, tuple(each.shape))] for name, each in module.named_parameters()})
 
     def _load_scale(self, scale: Tensor, stored: Tensor, name: str) -> None:
         """One number stands for every head."""

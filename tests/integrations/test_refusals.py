@@ -72,10 +72,10 @@ def test_granite_on_an_older_transformers():
     )
 
 
-def test_mxfp4_experts():
+def test_mxfp4_experts_that_were_never_loaded():
     model = tiny_model("gpt_oss")
     model.model.layers[1].mlp.experts = Mxfp4GptOssExperts(model.config)
-    assert_refused_untouched(model, r"layers\.1\.mlp\.experts .*Mxfp4Config\(dequantize=True\)")
+    assert_refused_untouched(model, r"layers\.1\.mlp\.experts .*never loaded.*from_pretrained")
 
 
 @pytest.mark.parametrize("name", ["model.norm", "model.layers.1.mlp", "model.layers.1.self_attn"])

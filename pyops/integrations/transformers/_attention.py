@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.utils.import_utils import is_tracing
 
+from pyops.integrations.transformers._batching import admit, attend_continuous_batch, is_continuous_batch
 from pyops.ops import sink_attention
 
 IMPLEMENTATION = "pyops"
@@ -108,6 +109,9 @@ def _attention(
     if not (module.is_causal if is_causal is None else is_causal):
         raise ValueError("pyops attention is causal, got is_causal=False")
     if kwargs.get("cu_seq_lens_q") is not None:
+        if is_continuous_batch(kwargs):
+            out = attend_continuous_batch(module.layer_idx, query, key, value, s_aux, sliding_window, scaling, kwargs)
+            return out, None
         raise ValueError(f"got cu_seq_lens_q: {_PACKED}")
 
     starts = ends = None
@@ -129,5 +133,7 @@ def _attention(
 
 
 # On import, so that a patched model also works when it is unpickled in another process.
-AttentionInterface.register(IMPLEMENTATION, _attention)
-AttentionMaskInterface.register(IMPLEMENTATION, _key_ranges)
+for name in IMPLEMENTATION, f"paged|{IMPLEMENTATION}":  # Before transformers 5.15, continuous batching adds the prefix.
+    AttentionInterface.register(name, _attention)
+    AttentionMaskInterface.register(name, _key_ranges)
+admit(IMPLEMENTATION)

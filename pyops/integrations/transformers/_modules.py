@@ -10,6 +10,7 @@ unless its block, which has no use for them, is the only one to see its result.
 import torch
 from torch import Tensor, nn
 from transformers import GraniteMoeConfig
+from transformers.integrations import mxfp4
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssMLP, GptOssRMSNorm, GptOssTopKRouter
 from transformers.models.granitemoe import modeling_granitemoe
 from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeMoE, GraniteMoeRMSNorm
@@ -84,6 +85,10 @@ REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
     GptOssTopKRouter: PyopsGptOssTopKRouter,
     GptOssMLP: PyopsGptOssMLP,
 }
+# Around MXFP4 experts, newer transformers has a block of another class, and older ones replace `forward`.
+if hasattr(mxfp4, "Mxfp4GptOssMLP"):
+    REPLACEMENTS[mxfp4.Mxfp4GptOssMLP] = PyopsGptOssMLP
+MXFP4_FORWARD = getattr(mxfp4, "mlp_forward", GptOssMLP.forward)
 
 # Before transformers 5.13, Granite's router and experts were other modules, with other interfaces.
 SUPPORTS_GRANITE = hasattr(modeling_granitemoe, "GraniteMoeTopKRouter")

@@ -3,12 +3,14 @@
 import transformers
 from torch import nn
 from transformers import GptOssPreTrainedModel, GraniteMoePreTrainedModel, LlamaPreTrainedModel, PreTrainedConfig
+from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssAttention
 from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeAttention
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 from pyops._utils.limits import HEAD_DIMS, MAX_EXPERTS, MAX_TOP_K
-from pyops.integrations.transformers._modules import REPLACEMENTS, SUPPORTS_GRANITE
+from pyops.integrations.transformers._experts import why_not_adoptable
+from pyops.integrations.transformers._modules import MXFP4_FORWARD, REPLACEMENTS, SUPPORTS_GRANITE
 
 _MODEL_TYPES = ("gpt_oss", "granitemoe", "llama")
 _FAMILY_NAMES = "GPT-OSS, Granite MoE and Llama"
@@ -45,14 +47,15 @@ def check_model(model: object) -> None:
         )
     check_config(model.config)
 
-    modules = dict(model.named_modules())
-    for name, module in modules.items():
-        if type(module).__name__.startswith("Mxfp4"):
+    is_inner = model.base_model is model and not hasattr(model, "hf_quantizer")
+    for name, module in model.named_modules():
+        if isinstance(module, Mxfp4GptOssExperts) and is_inner:  # The outer one would save without its experts.
+            raise ValueError(f"{name} is in MXFP4: patch the whole model that transformers loaded, not `.model`")
+        if isinstance(module, Mxfp4GptOssExperts) and (problem := why_not_adoptable(module, model.config)):
             raise ValueError(
-                f"{name} is transformers' {type(module).__name__}, and its MXFP4 path never calls the router: "
-                "load the model with quantization_config=Mxfp4Config(dequantize=True)"
+                f"{name} (Mxfp4GptOssExperts) {problem}: load the model with "
+                "pyops.integrations.transformers.from_pretrained, or quantization_config=Mxfp4Config(dequantize=True)"
             )
-    for name, module in modules.items():
         if _has_foreign_forward(module):
             raise ValueError(
                 f"{name} ({type(module).__name__}) has had its forward replaced, by hub kernels or another library: "
@@ -66,4 +69,8 @@ def _has_foreign_forward(module: nn.Module) -> bool:
         return False
     # accelerate's hooks wrap `forward`, and keep the method that they wrap as `_old_forward`.
     method = getattr(module, "_old_forward", module.forward)
-    return getattr(method, "__func__", None) not in (stock.forward, REPLACEMENTS.get(stock, stock).forward)
+    return getattr(method, "__func__", None) not in (
+        stock.forward,
+        REPLACEMENTS.get(stock, stock).forward,
+        MXFP4_FORWARD,
+    )
