@@ -1,4 +1,4 @@
-"""What each process of test_ranks.py runs under torchrun. It saves what it sees, and the tests judge that."""
+"""What each rank of test_ranks.py runs. It saves what it sees, and the tests judge that."""
 
 import re
 import sys
@@ -82,16 +82,18 @@ def results(root, group):
     return seen
 
 
-def main(root):
-    dist.init_process_group("gloo", timeout=timedelta(seconds=120))
-    load(root / "mxfp4", None)  # Imports that the first load makes would count as bytes read.
+def run(world_rank, root):
+    store = dist.FileStore(str(root / "store"), WORLD_SIZE)
+    dist.init_process_group("gloo", store=store, rank=world_rank, world_size=WORLD_SIZE, timeout=timedelta(seconds=120))
     for size, ranks in GROUPS.items():
         group, _ = dist.new_subgroups_by_enumeration(ranks)
-        if any(dist.get_rank() in members for members in ranks):
-            torch.save(results(root, group), root / f"{size}-{dist.get_rank()}.pt")
+        if any(world_rank in members for members in ranks):
+            torch.save(results(root, group), root / f"{size}-{world_rank}.pt")
     dist.barrier()
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    # The ranks inherit this model's RoPE table, and the imports of a first load, which would count as bytes read.
+    first = load(Path(sys.argv[1]) / "mxfp4", None)
+    torch.multiprocessing.start_processes(run, (Path(sys.argv[1]),), WORLD_SIZE, start_method="fork")

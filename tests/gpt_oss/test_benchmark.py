@@ -15,7 +15,9 @@ from .support import load
 CPU = torch.device("cpu")
 
 
-def test_every_row_and_the_profile(capsys, tmp_path, device):
+def test_every_row_and_the_profile(capsys, tmp_path, device, monkeypatch):
+    if device == "cpu":  # where a step is thousands of events
+        monkeypatch.setattr(gpt_oss, "_PROFILED_STEPS", 2)
     path = tmp_path / "rows.json"
     options = f"--size small --device {device} --batch 1 3 --new-tokens 8 --repeats 1 --profile"
     gpt_oss.main([*options.split(), "--json", str(path)])

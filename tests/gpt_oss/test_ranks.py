@@ -1,7 +1,6 @@
 """Groups of 2, 3 and 4 CPU ranks over gloo against one rank, from a single launch of rank.py."""
 
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +11,7 @@ import torch
 from tests.ops.support import assert_same_bits, grid
 
 from .checkpoints import LAYOUTS, write_checkpoint
-from .rank import GROUPS, WORLD_SIZE, results
+from .rank import GROUPS, results
 from .support import assert_close
 
 pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
@@ -44,16 +43,9 @@ def root(tmp_path_factory):
     write_checkpoint(root / "scaled", edit=add_scales, **MANY_HEADS)
     write_checkpoint(root / "one_expert", num_local_experts=1, num_experts_per_tok=1)
 
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    options = f"--nproc-per-node {WORLD_SIZE} --master-addr 127.0.0.1 --local-addr 127.0.0.1 --master-port {port}"
-    command = [sys.executable, "-m", "torch.distributed.run", *options.split(), "-m", "tests.gpt_oss.rank", root]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    with subprocess.Popen(command, cwd=Path(__file__).parents[2], env=environment) as torchrun:
-        try:
-            assert torchrun.wait(timeout=300) == 0
-        finally:
-            torchrun.terminate()  # Unlike a kill, this lets it end its ranks.
+    command = [sys.executable, "-m", "tests.gpt_oss.rank", root]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, timeout=300, check=True)
     return root
 
 
