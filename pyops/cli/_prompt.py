@@ -73,10 +73,12 @@ class Prompter:
         if (largest := max(ids)) >= (size := self._model.vocab_size):
             raise CommandError(f"the tokenizer made id {largest}, but the model's vocabulary has {size} tokens")
         if len(ids) >= self._model.context:
-            raise self._too_long("PROMPT" if self._is_one_prompt else "the conversation", len(ids))
+            if len(turns) > 1:
+                raise self._too_long("the conversation", len(ids), ": /clear starts a new one")
+            raise self._too_long(self._name, len(ids))
         return ids
 
-    def _too_long(self, name: str, num_tokens: int | str) -> CommandError:
+    def _too_long(self, name: str, num_tokens: int | str, advice: str = "") -> CommandError:
         return CommandError(
-            f"{name} has {num_tokens} tokens, which leaves no room in a context of {self._model.context}"
+            f"{name} has {num_tokens} tokens, which leaves no room in a context of {self._model.context}{advice}"
         )

@@ -18,11 +18,10 @@ from pyops.cli import _text as text
 from pyops.cli._errors import CommandError, note, reported_as
 from pyops.cli._gpt_oss import GptOssModel
 from pyops.cli._model import Model, choose_dtype, find_settings
-from pyops.cli._patched import PatchedModel
 from pyops.cli._prompt import Prompter
 from pyops.cli._sampling import Sampling
 from pyops.gpt_oss import is_original_layout
-from pyops.loader import CheckpointError
+from pyops.loader import CheckpointError, Settings
 
 # The loader's advice names options that this command does not have.
 _REWORDED_ADVICE = {
@@ -39,6 +38,12 @@ def _silence_libraries() -> None:
     warnings.filterwarnings("ignore", module="transformers|huggingface_hub")
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
+
+
+def _patched_model(source: str, settings: Settings) -> Model:
+    from pyops.cli._patched import PatchedModel  # transformers' models take seconds to import.
+
+    return PatchedModel(source, settings)
 
 
 @contextmanager
@@ -77,7 +82,7 @@ class Session:
         is_original = is_original_layout(settings.config)
         is_gpt_oss = is_original or settings.config.get("model_type") == "gpt_oss"
         with reported_as(f"cannot load {source}"):
-            self._model: Model = (GptOssModel if is_gpt_oss else PatchedModel)(source, settings)
+            self._model: Model = GptOssModel(source, settings) if is_gpt_oss else _patched_model(source, settings)
         self._tokenizer = text.load_tokenizer(text.tokenizer_of_original(source) if is_original else source, is_gpt_oss)
         self._dtype = choose_dtype(args.dtype, self._device, self._model)
         self._max_new_tokens: int | None = args.max_new_tokens

@@ -4,10 +4,12 @@ import contextlib
 import os
 import sys
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TextIO
 
 from pyops.cli._errors import CommandError, note, reported_as
 from pyops.tokenizers import Detokenizer, HarmonyParser, TokenizerLike, get_tokenizer
+
+_ESCAPES = {code: f"\\x{code:02x}" for code in [*range(0x20), *range(0x7F, 0xA0)] if chr(code) not in "\t\n\r"}
 
 
 def load_tokenizer(source: str, is_gpt_oss: bool) -> TokenizerLike:
@@ -35,6 +37,11 @@ def dimmed(text: str) -> str:
     return f"\x1b[2m{text}\x1b[0m" if has_styles else text
 
 
+def _inert(text: str, stream: TextIO) -> str:
+    """A model can write a terminal's control codes, or copy them from its prompt. A file gets them as they are."""
+    return text.translate(_ESCAPES) if stream.isatty() else text
+
+
 class Answer:
     """Prints text on standard output, up to the first of `stops`. What may be the start of one is held back."""
 
@@ -58,7 +65,7 @@ class Answer:
         self._print(self.text[self._num_printed :])
 
     def _print(self, text: str) -> None:
-        print(text, end="", flush=True)
+        print(_inert(text, sys.stdout), end="", flush=True)
         self._num_printed += len(text)
 
 
@@ -125,7 +132,7 @@ class _HarmonyReply:
             label = self._label()
             self._number, self._is_aside, text = number, bool(label), label + text
         if self._is_aside:
-            print(dimmed(text), end="", file=sys.stderr, flush=True)
+            print(dimmed(_inert(text, sys.stderr)), end="", file=sys.stderr, flush=True)
         else:
             self._answer.write(text)
 

@@ -74,6 +74,18 @@ def test_a_stopped_answer_is_remembered_as_it_was_shown(chat, folder, stream):
     assert prompts_of(stream)[1] == "|user|a|assistant|final|Si|user|b|assistant"
 
 
+@pytest.mark.parametrize(("is_terminal", "shown"), [(False, "a\x1b[2J\x9b\tb"), (True, "a\\x1b[2J\\x9b\tb")])
+def test_only_a_terminal_is_spared_a_replys_control_codes(chat, folder, stream, monkeypatch, is_terminal, shown):
+    written = "a\x1b[2J\x9b\tb"
+    stream.side_effect = lambda *_, **__: iter(TOKENIZER.encode(THOUGHT.replace("Hm.", written) + written))
+    monkeypatch.setenv("NO_COLOR", "1")
+    for screen in sys.stdout, sys.stderr:
+        monkeypatch.setattr(screen, "isatty", lambda: is_terminal)
+    result = chat(folder, "a\nb\n")
+    assert (result.out, result.err.count(f"[reasoning] {shown}\n")) == (f"{shown}\n" * 2, 2)
+    assert written in prompts_of(stream)[1]
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_later_turn_runs_only_its_new_tokens_and_gets_the_same_reply(cli, chat, tmp_path, family):
     (write_checkpoint(tmp_path, family) / "chat_template.jinja").write_text(TEMPLATE)
@@ -106,7 +118,7 @@ def test_a_reply_may_fill_the_context_in_parts_that_resume_each_other(chat, tmp_
         (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
         result = chat(tmp_path, "hi\nagain\n")
     assert (result.status, result.out) == (1, "!" * (400 - len("user: hi;assistant: ")) + "\n")
-    assert re.search("filled the model's context\n.*error: the conversation has 424 tokens", result.err)
+    assert re.search("filled the model's context\n.*error: the conversation has 424 tokens.*/clear", result.err)
 
 
 @pytest.mark.parametrize(
