@@ -28,8 +28,9 @@ class _Route(NamedTuple):
     """How given tensors become some of a rank's weights."""
 
     pieces: list[Piece]
-    conversion: Conversion
-    targets: list[Tensor]
+    weights: list[str]
+    rows: slice = slice(None)
+    conversion: Conversion | None = None  # None for the one that the weight's dtype calls for
 
 
 class Update:
@@ -90,12 +91,14 @@ class Update:
         if not self._halves.keys() >= set(names):
             self._halves[name] = share.clone() if self._must_copy else share
             return
-        conversion, sources = route.conversion, [self._halves.pop(each) for each in names]
+        places = [place_of(self._model, weight, route.rows) for weight in route.weights]
+        conversion, targets = route.conversion or places[0][0], [target for _, held in places for target in held]
+        sources = [self._halves.pop(each) for each in names]
         if self._must_copy:
-            copies = [torch.empty_like(target) for target in route.targets]
+            copies = [torch.empty_like(target) for target in targets]
             convert(conversion, sources, copies)
             conversion, sources = unchanged, copies
-        self._writes.append(partial(convert, conversion, sources, route.targets))
+        self._writes.append(partial(convert, conversion, sources, targets))
 
     def _add_cache_scale(self, name: str, tensor: Tensor) -> None:
         model = self._model
@@ -136,18 +139,18 @@ def _routes(model: "GptOss") -> Iterator[_Route]:
     recipes = _names.model_recipes(config, parallel, is_original=False)
     for name, pieces in recipes.items():
         for piece, rows in _names.with_rows(pieces):
-            yield _Route([piece], *place_of(model, name, rows))
+            yield _Route([piece], [name], rows)
     if model._is_tied:
-        yield _Route(recipes["embedding"], *place_of(model, "unembedding"))
-        yield _Route(recipes["unembedding"], *place_of(model, "embedding"))
+        yield _Route(recipes["embedding"], ["unembedding"])
+        yield _Route(recipes["unembedding"], ["embedding"])
 
     others = _names.model_recipes(dataclasses.replace(config, mxfp4=not config.mxfp4), parallel, is_original=False)
+    conversion = to_mxfp4 if config.mxfp4 else from_mxfp4
     for index in range(config.num_hidden_layers):
         for dense in f"layers.{index}.experts.gate_up", f"layers.{index}.experts.down":
             packed = [dense + suffix for suffix in PACKED]
             given, held = ([dense], packed) if config.mxfp4 else (packed, [dense])
-            targets = [target for name in held for target in place_of(model, name)[1]]
-            yield _Route([others[name][0] for name in given], to_mxfp4 if config.mxfp4 else from_mxfp4, targets)
+            yield _Route([others[name][0] for name in given], held, conversion=conversion)
 
 
 class Streams:

@@ -166,6 +166,13 @@ def test_what_is_not_named_tensors_and_a_model_without_memory(model):
     assert_same_bits(outline.logits(IDS), model.logits(IDS))
 
 
+def test_a_module_that_was_replaced_does_not_hinder_the_other_weights(folders):
+    model = load(folders["mxfp4"], torch.bfloat16)
+    model.layers[0].experts = torch.nn.Sequential(model.layers[0].experts)
+    model.load_weights({NORM: NEW[NORM]})
+    assert_same_bits(model.norm, NEW[NORM])
+
+
 def test_a_caches_scales(folders):
     model = load(folders["mxfp4"])
     model.load_weights({"model.layers.0.self_attn.kv_scale": torch.tensor(0.5)})
