@@ -12,7 +12,8 @@ from safetensors.torch import save_file
 
 from pyops.loader import CheckpointError, stream_weights
 
-needs_runai = pytest.mark.skipif(not find_spec("runai_model_streamer"), reason="needs the runai extra")
+HAS_RUNAI = find_spec("runai_model_streamer") is not None
+needs_runai = pytest.mark.skipif(not HAS_RUNAI, reason="needs the runai extra")
 BACKENDS = ["native", "safetensors", pytest.param("runai", marks=needs_runai)]
 every_reader = pytest.mark.parametrize(
     ("backend", "suffix"),

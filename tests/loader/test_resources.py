@@ -104,10 +104,10 @@ print(memory("VmHWM") - before)
 
 @pytest.fixture(
     scope="module",
-    params=[[100 * MIB] * 6 + [1200 * MIB] + [100 * MIB] * 6, [16 * MIB, 4096] * 96],
+    params=[[50 * MIB] * 6 + [600 * MIB] + [50 * MIB] * 6, [16 * MIB, 4096] * 96],
     ids=["one large", "small ones kept"],
 )
-def gigabytes(request, tmp_path_factory):
+def large_file(request, tmp_path_factory):
     """A file and its tensors' sizes. The backends share it, since filling the page cache takes seconds."""
     path = save_zeros(tmp_path_factory.mktemp("zeros") / "model.safetensors", request.param)
     yield path, request.param
@@ -115,10 +115,11 @@ def gigabytes(request, tmp_path_factory):
 
 
 @every_backend
-def test_host_memory_stays_under_a_gib_plus_the_largest_tensor(gigabytes, backend):
-    path, sizes = gigabytes
+def test_host_memory_stays_under_half_a_gib_plus_the_largest_tensor(large_file, backend):
+    """That is half of what the docs allow, so that a smaller tensor can exceed it."""
+    path, sizes = large_file
     peak = int(run_forked(PEAK, path, backend, MIB, MIB - 1, 1024, timeout=600))
-    assert 0.99 * max(sizes) < peak < 1024 * MIB + max(sizes)
+    assert 0.99 * max(sizes) < peak < 512 * MIB + max(sizes)
 
 
 @every_reader

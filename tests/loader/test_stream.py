@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, note
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
@@ -15,9 +15,9 @@ from pyops import stream_weights
 from pyops.loader import _header, _libraries, _native
 from tests.loader.support import (
     BACKENDS,
+    HAS_RUNAI,
     assert_same,
     bytes_of,
-    every_reader,
     random_tensor,
     save,
     save_index,
@@ -140,19 +140,25 @@ def sliced_tensors(draw):
     return random_tensor(shape, dtype), tuple(draw(st.lists(cuts, max_size=len(shape))))
 
 
-@every_reader
 @pytest.mark.usefixtures("small_buffers")
 @given(cases=st.lists(sliced_tensors(), min_size=1, max_size=8))
-def test_any_slice_is_torchs(tmp_path, backend, suffix, device, cases):
-    path = save(tmp_path / f"model.{suffix}", {str(i): tensor for i, (tensor, _) in enumerate(cases)})
+def test_any_slice_is_torchs(tmp_path, device, cases):
+    """Drawing the cases takes longer than reading them, so every reader gets each."""
+    tensors = {str(i): tensor for i, (tensor, _) in enumerate(cases)}
+    path = save(tmp_path / "model.safetensors", tensors)
+    readers = {"native": path, "safetensors": path, "auto": save(tmp_path / "model.bin", tensors)}
+    if HAS_RUNAI:
+        readers["runai"] = path
 
     def slicer(name, shape):
         assert shape == tuple(cases[int(name)][0].shape)
         return cases[int(name)][1]
 
-    loaded = dict(stream_weights(path, backend=backend, device=device, slicer=slicer))
-    assert_same(loaded, {str(i): tensor[cuts] for i, (tensor, cuts) in enumerate(cases)})
-    assert all(each.is_contiguous() and each.untyped_storage().nbytes() == each.nbytes for each in loaded.values())
+    for backend, path in readers.items():
+        note(backend)
+        loaded = dict(stream_weights(path, backend=backend, device=device, slicer=slicer))
+        assert_same(loaded, {str(i): tensor[cuts] for i, (tensor, cuts) in enumerate(cases)})
+        assert all(each.is_contiguous() and each.untyped_storage().nbytes() == each.nbytes for each in loaded.values())
 
 
 @every_backend

@@ -3,10 +3,8 @@
 import contextlib
 import functools
 import pickle
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -23,6 +21,7 @@ from pyops.tokenizers import (
     resolve_tokenizer_args,
     tokenizer_args_from_config,
 )
+from tests.forked import run_forked
 
 from . import checkpoints
 
@@ -68,7 +67,7 @@ def test_a_mode_is_imported_on_first_use(registry):
 def test_importing_the_package_imports_no_mode():
     heavy = {"transformers", "tokenizers", "mistral_common", "tiktoken", "fastokens", "modelscope"}
     script = f"import sys, pyops.tokenizers; assert not {heavy} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(pyops.__file__).parents[1])
+    run_forked(script)
 
 
 def test_registering_again_warns_and_replaces(registry):

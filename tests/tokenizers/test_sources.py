@@ -12,9 +12,9 @@ import pytest
 from filelock import FileLock, Timeout
 
 from pyops.tokenizers import get_tokenizer, resolve_tokenizer_args
+from tests.forked import run_forked
 from tests.loader import test_hub
 from tests.loader.mock_hub import REPOSITORY
-from tests.loader.support import run_python
 
 from . import checkpoints
 from .checkpoints import PROSE
@@ -131,7 +131,7 @@ def test_a_first_download_outlasts_a_503_and_then_loads_offline(hub, upstream, c
             tokenizer = get_tokenizer({REPOSITORY!r}, local_files_only=offline)
             print(tokenizer.encode({PROSE!r}), tokenizer.chat_template["brief"])
     """
-    assert run_python(script).stdout.splitlines() == [f"{get_tokenizer(upstream).encode(PROSE)} brief"] * 2
+    assert run_forked(script).splitlines() == [f"{get_tokenizer(upstream).encode(PROSE)} brief"] * 2
     assert hub.count_listings() == 2
 
 
