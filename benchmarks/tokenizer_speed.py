@@ -69,6 +69,7 @@ def time_encoding(name: str, ours: Any, corpus: str, rounds: int) -> None:
         "encode, 4,000": (cut(4000, 10), lambda t, text: t.encode(text)),
         "encode, 100,000": (cut(100_000, 1), lambda t, text: t.encode(text)),
         "encode, 4,000, truncated": (cut(4000, 10), lambda t, text: t.encode(text, truncation=True, max_length=512)),
+        "encode, 60, with stride": (cut(60, 300), lambda t, text: t.encode(text, stride=0)),
         "call, 60 characters": (cut(60, 300), lambda t, text: t(text)["input_ids"]),
         "call, pair of 60": (cut(60, 300), lambda t, text: t(text, text)["input_ids"]),
         "call, 60, with stride": (cut(60, 300), lambda t, text: t(text, stride=0)["input_ids"]),

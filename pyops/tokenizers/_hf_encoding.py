@@ -30,6 +30,7 @@ _COLUMNS = (
     ("return_offsets_mapping", "offset_mapping", "offsets"),
 )
 _BACKEND_OPTIONS = _ENCODE_OPTIONS | {"padding", "return_tensors", *(row[0] for row in _COLUMNS)}
+_KNOWN_OPTIONS = _BACKEND_OPTIONS | _PAD_OPTIONS | {"sanitize_control_tokens"}
 _OTHER_INPUTS = frozenset({"text_target", "text_pair_target", "is_split_into_words", "tokenizer_kwargs"})
 _WHOLE, _UNPADDED = TruncationStrategy.DO_NOT_TRUNCATE, PaddingStrategy.DO_NOT_PAD
 _NO_TOKEN = 2**32 - 1
@@ -58,27 +59,32 @@ class Encoder:
         self._class: Any = self.tokenizer.__class__
         self._is_stock = _is_stock(self._class)
         self._backend: Any = self.tokenizer.backend_tokenizer if self._is_stock else None
+        self._num_added = cache(self.tokenizer.num_special_tokens_to_add)
         self._idle_copies: list[Any] = []
 
     def call(self, text: Any, pair: Any, args: Any, options: dict[str, Any]) -> Any:
         is_single = isinstance(text, str) and (pair is None or (isinstance(pair, str) and pair))
-        if not is_single and isinstance(text, list | tuple) and not text and not pair:  # transformers' IndexError
+        if not is_single and isinstance(text, (list, tuple)) and not text and not pair:  # transformers' IndexError
             return BatchEncoding({name: [] for name in self.tokenizer.model_input_names})
-        prompts = self.find_prompts(text, options) if pair is None and not args else []
+        prompts = self.find_prompts(text, options) if self._added_bos and pair is None and not args else ()
         if prompts and all(prompts):
             options["add_special_tokens"] = False
-        is_plain = is_single or (pair is None and _as_batch(text))
-        if args or not (is_plain and self._is_stock and _OTHER_INPUTS.isdisjoint(options)):
+        may_be_plain = self._is_stock and not args and _OTHER_INPUTS.isdisjoint(options)
+        if not (may_be_plain and (is_single or (pair is None and _as_batch(text)))):
             return self.borrow(self._class.__call__, (text, pair, *args), options)
 
         # Given one text, transformers copies its result out of a batch. That is slower than all of this method.
+        texts, pairs = [text] if is_single else text, [pair] if pair else None
         is_flat = is_single and options.get("return_tensors") is None and not options.get("return_overflowing_tokens")
-        result = self._call_batch([text] if is_single else text, [pair] if pair else None, any(prompts), options)
+        if _KNOWN_OPTIONS.issuperset(options):
+            result = self._call_directly(texts, pairs, any(prompts), options)
+        else:
+            result = self.borrow(self._class.__call__, (texts, pairs), options)
         if is_flat:
             result.data = {name: rows[0] if isinstance(rows[0], list) else rows for name, rows in result.data.items()}
         return result
 
-    def _call_batch(self, texts: Any, pairs: list[str] | None, has_prompts: bool, options: dict[str, Any]) -> Any:
+    def _call_directly(self, texts: Any, pairs: list[str] | None, has_prompts: bool, options: dict[str, Any]) -> Any:
         if not options.get("sanitize_control_tokens", True):  # newer versions of `apply_chat_template` always pass it
             del options["sanitize_control_tokens"]
         split = self._splits(options)
@@ -108,7 +114,7 @@ class Encoder:
             check_max_length(limit)
             if options.get("add_special_tokens", add_special_tokens):
                 # Asked for fewer tokens than it adds, the backend would truncate nothing.
-                options["max_length"] = max(limit, self.tokenizer.num_special_tokens_to_add(any(args[1:2])))
+                options["max_length"] = max(limit, self._num_added(any(args[1:2])))
         try:
             # A target's language, like a class's own code, may change the pipeline from which copies are made.
             if self._is_stock and len(args) <= 2 and "text_target" not in options:
@@ -131,7 +137,8 @@ class Encoder:
 
     def find_prompts(self, text: Any, options: dict[str, Any]) -> list[bool]:
         """For each of a call's texts, whether it is a chat prompt to which encoding would add a second BOS."""
-        if not (bos := self._added_bos) or self._splits(options):
+        bos = self._added_bos
+        if not bos or (isinstance(text, str) and not text.startswith(bos)) or self._splits(options):
             return []
         return [item.startswith(bos) and (self.has_chat_format or isinstance(item, Prompt)) for item in _as_batch(text)]
 

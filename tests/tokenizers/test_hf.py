@@ -268,6 +268,7 @@ def test_it_is_still_a_transformers_tokenizer(tmp_path):
     options = {"return_offsets_mapping": True, "padding": True, "truncation": "only_first", "max_length": 30}
     assert tokenizer([PROSE, "a"], ["b", "c"], **options) == library([PROSE, "a"], ["b", "c"], **options)
     assert tokenizer.tokenize(PROSE) == library.tokenize(PROSE)
+    assert tokenizer.encode(PROSE, None, True, False, True, 5) == library.encode(PROSE, None, True, False, True, 5)
     assert tokenizer.apply_chat_template(CHAT, return_dict=True) == library.apply_chat_template(CHAT, return_dict=True)
     tokenizer.max_chars_per_token = 9  # as vLLM does
     for twin in (copy.copy(tokenizer), copy.deepcopy(tokenizer), pickle.loads(pickle.dumps(tokenizer))):
