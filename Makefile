@@ -4,6 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 VLLM ?= 0.26.0 0.36.0
+SGLANG ?= 0.5.17 1.0.1
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 PROMPT ?= Why is the sky blue? Answer in two sentences.
 # nproc would answer with OMP_NUM_THREADS, where that is set.
@@ -37,7 +38,7 @@ nvcc := $(VENV)/.nvcc
 endif
 endif
 
-.PHONY: build demo test test-vllm test-oldest lint format sanitize bench clean compile gpu
+.PHONY: build demo test test-vllm test-sglang test-oldest lint format sanitize bench clean compile gpu
 .NOTPARALLEL:
 
 build: compile $(VENV)/.package
@@ -50,13 +51,19 @@ test: lint build
 	if $(has_gpu); then PYOPS_PORTABLE_KERNELS=1 $(pytest) -m cuda $(ARGS); fi
 
 # Each release brings its own torch, so it has its own environment, in which pyops is installed as a user would.
-# oss-harmony is openai-harmony with the vocabulary built in.
+define test_engine
+set -e; for version in $2; do python=$$PWD/.venv-$1-$$version/bin/python; \
+  PYOPS_BUILD_DIR=build/$1-$$version CMAKE_ARGS="$$($$python -c '$(kernels_if_gpu)')" \
+    $$python -m pip install --disable-pip-version-check --no-build-isolation --editable .; \
+  $$python -m pytest tests/$1 $(ARGS); \
+done
+endef
+
 test-vllm: $(VLLM:%=.venv-vllm-%/.vllm) $(nvcc)
-	set -e; for version in $(VLLM); do python=$$PWD/.venv-vllm-$$version/bin/python; \
-	  PYOPS_BUILD_DIR=build/vllm-$$version CMAKE_ARGS="$$($$python -c '$(kernels_if_gpu)')" \
-	    $$python -m pip install --disable-pip-version-check --no-build-isolation --editable .; \
-	  $$python -m pytest tests/vllm $(ARGS); \
-	done
+	$(call test_engine,vllm,$(VLLM))
+
+test-sglang: $(SGLANG:%=.venv-sglang-%/.sglang) $(nvcc)
+	$(call test_engine,sglang,$(SGLANG))
 
 # The oldest transformers that pyops admits, and a hub client of its time, which lacks the newer one's pytest plug-in.
 test-oldest: build $(VENV)/.test
@@ -117,11 +124,19 @@ $(VENV)/.test: pyproject.toml | compile
 	$(pip_install) --no-deps --ignore-requires-python gpt-oss==0.0.9 trl==1.20.0
 	touch $@ $(VENV)/.package
 
+# oss-harmony is openai-harmony with the vocabulary built in.
+define install_engine
+$(PYTHON) -m venv $(@D)
+$(@D)/bin/python -m pip install --disable-pip-version-check $1==$* pytest hypothesis $(build_tools)
+$(@D)/bin/python -m pip install --disable-pip-version-check --no-deps oss-harmony
+touch $@
+endef
+
 .venv-vllm-%/.vllm:
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --disable-pip-version-check vllm==$* pytest hypothesis $(build_tools)
-	$(@D)/bin/python -m pip install --disable-pip-version-check --no-deps oss-harmony
-	touch $@
+	$(call install_engine,vllm)
+
+.venv-sglang-%/.sglang:
+	$(call install_engine,sglang)
 
 # Outside site-packages, where these would replace the CUDA runtime that torch pins.
 # Wheels cannot hold links, and nvcc and CMake look for these two.

@@ -1,0 +1,155 @@
+"""An attention backend for causal models with a head size of 64 or 128.
+
+SGLang replays a decode as one CUDA graph, which reads this backend's buffers: `init_forward_metadata_out_graph`
+refills them before each replay. In a prefill's graph the attention is a gap that runs eagerly, on new tensors.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
+from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+from sglang.srt.runtime_context import get_exec
+from torch import Tensor
+from torch.nn.functional import pad
+
+from pyops import ops
+from pyops.integrations.sglang._support import refuse
+
+_WHAT = "pyops' attention"
+
+
+@dataclass
+class Metadata:
+    """A batch's places in each pool: first the full one, then that of the window layers if they have their own."""
+
+    page_tables: Tensor  # [pools, batch, pages]
+    slots: Tensor  # [pools, tokens]
+    kv_lens: Tensor
+    q_offsets: Tensor | None = None
+    max_q_len: int | None = None
+
+
+class PyopsBackend(AttentionBackend):
+    requires_eager_metadata = True  # How much of a table is filled depends on lengths that the host reads.
+
+    def __init__(self, runner: Any) -> None:
+        super().__init__()
+        # SGLang reads these three from its backend.
+        self.req_to_token_pool, self.token_to_kv_pool = runner.req_to_token_pool, runner.token_to_kv_pool
+        self.runner_ids = getattr(runner, "runner_ids", None)
+        self.page_size = runner.page_size
+        pool = self.token_to_kv_pool
+        places = pool.layers_mapping if isinstance(pool, SWAKVPool) else {}
+        self.window_layers = {layer_id for layer_id, (_, is_window) in places.items() if is_window}
+
+        graphs = get_exec().graph.cuda_graph_config.prefill.backend
+        refuse(_WHAT, {f"--cuda-graph-backend-prefill {graphs}": graphs not in ("breakable", "disabled")})
+        for layer in runner.model.modules():
+            if isinstance(layer, RadixAttention):
+                self._check(layer)
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        metadata = self._allocate(forward_batch.batch_size, len(forward_batch.out_cache_loc), _longest(forward_batch))
+        if forward_batch.forward_mode.is_extend():
+            metadata.q_offsets = pad(forward_batch.extend_seq_lens.cumsum(0, dtype=torch.int32), (1, 0))
+            metadata.max_q_len = int(max(forward_batch.extend_seq_lens_cpu))
+        self._fill(metadata, forward_batch)
+
+    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
+        self.buffers = self._allocate(max_bs, max_num_tokens, self.req_to_token_pool.req_to_token.shape[1])
+
+    def get_cuda_graph_seq_len_fill_value(self) -> int:
+        return 1
+
+    def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
+        rows, buffers = slice(forward_batch.batch_size), self.buffers
+        metadata = Metadata(buffers.page_tables[:, rows], buffers.slots[:, rows], buffers.kv_lens[rows])
+        if len(forward_batch.out_cache_loc) < forward_batch.batch_size:  # The rows that pad a batch write nothing.
+            metadata.slots.fill_(-1)
+        self._fill(metadata, forward_batch)
+
+    def forward_extend(
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        layer: Any,
+        forward_batch: Any,
+        save_kv_cache: bool = True,
+        sinks: Tensor | None = None,
+        cos_sin_cache: Tensor | None = None,
+        **others: object,
+    ) -> Tensor:
+        """With `cos_sin_cache`, the launch that writes the cache first rotates `q` and `k`."""
+        if others:
+            refuse(_WHAT, {name: value is not None for name, value in others.items()})
+        metadata, pool = self.forward_metadata, int(layer.layer_id in self.window_layers)
+        q, cache = q.reshape(len(q), layer.tp_q_head_num, layer.head_dim), self._cache_arguments(layer)
+        if save_kv_cache and k is not None and v is not None:
+            slots = metadata.slots[pool, : len(q)]
+            if cos_sin_cache is None:
+                ops.append_kv(k, v, slots=slots, **cache)
+            else:
+                ops.rope_append_kv(q, k, v, forward_batch.positions[: len(q)], cos_sin_cache, slots=slots, **cache)
+        out: Tensor = ops.paged_sink_attention(
+            q,
+            page_table=metadata.page_tables[pool],
+            kv_lens=metadata.kv_lens,
+            sinks=sinks,
+            q_offsets=metadata.q_offsets,
+            max_q_len=metadata.max_q_len,
+            window=layer.sliding_window_size + 1 if layer.sliding_window_size > 0 else None,  # with a query's own key
+            scale=layer.scaling,
+            **cache,
+        )
+        return out.flatten(1)
+
+    forward_decode = forward_extend
+
+    def _allocate(self, batch_size: int, num_tokens: int, max_len: int) -> Metadata:
+        num_pools, num_pages = 2 if self.window_layers else 1, -(-max_len // self.page_size)
+        new = self.req_to_token_pool.req_to_token.new_empty  # int32
+        return Metadata(new(num_pools, batch_size, num_pages), new(num_pools, num_tokens), new(batch_size))
+
+    def _fill(self, metadata: Metadata, batch: Any) -> None:
+        """Entries past the longest sequence keep whatever they held, which the kernels allow."""
+        page_starts = self.req_to_token_pool.req_to_token[:, : _longest(batch) : self.page_size]
+        starts, slots = page_starts[batch.req_pool_indices], batch.out_cache_loc
+        for pool in range(len(metadata.slots)):
+            if pool:
+                starts, slots = map(self.token_to_kv_pool.translate_loc_from_full_to_swa, (starts, slots))
+            pages = starts // self.page_size if self.page_size > 1 else starts  # A launch saved in each step.
+            metadata.page_tables[pool, :, : pages.shape[1]] = pages
+            metadata.slots[pool, : len(slots)] = slots
+        metadata.kv_lens.copy_(batch.seq_lens)
+        self.forward_metadata = metadata
+
+    def _cache_arguments(self, layer: Any) -> dict[str, Any]:
+        """The keywords that describe a layer's cache to the ops. Nothing is copied."""
+        k, v = (each.unflatten(0, (-1, self.page_size)) for each in self.token_to_kv_pool.get_kv_buffer(layer.layer_id))
+        scales = {"k_scale": layer.k_scale_float, "v_scale": layer.v_scale_float} if k.element_size() == 1 else {}
+        return {"k_cache": k, "v_cache": v, **scales}
+
+    def _check(self, layer: Any) -> None:
+        sizes = {layer.qk_head_dim, layer.v_head_dim}
+        unsupported = {
+            f"heads of {layer.qk_head_dim} with values of {layer.v_head_dim}": sizes not in ({64}, {128}),
+            "non-causal attention": layer.is_cross_attention or layer.attn_type != AttentionType.DECODER,
+            "a soft cap on the logits": layer.logit_cap,
+            "attention within chunks": layer.use_irope,
+            "a window anchored at the start": getattr(layer, "window_anchor_at_start", False),
+            "a temperature that depends on the position": layer.xai_temperature_len > 0,
+            f"the position encoding {layer.pos_encoding_mode}": layer.pos_encoding_mode != "NONE",
+        }
+        refuse(_WHAT, unsupported)
+        k, _ = self.token_to_kv_pool.get_kv_buffer(layer.layer_id)
+        is_plain = k.shape[1:] == (layer.tp_k_head_num, layer.head_dim)
+        is_known = k.dtype in (torch.bfloat16, torch.float16, torch.float8_e4m3fn)
+        refuse(_WHAT, {f"a cache of {k.dtype} {list(k.shape)}": not (is_plain and is_known)})
+
+
+def _longest(batch: Any) -> int:
+    return int(batch.seq_lens_cpu.max())

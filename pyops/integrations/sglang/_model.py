@@ -1,0 +1,141 @@
+"""GPT-OSS from SGLang's embedding and dense projections, with everything between them on pyops."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from sglang.srt.distributed import tensor_model_parallel_all_reduce
+from sglang.srt.layers.linear import ReplicatedLinear
+from sglang.srt.layers.logits_processor import LogitsProcessor
+from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from sglang.srt.model_loader.weight_utils import default_weight_loader
+from sglang.srt.models import gpt_oss
+from sglang.srt.runtime_context import get_parallel
+from torch import Tensor, nn
+
+from pyops import ops
+from pyops.integrations.sglang._experts import Experts
+from pyops.integrations.sglang._switch import choose_attention
+
+
+class Attention(gpt_oss.GptOssAttention):
+    def __init__(self, config: Any, layer_id: int) -> None:
+        super().__init__(
+            config.hidden_size,
+            config.num_attention_heads,
+            config.num_key_value_heads,
+            layer_id,
+            rope_theta=config.rope_parameters["rope_theta"],
+            rope_scaling=config.rope_parameters,
+            max_position_embeddings=config.max_position_embeddings,
+            head_dim=config.head_dim,
+            attention_bias=config.attention_bias,
+            prefix=f"model.layers.{layer_id}.self_attn",
+            sliding_window_size=gpt_oss.get_attention_sliding_window_size(config),
+            layer_type=config.layer_types[layer_id],
+        )
+
+    def forward(self, x: Tensor, forward_batch: Any) -> Tensor:
+        """This rank's term of the sum."""
+        q, k, v = self.qkv_proj(x)[0].split([self.q_size, self.kv_size, self.kv_size], dim=1)
+        out = self.attn(q, k, v, forward_batch, sinks=self.sinks, cos_sin_cache=self.rotary_emb.cos_sin_cache)
+        term: Tensor = self.o_proj(out)[0]
+        return term
+
+
+class Layer(nn.Module):
+    def __init__(self, config: Any, layer_id: int) -> None:
+        super().__init__()
+        self.eps, self.top_k = config.rms_norm_eps, config.num_experts_per_tok
+        self.input_layernorm = nn.RMSNorm(config.hidden_size)
+        self.self_attn = Attention(config, layer_id)
+        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size)
+        router = ReplicatedLinear(config.hidden_size, config.num_local_experts)
+        self.mlp = nn.ModuleDict({"router": router, "experts": Experts(config)})
+
+    def forward(self, x: Tensor, residual: Tensor | None, forward_batch: Any) -> tuple[Tensor, Tensor]:
+        if residual is None:
+            x, residual = ops.rms_norm(x, self.input_layernorm.weight, self.eps), x.clone()
+        else:
+            x = ops.add_rms_norm(x, residual, self.input_layernorm.weight, self.eps)
+        x = tensor_model_parallel_all_reduce(self.self_attn(x, forward_batch))
+
+        mlp: Any = self.mlp
+        norm, router = (self.post_attention_layernorm.weight, self.eps), (mlp.router.weight, mlp.router.bias)
+        x, routing = ops.add_norm_route(x, residual, *norm, *router, self.top_k, sort=mlp.experts.has_all)
+        return tensor_model_parallel_all_reduce(mlp.experts(x, routing)), residual
+
+
+class Model(nn.Module):
+    """SGLang captures this `forward` for prefills, and finds its arguments by their names."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.start_layer, self.end_layer, self.eps = 0, config.num_hidden_layers, config.rms_norm_eps
+        self.embed_tokens = VocabParallelEmbedding(config.vocab_size, config.hidden_size, prefix="model.embed_tokens")
+        self.layers = nn.ModuleList(Layer(config, layer_id) for layer_id in range(config.num_hidden_layers))
+        self.norm = nn.RMSNorm(config.hidden_size)
+
+    def forward(
+        self, input_ids: Tensor, positions: Tensor, forward_batch: Any, input_embeds: Tensor | None = None
+    ) -> Tensor:
+        x = self.embed_tokens(input_ids) if input_embeds is None else input_embeds
+        residual: Any = None
+        for layer in self.layers:
+            x, residual = layer(x, residual, forward_batch)
+        return ops.add_rms_norm(x, residual, self.norm.weight, self.eps)
+
+
+class PyopsGptOssForCausalLM(nn.Module):
+    fall_back_to_pt_during_load = False
+
+    def __init__(self, config: Any, quant_config: Any = None) -> None:
+        super().__init__()
+        choose_attention()
+        self.config, self.quant_config = config, quant_config
+        self.model = Model(config)
+        self.lm_head = ParallelLMHead(config.vocab_size, config.hidden_size, prefix="lm_head")
+        self.logits_processor = LogitsProcessor(config)
+        self.requires_grad_(False)
+        self.begin_full_weight_load()
+
+    @torch.no_grad()
+    def forward(
+        self, input_ids: Tensor, positions: Tensor, forward_batch: Any, input_embeds: Tensor | None = None
+    ) -> Any:
+        hidden_states = self.model(input_ids, positions, forward_batch, input_embeds)
+        return self.logits_processor(input_ids, hidden_states, self.lm_head, forward_batch)
+
+    def get_input_embeddings(self) -> Any:
+        return self.model.embed_tokens
+
+    def get_attention_sliding_window_size(self) -> Any:
+        return gpt_oss.get_attention_sliding_window_size(self.config)
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Takes any of the checkpoint's tensors, and holds one at a time."""
+        parameters: dict[str, Any] = dict(self.named_parameters())
+        for name, tensor in weights:
+            self._missing.discard(name)
+            if scale := re.fullmatch(r"(.*\.self_attn)\.(?:\w+\.)?([kv]_scale)", name):
+                setattr(self.get_submodule(scale[1]).attn, f"{scale[2]}_float", tensor.item())
+                continue
+            part = re.search(r"\.([qkv])_proj\.", name)
+            parameter = parameters.get(name.replace(part[0], ".qkv_proj.") if part else name)
+            if parameter is None:
+                raise ValueError(f"the checkpoint has {name}, which GPT-OSS in MXFP4 does not")
+            if name.endswith(".sinks"):
+                tensor = tensor.chunk(get_parallel().tp_size)[get_parallel().tp_rank]
+            load = getattr(parameter, "weight_loader", default_weight_loader)
+            load(parameter, tensor, *(part.groups() if part else ()))
+
+    # From 1.0, SGLang calls these two around the loading of a whole checkpoint.
+
+    def begin_full_weight_load(self) -> None:
+        names = [name for name, _ in self.named_parameters()]
+        self._missing = {name.replace(".qkv_proj.", f".{part}_proj.") for name in names for part in "qkv"}
+
+    def validate_loaded_weights(self) -> None:
+        if self._missing:
+            raise ValueError(f"the checkpoint lacks {len(self._missing)} of GPT-OSS's tensors: {min(self._missing)}")
