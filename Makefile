@@ -5,6 +5,8 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 VLLM ?= 0.26.0 0.36.0
 SGLANG ?= 0.5.17 1.0.1
+# A clone of LightLLM's source.
+LIGHTLLM ?= ../LightLLM
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 PROMPT ?= Why is the sky blue? Answer in two sentences.
 # nproc would answer with OMP_NUM_THREADS, where that is set.
@@ -38,7 +40,7 @@ nvcc := $(VENV)/.nvcc
 endif
 endif
 
-.PHONY: build demo test test-vllm test-sglang test-oldest lint format sanitize bench clean compile gpu
+.PHONY: build demo test test-vllm test-sglang test-lightllm test-oldest lint format sanitize bench clean compile gpu
 .NOTPARALLEL:
 
 build: compile $(VENV)/.package
@@ -64,6 +66,9 @@ test-vllm: $(VLLM:%=.venv-vllm-%/.vllm) $(nvcc)
 
 test-sglang: $(SGLANG:%=.venv-sglang-%/.sglang) $(nvcc)
 	$(call test_engine,sglang,$(SGLANG))
+
+test-lightllm: .venv-lightllm-clone/.lightllm $(nvcc)
+	$(call test_engine,lightllm,clone)
 
 # The oldest transformers that pyops admits, and a hub client of its time, which lacks the newer one's pytest plug-in.
 test-oldest: build $(VENV)/.test
@@ -137,6 +142,14 @@ endef
 
 .venv-sglang-%/.sglang:
 	$(call install_engine,sglang)
+
+# LightLLM imports neither gmpy2 nor cchardet, whose pinned releases do not install on Python 3.11.
+.venv-lightllm-clone/.lightllm: $(LIGHTLLM)/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	grep -vE '^(gmpy2|cchardet)=' $< > $(@D)/requirements.txt
+	$(@D)/bin/python -m pip install --disable-pip-version-check --requirement $(@D)/requirements.txt
+	$(@D)/bin/python -m pip install --disable-pip-version-check --editable $(LIGHTLLM) pytest hypothesis $(build_tools)
+	touch $@
 
 # Outside site-packages, where these would replace the CUDA runtime that torch pins.
 # Wheels cannot hold links, and nvcc and CMake look for these two.

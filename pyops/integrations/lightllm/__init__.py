@@ -1,0 +1,1 @@
+"""`python -m pyops.integrations.lightllm` starts LightLLM's server with GPT-OSS on pyops. See docs/lightllm.md."""
