@@ -127,12 +127,6 @@ inline std::string schema(const std::string& signature, int num_results) {
   return signature + " -> (" + results + ")";
 }
 
-// A keyword would cost the host half a microsecond, so `out` is positional, and nothing before it has a default.
-inline std::string with_out(std::string arguments) {
-  for (size_t at; (at = arguments.find('=')) != arguments.npos;) arguments.erase(at, arguments.find(',', at) - at);
-  return arguments + ", Tensor(z!) out";
-}
-
 }  // namespace pyops
 
 #define PYOPS_DEFINE_OVERLOAD(name, describe, num_results, arguments)                  \
@@ -145,7 +139,8 @@ inline std::string with_out(std::string arguments) {
 #define PYOPS_DEFINE_OP(name, num_results, arguments) PYOPS_DEFINE_OVERLOAD(#name, name, num_results, arguments)
 
 // The same, and `name.out`, which writes the first result to one more argument. Unlike torch's own, it returns only
-// the others: torch.compile cannot trace a custom op that returns its argument.
+// the others: torch.compile cannot trace a custom op that returns its argument. And `out` is positional, since a
+// keyword would cost the host half a microsecond.
 #define PYOPS_DEFINE_OP_WITH_OUT(name, num_results, arguments) \
   PYOPS_DEFINE_OP(name, num_results, arguments)                \
-  PYOPS_DEFINE_OVERLOAD(#name ".out", name, num_results - 1, with_out(arguments))
+  PYOPS_DEFINE_OVERLOAD(#name ".out", name, num_results - 1, arguments ", Tensor(z!) out")

@@ -26,12 +26,12 @@ def register(name: str, reference: Callable[..., None], fake: Callable[..., Any]
     """
     packet = getattr(torch.ops.pyops, name)
     schema = packet.default._schema
-    names, defaults = [each.name for each in schema.arguments], [each.default_value for each in schema.arguments]
+    names = [each.name for each in schema.arguments]
 
     def run_on_cpu(checked_call: Any, keys: Any, *given: Any) -> Any:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             results = checked_call.call_boxed(keys, *given)
-            arguments = zip(names, (*given, *defaults[len(given) :]), strict=False)
+            arguments = zip(names, given, strict=False)
             outputs = (*given[len(names) :], *_as_tuple(results))[: len(schema.returns)]
             reference(*(value for key, value in arguments if key not in _FLAGS), *outputs)
         return results
@@ -41,7 +41,7 @@ def register(name: str, reference: Callable[..., None], fake: Callable[..., Any]
         for key, value in zip([*names, "out"], given, strict=False):
             if isinstance(value, Tensor) and value.device != given[0].device:
                 raise ValueError(f"{key} must be on the device of {names[0]}, {given[0].device}, got {value.device}")
-        arguments, out = (*given, *defaults[len(given) :])[: len(names)], given[len(names) :]
+        arguments, out = given[: len(names)], given[len(names) :]
         results = _as_tuple(fake(*arguments))[len(out) :]
         return results if len(results) > 1 else next(iter(results), None)
 
