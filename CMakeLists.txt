@@ -125,6 +125,7 @@ if(architectures MATCHES "90a")
     csrc/attention/prefill/prefill_hopper.cu
     csrc/experts/grouped_gemv_hopper.cu
     csrc/experts/grouped_gemm_hopper.cu
+    csrc/experts/slot_gemv_hopper.cu
     csrc/routing/route_cluster_hopper.cu
     csrc/routing/route_streaming_hopper.cu)
   target_sources(kernels PRIVATE ${hopper_sources})

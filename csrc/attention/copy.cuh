@@ -79,9 +79,8 @@ PYOPS_DEVICE void load_queries(const AttentionParams& p, const Tile& tile, int f
   copy.template load<kHeadDim / 64>(destination);
 }
 
-PYOPS_DEVICE const char* table_entry(const AttentionParams& p, const Tile& tile, int key) {
-  return p.page_table.at(p.cache.page_size.quotient(key)) +
-         static_cast<uint32_t>(tile.sequence) * p.page_table_row_bytes;
+PYOPS_DEVICE const char* table_entry(const AttentionParams& p, uint32_t sequence, int key) {
+  return p.page_table.at(p.cache.page_size.quotient(key)) + sequence * p.page_table_row_bytes;
 }
 
 // Copies kKeys keys and their values into a stage, in two steps so that the page table's latency can hide between them.
@@ -101,7 +100,7 @@ class KvLoader {
 #pragma unroll
     for (int i = 0; i < Copy::kFinds; ++i) {
       const int key = clamp(first_key + Copy::row_to_find(i), tile.keys.begin, tile.keys.end - 1);
-      pages_[i] = p.page_table ? load_int(table_entry(p, tile, key)) : tile.sequence;
+      pages_[i] = p.page_table ? load_int(table_entry(p, tile.sequence, key)) : tile.sequence;
       slots_[i] = p.page_table ? p.cache.page_size.remainder(key) : key;
     }
   }

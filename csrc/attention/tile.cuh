@@ -9,8 +9,6 @@
 
 namespace pyops {
 
-PYOPS_DEVICE int lane_id() { return threadIdx.x % 32; }
-
 PYOPS_DEVICE int clamp(int value, int low, int high) { return min(max(value, low), high); }
 
 PYOPS_DEVICE int load_int(const char* address) { return *reinterpret_cast<const int32_t*>(address); }

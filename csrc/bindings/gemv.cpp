@@ -42,13 +42,15 @@ GemvParams describe_gemv(const Argument& x, const Argument& weight, const Option
     vector.expect_shape({weight.sizes[0]}, "the rows of weight");
     return copies.contiguous<void>(vector);
   };
-  return {.weight = copies.contiguous<void>(weight, 16),
+  const void* rows = copies.contiguous<void>(weight, 16);
+  return {.weight = rows,
           .scales = static_cast<float*>(for_each_row("weight_scale", scale_tensor, ScalarType::Float)),
           .bias = for_each_row("bias", bias_tensor, x.scalar_type),
           .num_tokens = bounded(x.sizes[0], "the tokens of x"),
           .num_rows = bounded(weight.sizes[0], "the rows of weight"),
           .num_columns = static_cast<int>(columns),
-          .dtype = x.dtype()};
+          .dtype = x.dtype(),
+          .is_weight_a_copy = rows != weight.data};
 }
 
 WithCopies<GemvParams> gemv(Results& results, const Tensor& x_tensor, const Tensor& weight, const OptionalTensor& bias,

@@ -22,6 +22,10 @@ struct Gpu {
   bool is_hopper;  // and its own kernels are compiled, and not turned off
 };
 
+// Kernels of a few microseconds overlap their neighbours in a decode step. These SMs saturate memory, and on the rest
+// a router's blocks, which need whole SMs, can wait for their turn.
+constexpr int sms_of_short_kernel(Gpu gpu) { return gpu.num_sms - gpu.num_sms / 11; }
+
 inline bool is_switched_on(const char* variable) {
   const char* setting = std::getenv(variable);
   return setting && std::string_view(setting) == "1";

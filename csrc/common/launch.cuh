@@ -27,6 +27,8 @@ constexpr int kMaxDevices = 128;  // torch numbers them in a signed byte
 // What a block may have on sm_86, sm_89 and sm_120.
 constexpr int kPortableSharedBytes = 99 * 1024;
 constexpr int kHopperSharedBytes = 227 * 1024;
+// For a kernel whose blocks share their SMs with the next one's. CUDA would set aside only what this kernel needs.
+constexpr int kAllSharedBytes = 226 * 1024;
 
 struct LaunchShape {
   dim3 grid;
@@ -53,6 +55,11 @@ inline Gpu describe_gpu(int device) {
 inline bool use_dependent_launch(int compiled_for) {
   static const bool disabled = is_switched_on("PYOPS_DISABLE_PDL");
   return !disabled && compiled_for >= 90;
+}
+
+inline bool is_capturing(Stream stream) {
+  cudaStreamCaptureStatus status;
+  return cudaStreamIsCapturing(stream.handle, &status) == cudaSuccess && status == cudaStreamCaptureStatusActive;
 }
 
 // A launch as CUDA takes it.
@@ -85,6 +92,9 @@ Status prepare_kernel(int device, int* compiled_for) {
     const int most = std::min(kMaxSharedBytes, device_attribute<cudaDevAttrMaxSharedMemoryPerBlockOptin>(device));
     PYOPS_TRY(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
   }
+  if constexpr (kMaxSharedBytes == kAllSharedBytes)
+    PYOPS_TRY(
+        cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared));
   cache[device] = *compiled_for = attributes.ptxVersion;
   return cudaSuccess;
 }

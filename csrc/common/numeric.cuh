@@ -46,6 +46,13 @@ PYOPS_DEVICE uint32_t pack(float low, float high) {
   }
 }
 
+template <typename T>
+PYOPS_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+  const Pair product = __hmul2(reinterpret_cast<const Pair&>(a), reinterpret_cast<const Pair&>(b));
+  return reinterpret_cast<const uint32_t&>(product);
+}
+
 // Two e4m3 values as a pair of T, exactly.
 template <typename T>
 PYOPS_DEVICE uint32_t widen_fp8(uint16_t pair) {

@@ -82,12 +82,16 @@ Status launch_projections(ExpertsConfig config, const ExpertsParams& p, char* ac
 Status launch_mxfp4_experts(const ExpertsParams& p, ScratchAllocator& scratch, Stream stream) {
   if (p.num_tokens == 0) return cudaSuccess;
   const int hidden = p.down.num_rows, width = p.gate_up.num_rows / 2;
-  const ExpertsConfig config =
-      choose_experts(p.num_slots, p.num_experts, hidden, width, p.batch_invariant, describe_gpu(stream.device));
-  static constexpr const char* kNames[] = {"grouped GEMV", "Hopper grouped GEMV", "grouped GEMM",
+  const ExpertsConfig config = choose_experts(p.num_tokens, p.top_k.value, p.num_experts, hidden, width,
+                                              p.batch_invariant, describe_gpu(stream.device));
+  static constexpr const char* kNames[] = {"Hopper slot GEMV", "grouped GEMV", "Hopper grouped GEMV", "grouped GEMM",
                                            "Hopper grouped GEMM"};
   print_config("mxfp4_experts, ", p.num_slots, " slots, ", p.num_experts, " experts of ", hidden, " by ", width, ": ",
                kNames[static_cast<int>(config.gate_up)], ", then ", kNames[static_cast<int>(config.down)]);
+
+  if constexpr (kHasHopperKernels) {
+    if (config.gate_up == ExpertsKernel::kSlotGemvHopper) return launch_slot_gemv_hopper(p, scratch, stream);
+  }
 
   // The terms take the place of the gathered tokens, which are no larger.
   const size_t activation_bytes = size_t{kAtomRowBytes} * p.num_slots * ceil_div(p.down.num_blocks, kAtomBlocks);

@@ -134,18 +134,6 @@ struct Weights {
       scales[i / 2][i % 2] = ld_shared_u8(tile + block_bytes(matrix) + index);
     }
   }
-
-  PYOPS_DEVICE bool fit() const {
-    uint32_t furthest = 0;
-#pragma unroll
-    for (int i = 0; i < 2 * kSteps; ++i) furthest = max(furthest, scales[i / 2][i % 2] - Mxfp4<T>::kLeastScale);
-    if (furthest <= Mxfp4<T>::kMostScale - Mxfp4<T>::kLeastScale) [[likely]]
-      return true;
-    bool all = true;
-#pragma unroll
-    for (int i = 0; i < 2 * kSteps; ++i) all &= Mxfp4<T>::fits(scales[i / 2][i % 2], blocks[i / 2][i % 2]);
-    return all;
-  }
 };
 
 template <typename T>
@@ -306,7 +294,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
           loader.release();
           float sums[kN8Tiles][4] = {};
           inputs.template multiply<kUsedN8Tiles>(sums, weights, matrix.num_blocks - warp * kWarpBlocks);
-          if (!weights.fit()) unfit |= 1 << (tile - first_tile);
+          if (!Mxfp4<T>::fit(weights.scales, weights.blocks)) unfit |= 1 << (tile - first_tile);
           loader.fill(pass.depth);
 #pragma unroll
           for (int i = 0; i < kUsedN8Tiles; ++i) target[i * blockDim.x] = reinterpret_cast<const float4&>(sums[i]);

@@ -25,6 +25,20 @@ struct Mxfp4 {
     return ((block.x | block.y | block.z | block.w) & 0x77777777) == 0;
   }
 
+  // The same for a thread's blocks, and quick where every scale is in range.
+  template <int kSteps>
+  static PYOPS_DEVICE bool fit(const uint32_t (&scales)[kSteps][2], const uint4 (&blocks)[kSteps][2]) {
+    uint32_t furthest = 0;
+#pragma unroll
+    for (int i = 0; i < 2 * kSteps; ++i) furthest = max(furthest, scales[i / 2][i % 2] - kLeastScale);
+    if (furthest <= kMostScale - kLeastScale) [[likely]]
+      return true;
+    bool all = true;
+#pragma unroll
+    for (int i = 0; i < 2 * kSteps; ++i) all &= fits(scales[i / 2][i % 2], blocks[i / 2][i % 2]);
+    return all;
+  }
+
   // A scale as a pair of T, for decode().
   static PYOPS_DEVICE uint32_t factor(uint32_t scale) {
     return kHalf ? (max(scale, kLeastScale) - 103) * 0x04000400 : (scale + 111) * 0x00800080;
@@ -32,19 +46,18 @@ struct Mxfp4 {
 
   // pairs[i] is the word's values i and i + 4. A sum of products does not mind that order, if the inputs share it.
   static PYOPS_DEVICE void decode(uint32_t (&pairs)[4], uint32_t word, uint32_t factor) {
-    using Pair = std::conditional_t<kHalf, __half2, __nv_bfloat162>;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int shift = i % 2 * 4;
-      const uint32_t source = i < 2 ? word : word >> 8;
       uint32_t bits;
       if constexpr (kHalf) {
-        bits = (source << (9 - shift) & 0x0e000e00) | (source << (12 - shift) & 0x80008000);
-      } else {  // one product makes both shifts, and on the other pipe
-        bits = (source & 0x000f000f << shift) * (0x1040 >> shift) & 0x81c081c0;
+        const uint32_t source = i < 2 ? word : word >> 8;
+        bits = (source << (9 - i % 2 * 4) & 0x0e000e00) | (source << (12 - i % 2 * 4) & 0x80008000);
+      } else {  // One selection parts the signs from the magnitudes of both nibbles of a byte.
+        const uint32_t spread =
+            i < 2 ? select_bits(0x88008800, word << 8, word << 2) : select_bits(0x88008800, word, word >> 6);
+        bits = (i % 2 ? spread : spread << 4) & 0x81c081c0;
       }
-      const Pair product = __hmul2(reinterpret_cast<const Pair&>(bits), reinterpret_cast<const Pair&>(factor));
-      pairs[i] = reinterpret_cast<const uint32_t&>(product);
+      pairs[i] = multiply_pairs<T>(bits, factor);
     }
   }
 
@@ -64,12 +77,12 @@ PYOPS_DEVICE uint32_t input_pair(const uint4& inputs, int i) {
   return __byte_perm(i < 2 ? inputs.x : inputs.y, i < 2 ? inputs.z : inputs.w, i % 2 ? 0x7632 : 0x5410);
 }
 
-// A row's product with `input(0)`, `input(1)` and so on, for any scales. Slow.
-template <typename Input>
+// A row's product with `input(0)`, `input(1)` and so on, for any scales. Slow. One lane does it, or a whole warp.
+template <int kLanes = 1, typename Input>
 PYOPS_DEVICE double exact_product(const Projection& matrix, int64_t row, Input input) {
   double sum = 0;
 #pragma unroll 1
-  for (int column = 0; column < matrix.num_blocks * kBlockValues; ++column) {
+  for (int column = threadIdx.x % kLanes; column < matrix.num_blocks * kBlockValues; column += kLanes) {
     const int64_t block = row * matrix.num_blocks + column / kBlockValues;
     const int scale = matrix.scales[block];
     const int nibble = matrix.blocks[block * kBlockBytes + column % kBlockValues / 2] >> column % 2 * 4 & 15;
@@ -77,7 +90,7 @@ PYOPS_DEVICE double exact_product(const Projection& matrix, int64_t row, Input i
     const double half = __hiloint2double(scale == 255 ? -1 : (scale - 128 + 1023) << 20, 0);
     sum = fma(half * (nibble & 8 ? -halves : halves), static_cast<float>(input(column)), sum);
   }
-  return sum;
+  return warp_reduce_sum<kLanes>(sum);
 }
 
 }  // namespace pyops

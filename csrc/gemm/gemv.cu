@@ -8,14 +8,13 @@ namespace {
 template <typename T>
 class PlainEnds {
  public:
-  using Params = const void*;
+  using Params = const void*;  // It needs none, but warm_up() needs a word to read.
 
   static PYOPS_DEVICE void prefetch(const void*) {}
 
   PYOPS_DEVICE PlainEnds(const void*, const GemvParams& p, int token)
       : p_(p), out_(static_cast<T*>(p.out) + int64_t{token} * p.num_rows) {}
 
-  template <int>
   PYOPS_DEVICE void load_tokens(int first_token, int count, uint32_t rows) const {
     gemv::copy_tokens(p_, first_token, count, rows);
   }

@@ -6,19 +6,20 @@
 namespace pyops {
 
 constexpr int kGemvColumnMultiple = 16;
-constexpr int kMaxGemvWidth = 32768;  // columns, of which a block holds a token's in shared memory
+constexpr int kMaxGemvWidth = 16384;  // columns, of which a block holds a token's in shared memory
 
 // Every tensor is contiguous, and x and the weights start on 16 bytes.
 struct GemvParams {
   const void* x;        // [num_tokens, num_columns]
   const void* weight;   // [num_rows, num_columns], in the dtype or e4m3
-  const float* scales;  // [num_rows] with e4m3; otherwise null
+  const float* scales;  // [num_rows] with e4m3, and NaN where a row has one; otherwise null
   const void* bias;     // [num_rows], or null
   void* out;            // [num_tokens, num_rows]
   int num_tokens;
   int num_rows;
   int num_columns;
   Dtype dtype;
+  bool is_weight_a_copy;  // which the kernel just before this one makes
 };
 
 // The rows are the heads of Q, K and V. The input is the norm's result, and the output goes where RoPE puts it.

@@ -19,6 +19,8 @@ namespace pyops {
 
 constexpr unsigned kAllLanes = 0xffffffff;
 
+PYOPS_DEVICE int lane_id() { return threadIdx.x % 32; }
+
 // ---- Programmatic dependent launch (sm_90; nothing before it) ----
 
 // Waits until the stream's earlier kernels have finished and their writes are visible. Before this, a kernel may touch
@@ -44,7 +46,8 @@ PYOPS_DEVICE void pdl_trigger() {
 // 2. Nothing promises that this SM's L1 is fresh before our own wait, so the load goes past it, as ld.relaxed.gpu must.
 //    Bulk copies and cp.async.cg do too.
 //
-// An op's first kernel may not: what comes before it may be anyone's, and trigger before it waits.
+// An op's first kernel may not: what comes before it may be anyone's, and trigger before it waits. It may only guess
+// with what it reads, as for a prefetch. gemm/gemv.cuh has the one exception.
 PYOPS_DEVICE int load_early(const int* address) {
   int value;
   asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
@@ -114,12 +117,30 @@ PYOPS_DEVICE void cp_async_l2_256b(uint32_t destination, const void* source) {
   asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(destination), "l"(source) : "memory");
 }
 
+// The same, or zeros, in which case the source may be anything.
+PYOPS_DEVICE void cp_async_or_zeros(uint32_t destination, const void* source, bool exists) {
+  asm volatile(
+      "{ .reg .pred ignore; setp.eq.b32 ignore, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, ignore; }" ::
+          "r"(destination),
+      "l"(source), "r"(int{exists})
+      : "memory");
+}
+
 PYOPS_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but this thread's latest kPending groups. Other threads' copies need a barrier as well.
 template <int kPending>
 PYOPS_DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// The same for a number that is known only at run time, up to kMost.
+template <int kMost>
+PYOPS_DEVICE void cp_async_wait(int pending) {
+  if constexpr (kMost > 0) {
+    if (pending < kMost) return cp_async_wait<kMost - 1>(pending);
+  }
+  cp_async_wait<kMost>();
 }
 
 // For a pointer that came through shared memory or a shuffle, which the compiler no longer knows to be global.
@@ -173,6 +194,20 @@ PYOPS_DEVICE bool block_arrives_last(uint32_t* counter, uint32_t total) {
   return total == 1 || __syncthreads_or(threadIdx.x == 0 && arrive_last(counter, total));
 }
 
+// A zeroed word as a mailbox for one float, which is its own signal, and so needs no fence.
+PYOPS_DEVICE void post(uint32_t* box, float value) {
+  asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(box), "r"(max(~__float_as_uint(value), 1u)) : "memory");
+}
+
+// Waits for it, and leaves the word zero.
+PYOPS_DEVICE float collect(uint32_t* box) {
+  uint32_t word;
+  do asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(word) : "l"(box) : "memory");
+  while (word == 0);
+  *box = 0;
+  return __uint_as_float(~word);
+}
+
 // ---- Tensor cores ----
 // A warp holds an 8x8 matrix of 16-bit values in one register a lane: row lane / 4, columns 2 * (lane % 4) and the
 // next.
@@ -217,6 +252,18 @@ PYOPS_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32
 }
 
 // ---- Arithmetic ----
+
+// prmt: each nibble of the selector picks a byte or, with 8 added, eight copies of its sign, which __byte_perm cannot.
+PYOPS_DEVICE uint32_t prmt(uint32_t bytes, uint32_t selector) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(bytes) : "r"(selector));
+  return bytes;
+}
+
+// lop3: the bits of `set` where the mask has ones, and of `clear` elsewhere. The compiler would rewrite it as more.
+PYOPS_DEVICE uint32_t select_bits(uint32_t mask, uint32_t set, uint32_t clear) {
+  asm("lop3.b32 %0, %1, %0, %2, 0xca;" : "+r"(set) : "r"(mask), "r"(clear));
+  return set;
+}
 
 PYOPS_DEVICE float min_nan(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

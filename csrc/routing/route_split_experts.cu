@@ -3,6 +3,7 @@
 // Blocks split the experts, and warps split K, so that all the weights are in flight at once. A block owns one mma tile
 // of logits: up to 16 experts along M by 8 tokens along N. The blocks that share tokens each work out their norm. The
 // last of them to finish selects, and it alone overwrites the tokens, which by then the others have read.
+// One token's logits go to its last block by mail instead, which spares a fence and a trip to L2.
 
 #include "routing/route_rows.cuh"
 #include "routing/select.cuh"
@@ -25,16 +26,17 @@ struct SplitPlan {
   NormShape norm;
   Sorting sorting;
   uint32_t* counters;
-  float* logits;  // [num_tokens, num_experts]; null if a block has all the experts
+  float* logits;  // [num_tokens, num_experts]; null if a block has all the experts, or there is one token
 };
 
 struct Shared {
   float parts[kWarps][kTokens][kExperts + 4];
-  float logits[kTokens * kExperts];
+  float logits[kMaxExperts];
   WarpSums warp_sums[kTokens];
   TokenSets sets;
 };
 
+static_assert(kTokens * kExperts <= kMaxExperts && kMaxExperts <= kThreads && kMaxExperts <= kNumCounters);
 static_assert(sizeof(Shared) + kRowBytes <= kPortableSharedBytes && 2 * kMaxNormHidden <= kRowBytes);
 
 template <typename T, bool kNorm>
@@ -134,14 +136,22 @@ __global__ void __launch_bounds__(kThreads, 1)
   __syncthreads();
 
   float* logits = plan.logits ? plan.logits + first_token * r.num_experts : shared.logits;
+  const bool mails = !plan.logits && gridDim.x > 1;
   if (has_logit) {
     float fours[4] = {};
 #pragma unroll
     for (int i = 0; i < kWarps; ++i) fours[i % 4] += shared.parts[i][own_token][own_expert];
-    logits[own_token * r.num_experts + first_expert + own_expert] =
-        (fours[0] + fours[1]) + (fours[2] + fours[3]) + bits_to_float(bias, p.bias_dtype);
+    const float logit = (fours[0] + fours[1]) + (fours[2] + fours[3]) + bits_to_float(bias, p.bias_dtype);
+    const int index = own_token * r.num_experts + first_expert + own_expert;
+    mails ? post(plan.counters + index, logit) : void(logits[index] = logit);
   }
-  if (!block_arrives_last(plan.counters + 1 + blockIdx.y, gridDim.x)) return;
+  if (mails) {
+    if (blockIdx.x < gridDim.x - 1) return;
+    if (threadIdx.x < r.num_experts) shared.logits[threadIdx.x] = collect(plan.counters + threadIdx.x);
+    __syncthreads();
+  } else if (!block_arrives_last(plan.counters + 1 + blockIdx.y, gridDim.x)) {
+    return;
+  }
 
   if (normalizes) {
     norm.load_shared(values, normed, norm_row);
@@ -184,7 +194,8 @@ Status launch_route_split_experts(const RouteParams& p, RouterConfig tile, Scrat
   PYOPS_TRY(plan.sorting.prepare(r, num_tiles, stream));
   const LaunchShape shape{{num_splits, num_tiles}, kThreads, has_norm ? tile.tokens * row_pitch(p.hidden) : 0};
   if (num_splits > 1) {
-    plan.logits = static_cast<float*>(scratch.allocate(sizeof(float) * r.num_tokens * r.num_experts));
+    if (r.num_tokens > 1)
+      plan.logits = static_cast<float*>(scratch.allocate(sizeof(float) * r.num_tokens * r.num_experts));
     PYOPS_TRY(find_counters(stream, &plan.counters));
   }
   PYOPS_TRY(visit_16_bit_type(p.dtype, [&]<typename T>(T) {

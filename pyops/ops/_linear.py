@@ -9,14 +9,15 @@ from pyops.ops._norm import add_rms_norm, rms_norm
 from pyops.ops._registration import register
 from pyops.reference import linear as reference
 
-_MAX_TOKENS = 16  # that the GEMV takes in one pass over the weights
+_MAX_TOKENS = 16  # that the GEMV takes in one pass over the weights, on Hopper
 _MAX_FP8_TOKENS = 128  # Up to here its passes cost less than widening the weights for cuBLAS.
-_COLUMN_MULTIPLE, _MAX_COLUMNS = 16, 32768  # as in csrc/gemm/gemv.h
+_COLUMN_MULTIPLE, _MAX_COLUMNS = 16, 16384  # as in csrc/gemm/gemv.h
 _WIDENED_ROWS = 16384  # at a time
 
 
 def _fake_qkv(x: Tensor, *others: Tensor) -> Tensor:
-    weight, (*_, num_kv_heads, head_dim) = others[3], others[8].shape
+    _residual, _norm_weight, _eps, weight, _bias, _scale, _positions, _cos_sin, k_cache, *_ = others
+    num_kv_heads, head_dim = k_cache.shape[2:]
     return x.new_empty(x.shape[0], weight.shape[0] // head_dim - 2 * num_kv_heads, head_dim)
 
 
@@ -47,7 +48,7 @@ def linear(
     if batch_invariant or _suits_gemv(x, weight_scale):
         out: Tensor = _gemv((x, weight, bias, weight_scale))
         return out
-    if torch.is_autocast_enabled(x.device.type):
+    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
         with torch.autocast(x.device.type, enabled=False):
             return linear(x, weight, bias, weight_scale=weight_scale)
     if weight_scale is None:

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import pyops
+from pyops import ops
 
 from .expert_cases import Experts
 from .support import Random, grid, int32
@@ -41,6 +42,7 @@ def make_chain(case, seed, device="cuda"):
         random.normal((case.experts, case.hidden), case.dtype, 0.03),
     )
     cos_sin, sinks = random.normal((tokens, 64), torch.float32), random.normal((case.hidden // 64,), torch.float32)
+    qkv = random.normal((case.hidden + 128, case.hidden), case.dtype, case.hidden**-0.5)
     old_pages = 80  # enough keys that a decode is split
     pages = old_pages + tokens // 16 + 1
     caches = random.normal((2, pages, 16, 1, 64), case.dtype)
@@ -63,6 +65,11 @@ def make_chain(case, seed, device="cuda"):
             step(pyops.append_kv, v, k, *caches, slots)
             q = step(pyops.paged_sink_attention, q, *caches, table, lengths, sinks, q_offsets=offsets)
             x = step(pyops.sink_attention, q[None], k[None], v[None], sinks).view_as(x)
+            if tokens <= 40:
+                rope = positions, cos_sin, *caches, slots
+                q = step(ops.add_norm_qkv, x, residual, gain, 1e-5, qkv, None, *rope, batch_invariant=True)
+                q = step(pyops.paged_sink_attention, q, *caches, table, lengths, sinks, q_offsets=offsets)
+                x = step(ops.linear, q.flatten(1), qkv[128:], batch_invariant=True)
             x, routing = step(pyops.add_norm_route, x, residual, gain, 1e-5, router, None, 4, sort=True)
             x = step(pyops.mxfp4_experts, x, routing, *weights)
             routing = step(pyops.route, x, router, None, 4)

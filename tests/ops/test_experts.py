@@ -63,13 +63,12 @@ def test_sizes_on_each_kernel(hidden, width, dtype):
 @pytest.mark.cuda
 @grid("dtype", HALF_DTYPES)
 @grid("hidden, width", [(32, 32), (3072, 32), (32, 3072), (1056, 2080), (2880, 2880)])
-def test_a_few_slots(hidden, width, dtype):
+def test_one_token(hidden, width, dtype):
     """With rows of one step to three, and blocks that have none of the first projection's."""
-    for (tokens, top_k), pattern in zip([(1, 4), (4, 4), (1, 16), (16, 1), (2, 3)], PATTERNS, strict=True):
-        for each in pattern, "uniform":
-            Experts(tokens=tokens, experts=3, top_k=top_k, hidden=hidden, width=width, dtype=dtype, pattern=each).check(
-                "cuda"
-            )
+    for top_k, pattern in *zip((1, 2, 3, 4, 4), PATTERNS, strict=True), (4, "uniform"), (5, "uniform"):
+        Experts(tokens=1, experts=3, top_k=top_k, hidden=hidden, width=width, dtype=dtype, pattern=pattern).check(
+            "cuda"
+        )
 
 
 @pytest.mark.cuda
@@ -80,7 +79,7 @@ def test_every_size_of_group(dtype):
 
 
 @grid("dtype", HALF_DTYPES)
-@grid("tokens", [2, 9, 100])
+@grid("tokens", [1, 9, 100])
 @grid("scale, byte", [(0, 0), (0, 0x88), (0, 0x11), (200, 0), (31, 0x77), (108, 0x77), (134, 0x11), (144, 0)])
 def test_one_odd_block_in_each_row(device, tokens, scale, byte, dtype):
     """Padding, and scales just past what the tensor cores' types hold."""
@@ -218,9 +217,11 @@ def _on_every_column(experts, sizes, weight=1.0):
     x = (sizes[:, None, None] * torch.eye(32, dtype=sizes.dtype, device=sizes.device)).flatten(0, 1)
     ids = torch.arange(256, device=x.device).repeat_interleave(32)
     out = experts(x, routed_to(ids, weight))
-    if x.is_cuda:  # and through the kernel for a few tokens
+    if x.is_cuda:  # and through the kernels for a few tokens, and for one
         pieces = [experts(x[i::4], routed_to(ids[i::4], weight)) for i in range(4)]
         assert_decoded(torch.stack(pieces, 1).flatten(0, 1), out)
+        alone = [experts(x[i, None], routed_to(ids[i, None], weight)) for i in range(0, len(x), 31)]
+        assert_decoded(torch.cat(alone), out[::31])
     return out.view(256, 32, 32)
 
 
@@ -262,7 +263,7 @@ def test_the_formula_decodes_a_block_by_hand():
 @grid("dtype", FLOAT_DTYPES)
 def test_huge_first_projections_are_clamped(device, scale, dtype):
     """Sums pass fp32's range in both directions, and the activations are nonetheless small."""
-    for case in Experts(dtype=dtype), Experts(tokens=100, dtype=dtype):
+    for case in Experts(tokens=1, dtype=dtype), Experts(dtype=dtype), Experts(tokens=100, dtype=dtype):
         tensors = case.tensors(device)
         tensors["gate_up_scales"][:, ::3] = scale
         case.check(device, tensors)

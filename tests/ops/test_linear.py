@@ -1,6 +1,7 @@
 """The dense projections against the float64 formula, and the fused QKV projection against its parts."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import pyops
 from pyops import ops
 
 from . import formulas
+from .linear_cases import projection, qkv_arguments
 from .rope_cases import Rope
 from .support import (
     FP8,
@@ -21,15 +23,16 @@ from .support import (
     laid_out,
     poisoned_allocations,
 )
+from .test_streams_and_graphs import capture
 
 
-def projection(random, rows, columns, dtype, fp8=False):
-    """`linear`'s arguments after `x`."""
-    weight, bias = random.normal((rows, columns), dtype, columns**-0.5), random.normal((rows,), dtype)
-    if not fp8:
-        return {"weight": weight, "bias": bias}
-    scales = 2.0 ** (random.integers((rows,), 4) - 8)
-    return {"weight": (weight / scales[:, None]).clamp(-448, 448).to(FP8), "bias": bias, "weight_scale": scales}
+@pytest.fixture(autouse=True)
+def fp32_sums():
+    """By default torch lets cuBLAS round its partial sums."""
+    matmul = torch.backends.cuda.matmul
+    matmul.allow_bf16_reduced_precision_reduction = matmul.allow_fp16_reduced_precision_reduction = False
+    yield
+    matmul.allow_bf16_reduced_precision_reduction = matmul.allow_fp16_reduced_precision_reduction = True
 
 
 def check(x, weight, bias, weight_scale=None, **options):
@@ -45,7 +48,7 @@ def check(x, weight, bias, weight_scale=None, **options):
 
 @grid("fp8", [False, True])
 @grid("dtype", HALF_DTYPES)
-@grid("rows, columns", [(1, 16), (15, 48), (17, 2880), (2113, 272), (301, 4096), (40, 32768)])
+@grid("rows, columns", [(1, 16), (15, 48), (17, 2880), (2113, 272), (301, 4096), (40, 16384)])
 def test_sizes(device, rows, columns, dtype, fp8):
     """Odd rows, rows that end within a step, several tiles to a block, and tokens that outgrow shared memory."""
     random = Random(device)
@@ -66,12 +69,12 @@ def test_gpt_oss_sizes(rows, columns, fp8):
         check(random.normal((tokens, columns), torch.bfloat16), **arguments)
 
 
-@grid("columns", [8, 1001, 32784])
+@grid("columns", [8, 1001, 16400])
 def test_other_widths_take_torchs_product(device, columns):
     random = Random(device)
     x, arguments = random.normal((2, columns), torch.bfloat16), projection(random, 5, columns, torch.bfloat16)
     check(x, **arguments)
-    with pytest.raises(ValueError, match="x must have a multiple of 16 columns, up to 32768"):
+    with pytest.raises(ValueError, match="x must have a multiple of 16 columns, up to 16384"):
         ops.linear(x, **arguments, batch_invariant=True)
 
 
@@ -79,7 +82,8 @@ def test_other_widths_take_torchs_product(device, columns):
 def test_every_fp8_value_is_exact(device, dtype):
     weight = torch.arange(256, dtype=torch.uint8, device=device).view(FP8)[:, None].repeat(1, 16)
     x = torch.eye(16, dtype=dtype, device=device)
-    got = ops.linear(x, weight, weight_scale=torch.full((256,), 0.25, device=device), batch_invariant=True)
+    scales = torch.where(weight[:, 0].float().isnan(), math.nan, 0.25)
+    got = ops.linear(x, weight, weight_scale=scales, batch_invariant=True)
     torch.testing.assert_close(got, (weight.to(dtype) / 4).T, rtol=0, atol=0, equal_nan=True)
 
 
@@ -102,22 +106,16 @@ def test_a_tokens_bits_do_not_depend_on_its_batch(device, fp8):
         assert_same_bits(got[rows.start == 0 :], want[rows][rows.start == 0 :], str(rows))
 
 
+def test_meta_tensors_give_the_shape():
+    assert ops.linear(*torch.empty(2, 3, 16, device="meta")).shape == (3, 3)
+
+
 def test_autocast_changes_nothing(device):
     random = Random(device)
     x, arguments = random.normal((40, 64), torch.float16), projection(random, 21, 64, torch.float16)
     with torch.autocast(device, torch.bfloat16):
         got = ops.linear(x, **arguments)
     assert_same_bits(got, ops.linear(x, **arguments))
-
-
-def qkv_arguments(case, hidden, device, fp8=False):
-    """`add_norm_qkv`'s, around the caches of a `Rope`."""
-    random, rope = Random(device, case.seed + 1), case.build(device)
-    x, residual = random.normal((2, case.tokens, hidden), case.dtype)
-    norm = {"x": x, "residual": residual, "norm_weight": random.normal((hidden,), case.dtype), "eps": 1e-5}
-    rows = (case.q_heads + 2 * case.kv_heads) * case.dim
-    kept = {name: value for name, value in rope.items() if name not in ("q", "k", "v")}
-    return norm | projection(random, rows, hidden, case.dtype, fp8) | kept
 
 
 def check_qkv(case, arguments, **options):
@@ -188,24 +186,30 @@ def test_qkv_refuses_before_it_writes(device, name, change, message):
 
 
 @pytest.mark.cuda
-@grid("graphed", [False, True])
-def test_weights_may_be_written_just_before_a_call(graphed):
-    """A kernel that starts early asks only L2 for them, where the writes land too."""
+def test_weights_may_be_written_just_before_an_eager_call_or_a_replay():
+    """By a copy, and by a kernel that lets the next one start before it has written anything."""
     random = Random("cuda")
     x, versions = random.normal((1, 4096), torch.bfloat16), random.normal((2, 2880, 4096), torch.bfloat16)
-    want, weight = [ops.linear(x, each) for each in versions], torch.empty_like(versions[0])
-    gains = torch.ones(4096, dtype=torch.bfloat16, device="cuda")
-    normed = [pyops.rms_norm(each, gains, 0.0) for each in versions]
-    want += [ops.linear(x, each) for each in normed]
+    weight, gains = torch.empty_like(versions[0]), torch.ones_like(x[0])
+    writes = [partial(weight.copy_, each) for each in versions]
+    writes += [partial(pyops.rms_norm, each, gains, 0.0, out=weight) for each in versions]
+    want = [ops.linear(x, write().clone()) for write in writes]
+    graph, replayed = capture(lambda: ops.linear(x, weight))
 
-    def alternate():
-        """By a copy, and by a kernel that lets the next one start before it has written anything."""
-        results = [ops.linear(x, weight.copy_(each)) for each in versions]
-        return results + [ops.linear(x, pyops.rms_norm(each, gains, 0.0, out=weight)) for each in versions]
-
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        replayed = alternate()
-    for _ in range(50):
+    def replay():
         graph.replay()
-        assert_same_bits(replayed if graphed else alternate(), want)
+        return replayed.clone()
+
+    for call in partial(ops.linear, x, weight), replay:
+        got = [(write(), call())[1] for write in writes * 50]
+        assert_same_bits(got, want * 50)
+
+
+@pytest.mark.cuda
+def test_a_graph_waits_for_its_own_copy_of_strided_weights():
+    random = Random("cuda")
+    x, weight = random.normal((1, 4096), torch.bfloat16), random.normal((4096, 2880), torch.bfloat16).T
+    graph, replayed = capture(lambda: ops.linear(x, weight))
+    for _ in range(20):
+        weight.neg_(), graph.replay()
+        assert_same_bits(replayed, ops.linear(x, weight))

@@ -8,9 +8,10 @@ import torch
 
 import pyops
 
-from . import formulas
+from . import formulas, test_linear
 from .attention_cases import VARIANTS, Dense, Paged
 from .expert_cases import Experts, make_ids
+from .linear_cases import projection, qkv_arguments
 from .rope_cases import Rope, without_rope
 from .support import FLOAT_DTYPES, Random, assert_same_bits, assert_within, grid, int32, laid_out, moved
 from .test_norm import Norm
@@ -69,7 +70,16 @@ def test_sample(vocab, repeats, dtype):
     check_sample(Random("cpu").normal((len(rows), vocab), dtype, 2), rows, "cuda")
 
 
-@grid("tokens, hidden, width", [(7, 96, 32), (7, 3104, 32), (7, 2880, 96), (150, 480, 96), (30, 32, 32)])
+@grid("fp8", [False, True])
+@grid("tokens, rows, columns", [(1, 2113, 272), (9, 17, 2880), (17, 301, 48)])
+def test_gemv(tokens, rows, columns, fp8):
+    random, case = Random("cuda"), Rope(tokens, q_heads=3)
+    x = random.normal((tokens, columns), case.dtype)
+    test_linear.check(x, **projection(random, rows, columns, case.dtype, fp8), batch_invariant=True)
+    test_linear.check_qkv(case, qkv_arguments(case, columns, "cuda", fp8), batch_invariant=True)
+
+
+@grid("tokens, hidden, width", [(1, 1056, 96), (7, 96, 32), (7, 3104, 32), (7, 2880, 96), (150, 480, 96), (30, 32, 32)])
 @grid("odd_scales", [False, True])
 def test_experts(tokens, hidden, width, odd_scales):
     case = Experts(tokens=tokens, experts=3, hidden=hidden, width=width)

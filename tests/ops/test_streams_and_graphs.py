@@ -275,6 +275,8 @@ def test_previous_kernel_writes_every_float_argument(name, in_graph):
     floats = {key: t for key, t in call.tensors.items() if t.is_floating_point() and t.dtype != FP8}
     if call.takes_out:
         floats["out"] = call()[0]
+    if in_graph and name in ("linear", "add_norm_qkv"):  # A graph must not write those.
+        del floats["weight"]
     sizes = [tensor.nbytes // 2 for tensor in floats.values()]  # two bf16 make an fp32 of about the same size
     rooms = [2**19, *(-(-size // 64) * 64 for size in sizes)]
     source, weight = Random("cuda").normal((2, sum(rooms)), torch.bfloat16)

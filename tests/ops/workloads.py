@@ -8,9 +8,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pyops
+from pyops import ops
 
 from .attention_cases import Dense, Paged
-from .expert_cases import Experts
+from .expert_cases import KINDS, Experts
+from .linear_cases import projection, qkv_arguments
 from .rope_cases import Rope, without_rope
 from .support import Random, grid
 
@@ -42,6 +44,8 @@ class Call:
             return ["q", "k_cache", "v_cache"]
         if self.op is pyops.append_kv:
             return ["k_cache", "v_cache"]
+        if self.op is ops.add_norm_qkv:
+            return ["residual", "k_cache", "v_cache"]
         return ["residual"] if self.op in (pyops.add_rms_norm, pyops.add_norm_route) else []
 
     @property
@@ -112,8 +116,15 @@ def workload(name, device, seed=0):
                 return Call(pyops.route, router)
             norm = {"residual": random.normal(x.shape, x.dtype), "norm_weight": random.normal((hidden,), x.dtype)}
             return Call(pyops.add_norm_route, router | norm | {"eps": 1e-5})
-        case "mxfp4_experts" | "dense_experts" | "few_token_experts":
-            case = Experts(tokens=5) if name == "few_token_experts" else Experts(name, tokens=33)
+        case "linear":
+            x = random.normal((3, 272), torch.bfloat16)
+            return Call(ops.linear, {"x": x, **projection(random, 301, 272, x.dtype), "batch_invariant": True})
+        case "add_norm_qkv":
+            arguments = qkv_arguments(Rope(2, seed=seed), 272, device)
+            arguments["k_cache"].zero_(), arguments["v_cache"].zero_()
+            return Call(ops.add_norm_qkv, arguments | {"batch_invariant": True})
+        case "mxfp4_experts" | "dense_experts" | "few_token_experts" | "one_token_experts":
+            case = Experts(name, tokens=33) if name in KINDS else Experts(tokens=5 if "few" in name else 1)
             x, weights, ids = case.inputs(device, seed)
             experts = case.module(case.tensors(device))  # it owns its weights, so they are the same for every seed
             return Call(_call_experts, {"x": x, "weights": weights, "ids": ids, "experts": experts})
@@ -161,10 +172,11 @@ def with_parameters(call):
 
 ONE_PER_OP = ["rms_norm", "add_rms_norm", "topk_route", "dense_decode", "paged_mixed", "rope_append_kv"]
 ONE_PER_OP += ["sorted_topk_route", "sort_routing", "plain_route", "route", "add_norm_route"]
-ONE_PER_OP += ["mxfp4_experts", "dense_experts", "experts_function", "append_kv", "sample"]
+ONE_PER_OP += ["mxfp4_experts", "dense_experts", "experts_function", "append_kv", "sample", "linear", "add_norm_qkv"]
 WITH_FP8 = ["fp8_mixed", "fp8_rope_append_kv", "fp8_append_kv"]
 OTHER_KERNELS = ["generic_rms_norm", "dense_prefill", "window_prefill", "paged_decode", "batch_invariant"]
 OTHER_KERNELS += ["long_route", "long_add_norm_route", "generic_add_norm_route", "few_token_experts"]
+OTHER_KERNELS += ["one_token_experts"]
 every_op = grid("name", ONE_PER_OP)
 every_float_op = grid("name", [name for name in ONE_PER_OP if name not in ("sort_routing", "sample")])  # no floats
 every_workload = grid("name", [*ONE_PER_OP, *WITH_FP8, *OTHER_KERNELS])

@@ -17,12 +17,15 @@ namespace {
 
 constexpr int kMinShareUnits = 2;  // below this, merging costs more than sharing saves
 
+constexpr int kMaxPrefetchBatch = 4;  // see prefetch_keys()
+
 struct Schedule {
   FastDivmod num_head_tiles;
   FastDivmod num_kv_heads;
   FastDivmod blocks_per_tile;
   int max_q_len;
   int pipeline_bytes;
+  bool prefetches;
   void* states;        // [num_head_tiles][2 * blocks_per_tile][rows] of SoftmaxState
   uint32_t* counters;  // [num_head_tiles][blocks_per_tile]
 };
@@ -65,6 +68,20 @@ struct DecodeTileScheduler {
     prefetch_l2(p.q.at(index, packed_token, head) + threadIdx.x % kPerRow * 64);
   }
 
+  // A small batch waits on a chain of latencies, so each thread asks L2 for one of the newest keys, and its value.
+  // Before pdl_wait() the length and the page are only guesses.
+  PYOPS_DEVICE void prefetch_keys() const {
+    if (!schedule.prefetches) return;
+    const auto guess = [](const char* address) { return load_early(reinterpret_cast<const int*>(address)); };
+    const int sequence = index % p.batch, age = index / p.batch * Shape::kThreads + threadIdx.x;
+    const int key = clamp(guess(p.kv_ends.at(sequence)), 0, p.kv_capacity) - 1 - age;
+    if (key < 0 || age >= p.window) return;
+    const uint32_t page = guess(table_entry(p, sequence, key)), slot = p.cache.page_size.remainder(key);
+    if (page >= p.cache.num_pages) return;
+    for (int byte = 0; byte < Shape::kHeadDim * (Shape::kFp8 ? 1 : 2); byte += 64)
+      prefetch_l2(p.cache.k.at(page, slot, kv_head) + byte), prefetch_l2(p.cache.v.at(page, slot, kv_head) + byte);
+  }
+
   // A sequence as one lane sees it, while its warp looks through the batch.
   struct Candidate {
     Tile tile;
@@ -98,7 +115,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     decode_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ Schedule schedule) {
   const DecodeTileScheduler<Shape> scheduler{p, schedule};
   warm_up(p, p.q.data);
-  scheduler.prefetch_queries();
+  scheduler.prefetch_queries(), scheduler.prefetch_keys();
   const SequenceSource source = SequenceSource(p, scheduler.index).settle();
   pdl_wait(), pdl_trigger();
 
@@ -122,6 +139,7 @@ __global__ void __launch_bounds__(Shape::kThreads, kOccupancy)
   const int lane = threadIdx.x % 32;
   warm_up(p, p.q.data);
   warm_up(schedule, p.q.data);
+  scheduler.prefetch_keys();
   const SequenceSource first_source = scheduler.source_of(lane).settle();
   pdl_wait(), pdl_trigger();
 
@@ -186,7 +204,8 @@ Status launch(const AttentionParams& p, const DecodeConfig& config, ScratchAlloc
                     .num_kv_heads = FastDivmod(p.cache.num_heads),
                     .blocks_per_tile = FastDivmod(config.blocks_per_tile),
                     .max_q_len = config.max_q_len,
-                    .pipeline_bytes = std::max(stages * Shape::kStepBytes, kMinPipelineBytes)};
+                    .pipeline_bytes = std::max(stages * Shape::kStepBytes, kMinPipelineBytes),
+                    .prefetches = p.page_table && p.batch <= kMaxPrefetchBatch};
   const LaunchShape shape{num_blocks, Shape::kThreads, Shape::kPipelines * schedule.pipeline_bytes};
   if constexpr (Shape::kSplitKv) {
     schedule.states = scratch.allocate(size_t{num_blocks} * 2 * kStateBytes);
