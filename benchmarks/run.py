@@ -9,7 +9,7 @@ from importlib import metadata
 import torch
 
 import pyops
-from benchmarks import attention, cliffs, experts, host, norm, options, rope, router, routing, sampling
+from benchmarks import attention, cliffs, experts, host, linear, norm, options, rope, router, routing, sampling
 from benchmarks.cases import Case
 from benchmarks.measure import GpuFault, measure, record_failure
 from benchmarks.peers import TESTED_VERSIONS
@@ -28,6 +28,7 @@ CASES: dict[str, Sequence[Case]] = {
     "experts": experts.EXPERTS,
     "expert_cliffs": experts.EXPERT_CLIFFS,
     "dense_experts": experts.DENSE_EXPERTS,
+    "linear": linear.LINEAR,
     "sample": sampling.SAMPLE,
 }
 SECTIONS = [*CASES, "host"]

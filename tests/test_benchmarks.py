@@ -19,6 +19,7 @@ from benchmarks.__main__ import main
 from benchmarks.attention import Attention
 from benchmarks.cases import Workload, count_sets, row_error
 from benchmarks.experts import Dense, Experts
+from benchmarks.linear import Linear
 from benchmarks.measure import TOLERANCE, GpuFault, GraphTimer, measure
 from benchmarks.norm import AddRmsNorm, RmsNorm
 from benchmarks.options import BatchInvariant, Fp8
@@ -44,6 +45,7 @@ SMALL_CASES = [
     RopeAppendKv(17),
     *(Experts(8, 20, skew, **NARROW) for skew in ("", "zipf", "same")),
     Dense(8, 20, **NARROW),
+    *(Linear("small", 40, 64, 3, is_fp8) for is_fp8 in (False, True)),
     RmsNorm(3),
     AddRmsNorm(3),
     TopkRoute(32, 500),  # Enough bf16 rows for some to tie.
