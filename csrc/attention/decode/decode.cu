@@ -17,7 +17,8 @@ namespace {
 
 constexpr int kMinShareUnits = 2;  // below this, merging costs more than sharing saves
 
-constexpr int kMaxPrefetchBatch = 4;  // see prefetch_keys()
+// For prefetch_keys(). With more, memory is busy anyway, and the guesses only delay the blocks.
+constexpr int kMaxPrefetchBatch = 4, kMaxPrefetchKeys = 4096;
 
 struct Schedule {
   FastDivmod num_head_tiles;
@@ -205,7 +206,7 @@ Status launch(const AttentionParams& p, const DecodeConfig& config, ScratchAlloc
                     .blocks_per_tile = FastDivmod(config.blocks_per_tile),
                     .max_q_len = config.max_q_len,
                     .pipeline_bytes = std::max(stages * Shape::kStepBytes, kMinPipelineBytes),
-                    .prefetches = p.page_table && p.batch <= kMaxPrefetchBatch};
+                    .prefetches = p.page_table && p.batch <= kMaxPrefetchBatch && config.max_keys <= kMaxPrefetchKeys};
   const LaunchShape shape{num_blocks, Shape::kThreads, Shape::kPipelines * schedule.pipeline_bytes};
   if constexpr (Shape::kSplitKv) {
     schedule.states = scratch.allocate(size_t{num_blocks} * 2 * kStateBytes);
