@@ -1,5 +1,6 @@
 """Using a model: find what is cached, plan the cache, check the memory, and prefill in chunks. decoding.py goes on."""
 
+import functools
 import secrets
 import weakref
 from abc import ABC, abstractmethod
@@ -210,9 +211,9 @@ class CausalLM(nn.Module, ABC):
         spec, last = self._cache_spec(), self._spare.take()
         stream = torch.cuda.current_stream(spec.device) if spec.device.type == "cuda" else None
         setup = Setup(self._is_graphed(), request.batch_invariant, stream)
-        stamp = spec, setup, self._weights_stamp()
-        leftover = last.leftover if last and last.leftover and last.leftover.stamp == stamp else None
-        plan = self._plan(request, leftover.pasts if leftover else [], _GRAIN_PAGES if setup.is_graphed else 1)
+        stamp = functools.cache(functools.partial(self._stamp, spec, setup, self._era))
+        leftover = last.leftover if last else None
+        plan = self._plan(request, leftover, stamp, _GRAIN_PAGES if setup.is_graphed else 1)
 
         runner = last if last and last.setup == setup and last.shape.holds(plan.shape) else None
         needed = logit_bytes = len(request.tasks) * self.config.vocab_size * _BYTES_PER_LOGIT
@@ -231,9 +232,11 @@ class CausalLM(nn.Module, ABC):
             runner = runner or ModelRunner(plan.shape, setup)
         return self._generate(request, plan, runner, stamp, self._parallel.least(secrets.randbits(63), spec.device))
 
-    def _plan(self, request: Request, pasts: list[Past], grain: int) -> CachePlan:
+    def _plan(self, request: Request, leftover: Leftover | None, stamp: Callable[[], object], grain: int) -> CachePlan:
         spec, prompts = self._cache_spec(), [task.prompt for task in request.tasks]
-        origins = find_origins(prompts, pasts)
+        origins = find_origins(prompts, leftover.pasts if leftover else [])
+        if leftover and any(each.start for each in origins) and leftover.stamp != stamp():
+            origins = find_origins(prompts, [])
         # One rank may have lost its keys, or had its share of the weights edited. Then all start afresh.
         digest = hash(tuple(each.start for each in origins))
         if self._parallel.least(digest, spec.device) != ~self._parallel.least(~digest, spec.device):
@@ -242,13 +245,14 @@ class CausalLM(nn.Module, ABC):
         return CachePlan(spec, origins, final_lengths, request.chunk_size, grain)
 
     def _generate(
-        self, request: Request, plan: CachePlan, runner: ModelRunner, stamp: object, default_seed: int
+        self, request: Request, plan: CachePlan, runner: ModelRunner, stamp: Callable[[], object], default_seed: int
     ) -> Iterator[dict[int, int]]:
         """Leaves the runner for the next request, which queues behind whatever this one has left on its stream."""
         replies: list[list[int]] = [[] for _ in request.tasks]
         try:
             with runner.working():
                 logits = self._last_logits(request, plan, runner.caches)
+            stamp()  # It takes a millisecond or two, which the prefill hides.
             for new in decode(self, self._forward, runner, plan, request.tasks, logits, default_seed):
                 for sequence, token_id in new.items():
                     replies[sequence].append(token_id)
@@ -256,10 +260,10 @@ class CausalLM(nn.Module, ABC):
         finally:
             tokens = (task.prompt + reply[:-1] for task, reply in zip(request.tasks, replies, strict=True))
             pasts = list(map(Past, tokens, count(), plan.origins))
-            runner.leftover = Leftover(stamp, plan, pasts) if all(replies) else None
+            runner.leftover = Leftover(stamp(), plan, pasts) if all(replies) else None
             self._spare.put(runner)
 
-    def _weights_stamp(self) -> object:
+    def _stamp(self, *settings: object) -> object:
         """Differs once the model may compute other keys, as far as torch can tell. Hooks may do anything."""
         if (layout := describe_weights(self)) is None:
             return object()
@@ -267,7 +271,7 @@ class CausalLM(nn.Module, ABC):
         versions = [None if each.is_inference() else each._version for each in tensors]
         # An address may be given to another tensor, but a dead reference equals no live one.
         owners = [*map(weakref.ref, self.modules()), *(weakref.ref(each.untyped_storage()) for each in tensors)]
-        return self._era, layout, versions, owners
+        return settings, layout, versions, owners
 
     def _missing_bytes(self, plan: CachePlan, other_bytes: int) -> int:
         """How much the rank that has the least lacks for a request's activations and `other_bytes`."""

@@ -167,7 +167,8 @@ class GptOss(GptOssModule, CausalLM):
         width, hidden = config.intermediate_size, config.hidden_size
         expert = width + hidden if config.mxfp4 and self.norm.is_cuda else 6 * width + 3 * hidden
         activations = 4 * num_tokens * (attention + config.num_experts_per_tok * expert + 4 * hidden)
-        widened = max((each[:_WIDENED_ROWS].numel() for each in self.parameters() if each.dtype == FP8), default=0)
+        dense = self.unembedding, *self.layers[0].parameters()
+        widened = max((each[:_WIDENED_ROWS].numel() for each in dense if each.dtype == FP8), default=0)
         return activations + widened * (4 if self.norm.is_cuda else 12)  # two parts, and the CPU's copies in fp32
 
     def _is_graphed(self) -> bool:
