@@ -16,7 +16,10 @@ def expect_integer(name: str, value: Any, least: int = 1) -> int:
 
 
 def expect_number(name: str, value: Any, *, may_be_zero: bool = False) -> float:
-    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    try:
+        number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    except OverflowError:
+        number = math.inf
     if not (0 < number < math.inf or (may_be_zero and number == 0)):
         raise ValueError(f"{name} must be {'0 or ' * may_be_zero}a positive, finite number, got {value!r}")
     return number

@@ -279,6 +279,7 @@ def test_the_whole_context_can_be_used_and_no_more(tmp_path, greedy):
         ({"max_new_tokens": -1}, ValueError, "max_new_tokens"),
         ({"max_new_tokens": 2.0}, ValueError, "max_new_tokens"),
         ({"temperature": -0.1}, ValueError, "temperature"),
+        ({"temperature": 10**400}, ValueError, "temperature"),
         ({"temperature": torch.nan}, ValueError, "temperature"),
         ({"temperature": torch.inf}, ValueError, "temperature"),
         ({"top_p": 0}, ValueError, "top_p"),
