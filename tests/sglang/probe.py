@@ -26,13 +26,13 @@ def register():
 
 def _describe(scheduler, *arguments, **options):
     runner = scheduler.tp_worker.model_runner
-    layers = [module for module in runner.model.modules() if hasattr(module, "k_scale_float")]
+    layers = [module for module in runner.model.modules() if hasattr(module, "k_scale")]
     description = {
         "model": type(runner.model).__name__,
         "attention": type(runner.attn_backend).__name__,
         "loader": type(runner.loader).__name__,
         "window_layers": sorted(getattr(runner.attn_backend, "window_layers", ())),
-        "scales": [[layer.k_scale_float, layer.v_scale_float] for layer in layers],
+        "scales": [(layer.k_scale, layer.v_scale) for layer in layers],
         "packed_bytes": sum(each.nbytes for each in runner.model.parameters() if each.dtype == torch.uint8),
         "replays": dict(_replays),
     }

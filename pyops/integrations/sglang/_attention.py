@@ -130,7 +130,7 @@ class PyopsBackend(AttentionBackend):
     def _cache_arguments(self, layer: Any) -> dict[str, Any]:
         """The keywords that describe a layer's cache to the ops. Nothing is copied."""
         k, v = (each.unflatten(0, (-1, self.page_size)) for each in self.token_to_kv_pool.get_kv_buffer(layer.layer_id))
-        scales = {"k_scale": layer.k_scale_float, "v_scale": layer.v_scale_float} if k.element_size() == 1 else {}
+        scales = {"k_scale": layer.k_scale, "v_scale": layer.v_scale} if k.element_size() == 1 else {}
         return {"k_cache": k, "v_cache": v, **scales}
 
     def _check(self, layer: Any) -> None:

@@ -15,6 +15,7 @@ from sglang.srt.runtime_context import get_parallel
 from torch import Tensor, nn
 
 from pyops import ops
+from pyops._utils.messages import quoted
 from pyops.integrations.sglang._experts import Experts
 from pyops.integrations.sglang._switch import choose_attention
 
@@ -35,6 +36,18 @@ class Attention(gpt_oss.GptOssAttention):
             sliding_window_size=gpt_oss.get_attention_sliding_window_size(config),
             layer_type=config.layer_types[layer_id],
         )
+        for name in "k_scale", "v_scale":  # A graph would keep a float, whatever was loaded later.
+            delattr(self.attn, name)
+            self.attn.register_buffer(name, torch.ones(self.num_kv_heads, dtype=torch.float32), persistent=False)
+
+    def load_scale(self, name: str, scale: Tensor) -> None:
+        """For an FP8 cache: one number, or one for each KV head."""
+        count, parallel = self.total_num_kv_heads, get_parallel()
+        scale = scale.float().flatten()
+        if len(scale) not in (1, count) or not (scale.isfinite() & (scale > 0)).all():
+            raise ValueError(f"{name} must be 1 or {count} positive, finite numbers, got {quoted(scale.tolist())}")
+        own = scale.expand(count).narrow(0, count * parallel.tp_rank // parallel.tp_size, self.num_kv_heads)
+        self.attn.get_buffer(name.rpartition(".")[2]).copy_(own)
 
     def forward(self, x: Tensor, forward_batch: Any) -> Tensor:
         """This rank's term of the sum."""
@@ -118,8 +131,9 @@ class PyopsGptOssForCausalLM(nn.Module):
         parameters: dict[str, Any] = dict(self.named_parameters())
         for name, tensor in weights:
             self._missing.discard(name)
-            if scale := re.fullmatch(r"(.*\.self_attn)\.(?:\w+\.)?([kv]_scale)", name):
-                setattr(self.get_submodule(scale[1]).attn, f"{scale[2]}_float", tensor.item())
+            if scale := re.fullmatch(r"(.*\.self_attn)\.(?:\w+\.)?[kv]_scale", name):
+                attention: Any = self.get_submodule(scale[1])
+                attention.load_scale(name, tensor)
                 continue
             part = re.search(r"\.([qkv])_proj\.", name)
             parameter = parameters.get(name.replace(part[0], ".qkv_proj.") if part else name)
@@ -135,6 +149,9 @@ class PyopsGptOssForCausalLM(nn.Module):
     def begin_full_weight_load(self) -> None:
         names = [name for name, _ in self.named_parameters()]
         self._missing = {name.replace(".qkv_proj.", f".{part}_proj.") for name in names for part in "qkv"}
+        for name, buffer in self.named_buffers():
+            if name.endswith("_scale"):  # It was measured for the old weights.
+                buffer.fill_(1)
 
     def validate_loaded_weights(self) -> None:
         if self._missing:
