@@ -65,7 +65,7 @@ def test_an_option_is_refused_by_name(refusal, name):
 
 
 def test_all_refused_options_are_named(refusal):
-    assert "--quant_type, --enable_rl" in refusal("--enable_rl", "--quant_type=awq")
+    assert "--quant_type; --enable_rl" in refusal("--enable_rl", "--quant_type=awq")
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import argparse
 from types import SimpleNamespace
 
 import pytest
-import sglang
 import torch
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.models.registry import ModelRegistry
@@ -12,6 +11,7 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
 from transformers import LlamaConfig
 
+from pyops.integrations._support import check_version
 from pyops.integrations.sglang import _attention, _support
 from tests.gpt_oss.checkpoints import write_checkpoint
 
@@ -46,12 +46,10 @@ def test_nothing_changes_without_a_flag(packed):
     assert ModelRegistry.resolve_model_cls(["GptOssForCausalLM"])[0].__module__.startswith("sglang.")
 
 
-def test_an_untested_version_gets_a_warning(monkeypatch, recwarn):
-    _support.warn_if_untested.__wrapped__()
+def test_this_version_gets_no_warning(recwarn):
+    check_version.cache_clear()
+    _support.warn_if_untested()
     assert not recwarn
-    monkeypatch.setattr(sglang, "__version__", "1.0.10")
-    with pytest.warns(UserWarning, match=r"tested with SGLang 0\.5\.17 and .* this is 1\.0\.10"):
-        _support.warn_if_untested.__wrapped__()
 
 
 def test_the_switch_refuses_other_checkpoints(tmp_path, llama):

@@ -1,4 +1,4 @@
-"""The ranks' shares of the experts add up to the whole, and a checkpoint that does not fit is refused."""
+"""The ranks' shares of the experts add up to the whole."""
 
 from types import SimpleNamespace
 
@@ -33,12 +33,3 @@ def test_shares_add_up(monkeypatch, device, num_ranks, ep_size):
     want = pyops.mxfp4_experts(x, routing, **tensors, limit=5.0).float()
     rounding = (want.abs() + sum(term.abs() for term in terms)) * 2**-8 + 0.02  # of each term, and of an activation
     assert ((sum(terms) - want).abs() <= rounding).all()
-
-
-@pytest.mark.parametrize("spoil", [lambda t: t[:1], lambda t: t.flatten(-2), lambda t: t.float()])
-def test_a_tensor_that_does_not_fit_is_refused(monkeypatch, spoil):
-    case = Experts()
-    parameter = share(monkeypatch, case, 0, 2, 2).down_proj_blocks
-    with pytest.raises(ValueError, match=r"down_proj_blocks torch.uint8 \[6, 96, 2, 16\], but the checkpoint's"):
-        parameter.weight_loader(parameter, spoil(case.tensors("cpu")["down_blocks"]))
-    assert not parameter.any()

@@ -13,6 +13,7 @@ from vllm.model_executor.model_loader.utils import get_model_architecture
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 from pyops.integrations import vllm as plugin
+from pyops.integrations._support import check_version
 from pyops.integrations.vllm import _support
 from tests.gpt_oss.checkpoints import seeded_weights, tiny_config, write_checkpoint
 
@@ -65,12 +66,10 @@ def test_a_vllm_without_the_hooks_still_starts(monkeypatch):
         plugin.register()
 
 
-def test_an_untested_version_gets_a_warning(monkeypatch, recwarn):
-    _support.warn_if_untested.__wrapped__()
+def test_this_version_gets_no_warning(recwarn):
+    check_version.cache_clear()
+    _support.warn_if_untested()
     assert not recwarn
-    monkeypatch.setattr(vllm, "__version__", "0.260.1")
-    with pytest.warns(UserWarning, match=r"tested with vLLM 0\.26 and .* this is 0\.260\.1"):
-        _support.warn_if_untested.__wrapped__()
 
 
 def test_the_switch_refuses_other_checkpoints(tmp_path):

@@ -1,14 +1,13 @@
 """Which versions, options and checkpoints of LightLLM the launcher serves."""
 
-import warnings
 from argparse import ArgumentParser, Namespace
 from importlib import metadata
 
 from lightllm.utils.config_utils import auto_set_max_req_total_len, get_config_json
 
 from pyops.gpt_oss import GptOssConfig, is_original_layout
+from pyops.integrations._support import check_version, refuse
 
-_TESTED_VERSION = "1.2.0"
 _MUST_KEEP_DEFAULTS = (
     # formats
     "load_way",
@@ -42,16 +41,15 @@ _MUST_KEEP_DEFAULTS = (
 
 def warn_if_untested() -> None:
     found = next((each.version for each in metadata.distributions(name="lightllm")), "a copy with no version")
-    if found != _TESTED_VERSION:
-        warnings.warn(f"pyops is tested with LightLLM {_TESTED_VERSION}, and this is {found}", stacklevel=2)
+    check_version("LightLLM", found, "1.2.0")
 
 
 def check_options(args: Namespace, parser: ArgumentParser) -> None:
-    refused = [f"--{name}" for name in _MUST_KEEP_DEFAULTS if getattr(args, name, None) != parser.get_default(name)]
-    if args.data_type in ("fp32", "float32"):
-        refused.append(f"--data_type {args.data_type}")
-    if refused:
-        raise ValueError(f"GPT-OSS on pyops does not support {', '.join(refused)}")
+    unsupported: dict[str, object] = {
+        **{f"--{name}": getattr(args, name, None) != parser.get_default(name) for name in _MUST_KEEP_DEFAULTS},
+        f"--data_type {args.data_type}": args.data_type in ("fp32", "float32"),
+    }
+    refuse("GPT-OSS on pyops", unsupported)
 
 
 def check_model(args: Namespace) -> None:

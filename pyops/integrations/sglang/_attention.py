@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pyops import ops
-from pyops.integrations.sglang._support import refuse
+from pyops.integrations._support import refuse
 
 _WHAT = "pyops' attention"
 

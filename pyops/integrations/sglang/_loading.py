@@ -10,8 +10,9 @@ from sglang.srt.runtime_context import get_device, get_model
 from torch import Tensor
 
 import pyops
+from pyops.integrations._support import refuse
 from pyops.integrations.sglang import _NAME
-from pyops.integrations.sglang._support import refuse, warn_if_untested
+from pyops.integrations.sglang._support import warn_if_untested
 
 
 class PyopsLoader(DefaultModelLoader):

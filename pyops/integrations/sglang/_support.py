@@ -1,12 +1,14 @@
 """Which versions and options of SGLang the plug-in serves."""
 
-import functools
-import warnings
+from functools import partial
 from typing import Any
 
 import sglang
 
-_TESTED_VERSIONS = "0.5.17", "1.0.1"  # Its interfaces change from one patch release to the next.
+from pyops.integrations._support import check_version, refuse
+
+# Its interfaces change from one patch release to the next.
+warn_if_untested = partial(check_version, "SGLang", sglang.__version__, "0.5.17", "1.0.1")
 
 # Each option, and the values other than None that leave it off. Some exist in only one release.
 _Options = dict[str, tuple[object, ...]]
@@ -60,19 +62,6 @@ _REFUSED_BY_MODEL: _Options = {
     "cpu_offload_gb": (0,),
     "offload_group_size": (-1,),
 }
-
-
-@functools.cache
-def warn_if_untested() -> None:
-    if sglang.__version__ not in _TESTED_VERSIONS:
-        tested = " and ".join(_TESTED_VERSIONS)
-        warnings.warn(f"pyops is tested with SGLang {tested}, and this is {sglang.__version__}", stacklevel=2)
-
-
-def refuse(what: str, unsupported: dict[str, object]) -> None:
-    """Names each key whose value is true."""
-    if names := [name for name, is_on in unsupported.items() if is_on]:
-        raise ValueError(f"{what} does not support {'; '.join(names)}")
 
 
 def check_attention_options(server_args: Any) -> None:

@@ -17,7 +17,8 @@ from vllm.v1.attention.backend import (
 )
 
 from pyops import _library, ops
-from pyops.integrations.vllm._support import refuse, warn_if_untested
+from pyops.integrations._support import refuse
+from pyops.integrations.vllm._support import warn_if_untested
 
 _NAME = "pyops' attention"
 

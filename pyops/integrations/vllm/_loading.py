@@ -11,7 +11,8 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.platforms import current_platform
 
 import pyops
-from pyops.integrations.vllm._support import refuse, warn_if_untested
+from pyops.integrations._support import refuse
+from pyops.integrations.vllm._support import warn_if_untested
 
 
 class PyopsLoader(DefaultModelLoader):

@@ -1,29 +1,18 @@
 """Which versions and options of vLLM the plug-in serves."""
 
-import functools
-import warnings
+from functools import partial
 
 import vllm
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-_TESTED_VERSIONS = "0.26", "0.36"
+from pyops.integrations._support import check_version, refuse
+
 _LORA_TARGETS = "qkv_proj", "o_proj"
 _REFUSED_FLAGS = "enable_eplb", "enable_dbo", "enable_return_routed_experts", "calculate_kv_scales", "enable_sp"
 
-
-@functools.cache
-def warn_if_untested() -> None:
-    if ".".join(vllm.__version__.split(".")[:2]) not in _TESTED_VERSIONS:
-        tested = " and ".join(_TESTED_VERSIONS)
-        warnings.warn(f"pyops is tested with vLLM {tested}, and this is {vllm.__version__}", stacklevel=2)
-
-
-def refuse(what: str, unsupported: dict[str, object]) -> None:
-    """Names each key whose value is true."""
-    if names := [name for name, is_on in unsupported.items() if is_on]:
-        raise ValueError(f"{what} does not support {'; '.join(names)}")
+warn_if_untested = partial(check_version, "vLLM", vllm.__version__, "0.26", "0.36")
 
 
 def check_model_options(config: VllmConfig) -> None:

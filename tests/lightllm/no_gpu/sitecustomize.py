@@ -14,31 +14,10 @@ os.environ["TRITON_INTERPRET"] = "1"
 import torch
 import torch.distributed as dist
 from lightllm.utils import tensor_utils
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 from triton.runtime.interpreter import InterpretedFunction
 
-
-class Graph(TorchDispatchMode):
-    """Like a CUDA graph, it repeats the launches on the same memory with the same numbers, and runs no other Python."""
-
-    def __init__(self):
-        super().__init__()
-        self.launches = []
-
-    def __torch_dispatch__(self, op, types, arguments=(), options=None):
-        assert op is not torch.ops.aten._local_scalar_dense.default, "a capture cannot read a tensor"
-        launch = functools.partial(op, *arguments, **(options or {}))
-        self.launches.append((launch, results := launch()))
-        return results
-
-    def replay(self):
-        for launch, results in self.launches:
-            for old, new in zip(tree_leaves(results), tree_leaves(launch()), strict=True):
-                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
-                    old.copy_(new)
-                elif isinstance(new, torch.ScriptObject):  # a collective's handle
-                    dist.Work.unbox(new).wait()
+from tests.simulated_graph import Graph
 
 
 def run_kernel(*arguments, run=InterpretedFunction.run, **options):

@@ -1,43 +1,12 @@
-"""Runs SGLang's CUDA graph runners on a CPU.
-
-A simulated graph is bound as a real one is: a replay runs no Python of the model's or the backend's, only the ops that
-were captured, on the same memory and with the same numbers. It says nothing of streams, or of memory pools.
-"""
+"""Runs SGLang's CUDA graph runners on a CPU."""
 
 import os
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from tests.simulated_graph import Graph
 
 _LIBRARY = torch.library.Library("sglang", "FRAGMENT")
-
-
-class Graph(TorchDispatchMode):
-    def __init__(self, **options):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op is torch.ops.aten._local_scalar_dense.default:
-            raise RuntimeError("a capture cannot read a tensor's value")
-        results = op(*args, **kwargs or {})
-        if not op.is_view:
-            self.calls.append((op, args, kwargs or {}, results))
-        return results
-
-    def capture_begin(self, *arguments, **options):
-        self.__enter__()
-
-    def capture_end(self):
-        self.__exit__(None, None, None)
-
-    @torch.inference_mode()
-    def replay(self):
-        for op, args, kwargs, results in self.calls:
-            for old, new in zip(tree_leaves(results), tree_leaves(op(*args, **kwargs)), strict=True):
-                if isinstance(old, torch.Tensor) and old is not new:
-                    old.copy_(new)
 
 
 def install():
