@@ -15,7 +15,7 @@ def share(monkeypatch, case, rank, num_ranks, ep_size):
     parallel = SimpleNamespace(moe_ep_size=ep_size, moe_tp_size=tp_size, **ranks)
     monkeypatch.setattr(_experts, "get_parallel", lambda: parallel)
     sizes = {"num_local_experts": case.experts, "hidden_size": case.hidden, "intermediate_size": case.width}
-    return _experts.Experts(SimpleNamespace(swiglu_limit=5.0, **sizes))
+    return _experts.Experts(SimpleNamespace(swiglu_alpha=1.0, swiglu_limit=5.0, **sizes))
 
 
 @pytest.mark.parametrize("num_ranks, ep_size", [(1, 1), (4, 1), (4, 4), (8, 2)])
@@ -30,6 +30,6 @@ def test_shares_add_up(monkeypatch, device, num_ranks, ep_size):
             parameter.weight_loader(parameter, whole)
         terms.append(experts(x, routing).float())
 
-    want = pyops.mxfp4_experts(x, routing, **tensors, limit=5.0).float()
+    want = pyops.mxfp4_experts(x, routing, **tensors, alpha=1.0, limit=5.0).float()
     rounding = (want.abs() + sum(term.abs() for term in terms)) * 2**-8 + 0.02  # of each term, and of an activation
     assert ((sum(terms) - want).abs() <= rounding).all()

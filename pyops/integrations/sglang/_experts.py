@@ -15,7 +15,8 @@ class Experts(ShardedExperts):
     def __init__(self, config: Any) -> None:
         ranks = get_parallel()
         super().__init__(config, (ranks.moe_ep_rank, ranks.moe_ep_size), (ranks.moe_tp_rank, ranks.moe_tp_size))
-        self.alpha, self.limit = getattr(config, "hidden_act_alpha", 1.702), config.swiglu_limit
+        alpha = getattr(config, "swiglu_alpha", 1.702)  # transformers' name for it
+        self.alpha, self.limit = getattr(config, "hidden_act_alpha", alpha), config.swiglu_limit
 
     def forward(self, x: Tensor, routing: ops.Routing) -> Tensor:
         """This rank's term of the sum."""
