@@ -34,8 +34,8 @@ class ParallelState:
             if num_ranks > getattr(config, name):
                 raise ValueError(f"group has {num_ranks} ranks, more than the model's {name}, {getattr(config, name)}")
         experts, vocabulary = (
-            _part(config.num_local_experts, num_ranks, rank),
-            _part(config.vocab_size, num_ranks, rank),
+            part_of(config.num_local_experts, num_ranks, rank),
+            part_of(config.vocab_size, num_ranks, rank),
         )
         return cls(group, rank, num_ranks, *_heads(config, num_ranks, rank), experts, vocabulary)
 
@@ -57,7 +57,7 @@ class ParallelState:
         """Puts the ranks' columns side by side, `total` in all."""
         if self.num_ranks == 1:
             return columns
-        widths = [len(_part(total, self.num_ranks, rank)) for rank in range(self.num_ranks)]
+        widths = [len(part_of(total, self.num_ranks, rank)) for rank in range(self.num_ranks)]
         gathered = self._gather(F.pad(columns, (0, max(widths) - columns.shape[1])))
         return torch.cat([part[:, :width] for part, width in zip(gathered, widths, strict=True)], dim=1)
 
@@ -75,7 +75,7 @@ class ParallelState:
         return gathered
 
 
-def _part(size: int, num_parts: int, index: int) -> range:
+def part_of(size: int, num_parts: int, index: int) -> range:
     return range(size * index // num_parts, size * (index + 1) // num_parts)
 
 
@@ -84,9 +84,9 @@ def _heads(config: ModelConfig, num_ranks: int, rank: int) -> tuple[range, range
     num_kv_heads = config.num_key_value_heads
     per_kv_head = config.num_attention_heads // num_kv_heads
     if num_ranks <= num_kv_heads:
-        kv_heads = _part(num_kv_heads, num_ranks, rank)
+        kv_heads = part_of(num_kv_heads, num_ranks, rank)
         return range(kv_heads.start * per_kv_head, kv_heads.stop * per_kv_head), kv_heads
-    head = next(head for head in range(num_kv_heads) if rank in _part(num_ranks, num_kv_heads, head))
-    holders = _part(num_ranks, num_kv_heads, head)
-    queries = _part(per_kv_head, len(holders), rank - holders.start)
+    head = next(head for head in range(num_kv_heads) if rank in part_of(num_ranks, num_kv_heads, head))
+    holders = part_of(num_ranks, num_kv_heads, head)
+    queries = part_of(per_kv_head, len(holders), rank - holders.start)
     return range(head * per_kv_head + queries.start, head * per_kv_head + queries.stop), range(head, head + 1)

@@ -8,7 +8,5 @@ from pyops.gpt_oss._model import GptOss
 from pyops.gpt_oss._rope import Rope
 
 __all__ = ["GptOss", "GptOssConfig", "GptOssLayer", "PagedBatch", "Rope"]
-__all__ += [
-    "Checkpoint",
-    "is_original_layout",
-]  # for pyops' own command and integrations; they may change in any release
+# For pyops' own command and integrations. They may change in any release.
+__all__ += ["Checkpoint", "is_original_layout"]

@@ -12,6 +12,7 @@ from pyops import ops
 from pyops._runtime.cache import Batches, Caches, CacheSpec
 from pyops._runtime.model import CausalLM
 from pyops._runtime.parallel import Group
+from pyops._utils.limits import WIDENED_ROWS
 from pyops.gpt_oss import _names
 from pyops.gpt_oss._checkpoint import Checkpoint
 from pyops.gpt_oss._config import GptOssConfig, as_config
@@ -20,8 +21,6 @@ from pyops.gpt_oss._layer import GptOssLayer
 from pyops.gpt_oss._module import GptOssModule, expect_fp8_or_none, invariance_option, new_weight, place_of
 from pyops.gpt_oss._update import NamedTensors, Streams, Update
 from pyops.loader import StrPath
-
-_WIDENED_ROWS = 16384  # how many of an FP8 matrix's rows `ops.linear` widens at a time, for many tokens
 
 
 class GptOss(GptOssModule, CausalLM):
@@ -168,7 +167,7 @@ class GptOss(GptOssModule, CausalLM):
         expert = width + hidden if config.mxfp4 and self.norm.is_cuda else 6 * width + 3 * hidden
         activations = 4 * num_tokens * (attention + config.num_experts_per_tok * expert + 4 * hidden)
         dense = self.unembedding, *self.layers[0].parameters()
-        widened = max((each[:_WIDENED_ROWS].numel() for each in dense if each.dtype == FP8), default=0)
+        widened = max((each[:WIDENED_ROWS].numel() for each in dense if each.dtype == FP8), default=0)
         return activations + widened * (4 if self.norm.is_cuda else 12)  # two parts, and the CPU's copies in fp32
 
     def _is_graphed(self) -> bool:

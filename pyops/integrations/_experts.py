@@ -5,11 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pyops import ops
+from pyops._runtime.parallel import part_of
+
 _NAMES = [f"{matrix}_proj_{kind}" for matrix in ("gate_up", "down") for kind in ("blocks", "scales", "bias")]
 
 
 class ShardedExperts(nn.Module):
-    """Each parameter has the `weight_loader` that vLLM and SGLang call with a whole tensor. They add `forward`.
+    """Each parameter has the `weight_loader` that vLLM and SGLang call with a whole tensor.
 
     Args:
         by_expert: `(rank, num_ranks)` among those that divide the experts.
@@ -19,7 +22,8 @@ class ShardedExperts(nn.Module):
     def __init__(self, config: Any, by_expert: tuple[int, int], by_width: tuple[int, int]) -> None:
         super().__init__()
         count, hidden, width = config.num_local_experts, config.hidden_size, config.intermediate_size
-        experts, blocks = _share(count, *by_expert), _share(width // 32, *by_width)
+        parts = (part_of(size, ranks, rank) for size, (rank, ranks) in ((count, by_expert), (width // 32, by_width)))
+        experts, blocks = (slice(part.start, part.stop) for part in parts)
         rows, columns = (experts, slice(64 * blocks.start, 64 * blocks.stop)), (experts, slice(None), blocks)
         self.first, self.has_all = experts.start, by_expert[1] == 1
 
@@ -30,6 +34,12 @@ class ShardedExperts(nn.Module):
         self._add("down_proj_scales", (count, hidden, width // 32), columns)
         # The ranks' terms are summed, so one rank adds an expert's bias.
         self._add("down_proj_bias", (count, hidden), (experts,), stays_zero=by_width[0] > 0)
+
+    def term(self, x: Tensor, routing: ops.Routing, **activation: Any) -> Tensor:
+        """This rank's term of the sum."""
+        if not self.has_all:  # The other ranks' experts fall out of range, and add nothing.
+            routing = ops.Routing(routing.weights, routing.ids - self.first)
+        return ops.mxfp4_experts(x, routing, *(getattr(self, name) for name in _NAMES), **activation)
 
     def _add(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...], stays_zero: bool = False) -> None:
         whole = torch.empty(shape, dtype=None if name.endswith("bias") else torch.uint8, device="meta")
@@ -45,7 +55,3 @@ class ShardedExperts(nn.Module):
         parameter: Any = nn.Parameter(torch.zeros(whole[part].shape, dtype=whole.dtype), requires_grad=False)
         parameter.weight_loader = load
         self.register_parameter(name, parameter)
-
-
-def _share(size: int, rank: int, num_ranks: int) -> slice:
-    return slice(size * rank // num_ranks, size * (rank + 1) // num_ranks)

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pyops._utils.limits import WIDENED_ROWS
 from pyops.ops._kv_cache import rope_append_kv
 from pyops.ops._norm import add_rms_norm, rms_norm
 from pyops.ops._registration import register
@@ -12,7 +13,6 @@ from pyops.reference import linear as reference
 _MAX_TOKENS = 16  # that the GEMV takes in one pass over the weights, on Hopper
 _MAX_FP8_TOKENS = 128  # Up to here its passes cost less than widening the weights for cuBLAS.
 _COLUMN_MULTIPLE, _MAX_COLUMNS = 16, 16384  # as in csrc/gemm/gemv.h
-_WIDENED_ROWS = 16384  # at a time
 
 
 def _fake_qkv(x: Tensor, *others: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ def linear(
     if weight_scale is None:
         return F.linear(x, weight, bias)
     out = x.new_empty(x.shape[0], len(weight))
-    for rows in (slice(first, first + _WIDENED_ROWS) for first in range(0, len(weight), _WIDENED_ROWS)):
+    for rows in (slice(first, first + WIDENED_ROWS) for first in range(0, len(weight), WIDENED_ROWS)):
         widened = weight[rows].to(x.dtype).mul_(weight_scale[rows, None])
         out[:, rows] = F.linear(x, widened, None if bias is None else bias[rows])
     return out

@@ -6,7 +6,7 @@ from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
 from pyops import ops
-from pyops.integrations._experts import _NAMES, ShardedExperts
+from pyops.integrations._experts import ShardedExperts
 
 
 class Experts(ShardedExperts):
@@ -19,8 +19,4 @@ class Experts(ShardedExperts):
         self.alpha, self.limit = getattr(config, "hidden_act_alpha", alpha), config.swiglu_limit
 
     def forward(self, x: Tensor, routing: ops.Routing) -> Tensor:
-        """This rank's term of the sum."""
-        if not self.has_all:  # The other ranks' experts fall out of range, and add nothing.
-            routing = ops.Routing(routing.weights, routing.ids - self.first)
-        tensors = (getattr(self, name) for name in _NAMES)
-        return ops.mxfp4_experts(x, routing, *tensors, alpha=self.alpha, limit=self.limit)
+        return self.term(x, routing, alpha=self.alpha, limit=self.limit)

@@ -9,7 +9,7 @@ from vllm.distributed import (
 )
 
 from pyops import ops
-from pyops.integrations._experts import _NAMES, ShardedExperts
+from pyops.integrations._experts import ShardedExperts
 
 
 class Experts(ShardedExperts):
@@ -21,8 +21,5 @@ class Experts(ShardedExperts):
         super().__init__(vllm_config.model_config.hf_config, by_expert, by_width)
 
     def forward(self, x: Tensor, routing: ops.Routing) -> Tensor:
-        if not self.has_all:  # The other ranks' experts fall out of range, and add nothing.
-            routing = ops.Routing(routing.weights, routing.ids - self.first)
-        term = ops.mxfp4_experts(x, routing, *(getattr(self, name) for name in _NAMES))
-        total: Tensor = tensor_model_parallel_all_reduce(term)
+        total: Tensor = tensor_model_parallel_all_reduce(self.term(x, routing))
         return total
