@@ -61,6 +61,18 @@ def row_error(got: Tensor, want: Tensor) -> float:
     return float(distances.nan_to_num(torch.inf, torch.inf).max())
 
 
+def error_from(want: Tensor) -> Callable[[Call], float]:
+    """A `Workload`'s `error`, for calls that return one new tensor."""
+
+    def error(call: Call) -> float:
+        out = call(0)
+        distance = row_error(out, want)
+        out.fill_(torch.nan)  # The allocator will hand this memory to the next contender.
+        return distance
+
+    return error
+
+
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compile`, specialised afresh for one case's shapes."""
     torch.compiler.reset()

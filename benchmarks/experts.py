@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import pyops
-from benchmarks.cases import DTYPE, Call, Contenders, Workload, random_sets, row_error
+from benchmarks.cases import DTYPE, Call, Contenders, Workload, error_from, random_sets
 from benchmarks.expert_weights import ExpertWeights
 
 _NUM_SETS = 8  # Of tokens and routings. Even one token's four experts outgrow an L2 cache.
@@ -76,16 +76,10 @@ class Experts:
             calls = [layer.triton.bind(*each) for each in zip(x, logits, ids, strict=True)]
             return lambda i: calls[i]()
 
-        def error(call: Call) -> float:
-            out = call(0)
-            distance = row_error(out, want)
-            out.fill_(torch.nan)  # The allocator will hand this memory to the next contender.
-            return distance
-
         contenders: Contenders = {"triton_kernels": with_triton_kernels, "pyops": lambda: with_module(layer.mxfp4)}
         if isinstance(self, Dense):
             contenders = {"mxfp4": contenders["pyops"], "pyops": lambda: with_module(layer.dense)}
-        return Workload(_NUM_SETS, contenders, error)
+        return Workload(_NUM_SETS, contenders, error_from(want))
 
 
 class Dense(Experts):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from benchmarks.cases import DTYPE, Call, Contenders, Workload, count_sets, random_sets, row_error
+from benchmarks.cases import DTYPE, Contenders, Workload, count_sets, error_from, random_sets
 from pyops import ops
 
 
@@ -40,17 +40,11 @@ class Linear:
             weights = [weight.to(DTYPE) for weight in stored]
         want = F.linear(x.float(), weights[0].float())
 
-        def error(call: Call) -> float:
-            out = call(0)
-            distance = row_error(out, want)
-            out.fill_(torch.nan)  # The allocator will hand this memory to the next contender.
-            return distance
-
         contenders: Contenders = {
             "torch": lambda: lambda i: F.linear(x, weights[i]),
             "pyops": lambda: lambda i: ops.linear(x, stored[i], weight_scale=scales),
         }
-        return Workload(len(weights), contenders, error)
+        return Workload(len(weights), contenders, error_from(want))
 
 
 LINEAR = [

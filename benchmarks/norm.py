@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import pyops
-from benchmarks.cases import DTYPE, Call, Workload, compiled, count_sets, random_sets, row_error
+from benchmarks.cases import DTYPE, Call, Workload, compiled, count_sets, error_from, random_sets, row_error
 from benchmarks.peers import flashinfer
 
 EPS = 1e-5  # flashinfer_norm.cu has the same.
@@ -53,19 +53,13 @@ class RmsNorm:
 
             return call
 
-        def error(call: Call) -> float:
-            out = call(0)
-            distance = row_error(out, want)
-            out.fill_(torch.nan)  # The allocator will hand this memory to the next contender.
-            return distance
-
         contenders: dict[str, Callable[[], Call]] = {
             "torch": lambda: lambda i: torch.rms_norm(x[i], (self.width,), weight, EPS),
             "compile": with_compile,
             "flashinfer": with_flashinfer,
             "pyops": lambda: lambda i: pyops.rms_norm(x[i], weight, EPS),
         }
-        return Workload(len(x), contenders, error)
+        return Workload(len(x), contenders, error_from(want))
 
 
 @dataclass(frozen=True)
