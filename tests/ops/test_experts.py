@@ -63,12 +63,14 @@ def test_sizes_on_each_kernel(hidden, width, dtype):
 @pytest.mark.cuda
 @grid("dtype", HALF_DTYPES)
 @grid("hidden, width", [(32, 32), (3072, 32), (32, 3072), (1056, 2080), (2880, 2880)])
-def test_one_token(hidden, width, dtype):
+def test_a_few_slots(hidden, width, dtype):
     """With rows of one step to three, and blocks that have none of the first projection's."""
-    for top_k, pattern in *zip((1, 2, 3, 4, 4), PATTERNS, strict=True), (4, "uniform"), (5, "uniform"):
-        Experts(tokens=1, experts=3, top_k=top_k, hidden=hidden, width=width, dtype=dtype, pattern=pattern).check(
-            "cuda"
-        )
+    sizes = {"experts": 3, "hidden": hidden, "width": width, "dtype": dtype}
+    for top_k, pattern in *zip((1, 2, 3, 4, 4), PATTERNS, strict=True), (5, "uniform"):
+        Experts(tokens=1, top_k=top_k, pattern=pattern, **sizes).check("cuda")
+    for (tokens, top_k), pattern in zip([(1, 4), (4, 4), (1, 16), (16, 1), (2, 3)], PATTERNS, strict=True):
+        for each in pattern, "uniform":
+            Experts(tokens=tokens, top_k=top_k, pattern=each, **sizes).check("cuda")
 
 
 @pytest.mark.cuda
@@ -79,7 +81,7 @@ def test_every_size_of_group(dtype):
 
 
 @grid("dtype", HALF_DTYPES)
-@grid("tokens", [1, 9, 100])
+@grid("tokens", [1, 2, 9, 100])
 @grid("scale, byte", [(0, 0), (0, 0x88), (0, 0x11), (200, 0), (31, 0x77), (108, 0x77), (134, 0x11), (144, 0)])
 def test_one_odd_block_in_each_row(device, tokens, scale, byte, dtype):
     """Padding, and scales just past what the tensor cores' types hold."""
