@@ -1,7 +1,6 @@
 """What LightLLM's processes are started with, and how far their log-probabilities may be from transformers'."""
 
 import os
-import socket
 import sys
 from pathlib import Path
 
@@ -30,8 +29,3 @@ ENVIRONMENT = os.environ | {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        return unused.getsockname()[1]

@@ -6,10 +6,11 @@ import sys
 import pytest
 import torch
 
+from tests.engines import free_port
 from tests.gpt_oss.checkpoints import random_ids, seeded_weights, tiny_config, write_checkpoint
 from tests.gpt_oss.support import load_reference, reference_logits
 
-from .support import ENVIRONMENT, HAS_GPU, SMALL, TOLERANCES, free_port
+from .support import ENVIRONMENT, HAS_GPU, SMALL, TOLERANCES
 
 SIZES = {"vocab_size": 102}  # gloo gathers only equal parts.
 TEXTS = [random_ids(80, seed) for seed in range(5)]

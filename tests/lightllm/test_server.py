@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -11,11 +10,12 @@ import requests
 import torch
 from tokenizers import Tokenizer, models
 
+from tests.engines import free_port, wait_for
 from tests.gpt_oss.checkpoints import VOCAB_SIZE, random_ids, write_checkpoint
 from tests.gpt_oss.support import load_reference, reference_logits
 from tests.tokenizers.checkpoints import save
 
-from .support import ENVIRONMENT, HAS_GPU, SMALL, TOLERANCES, free_port
+from .support import ENVIRONMENT, HAS_GPU, SMALL, TOLERANCES
 
 NUM_NEW = 12
 
@@ -28,13 +28,7 @@ def serve(model, log, **options):
     with log.open("w") as file:
         server = subprocess.Popen(command, env=ENVIRONMENT, stdout=file, stderr=file)
     try:
-        for _ in range(900):
-            assert server.poll() is None, "the server did not start"
-            try:
-                requests.get(f"{url}/liveness", timeout=300)
-                break
-            except requests.ConnectionError:
-                time.sleep(1)
+        wait_for(server, f"{url}/liveness", timeout=300)
         yield url
     finally:
         server.terminate()

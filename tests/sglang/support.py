@@ -7,8 +7,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM
 
+from tests.engines import step_errors
 from tests.gpt_oss.checkpoints import random_ids
 
 ROOT = Path(__file__).parents[2]
@@ -48,12 +48,7 @@ def run_engine(scratch, model, *, graphs=True, update=None, **options):
 
 def error(result, reference):
     """The mean error of the log-probabilities, at the upper quartile of steps: a router's near ties spoil a few."""
-    model = AutoModelForCausalLM.from_pretrained(reference, dtype=torch.float32, attn_implementation="eager")
-    errors = []
-    for reply in result["replies"]:
-        with torch.no_grad():
-            logits = model(torch.tensor([reply["tokens"][:-1]])).logits[0, -len(reply["logprobs"]) :]
-        errors.append((reply["logprobs"] - logits.log_softmax(-1)).abs().mean(-1).quantile(0.75).item())
+    errors = [each.quantile(0.75).item() for each in step_errors(result["replies"], reference)]
     print("errors:", errors, "replays:", result["replays"])
     return max(errors)
 

@@ -1,24 +1,21 @@
 """The flags on the command line, and the server that they start."""
 
 import os
-import socket
 import subprocess
 import sys
-import time
-from contextlib import suppress
 
 import requests
 import torch
 from sglang.srt.utils import kill_process_tree
 
+from tests.engines import free_port, wait_for
 from tests.gpt_oss.checkpoints import random_ids, write_checkpoint
 
 from .support import LOAD_FORMAT, ROOT, SMALL, flags
 
 
 def test_the_server_answers_and_describes_itself(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     options = SMALL | {"model_path": write_checkpoint(tmp_path / "model"), "host": "127.0.0.1", "port": port}
     options["admin_api_key"] = key = "for-this-test"  # to update the weights
     command = [sys.executable, "-m", "sglang.launch_server", *flags(options), "--skip-server-warmup"]
@@ -32,12 +29,8 @@ def test_the_server_answers_and_describes_itself(tmp_path):
         return response
 
     try:
-        deadline = time.monotonic() + 900
-        while server.poll() is None and time.monotonic() < deadline:
-            with suppress(requests.ConnectionError):
-                ask("model_info")
-                break
-            time.sleep(1)
+        wait_for(server, f"http://127.0.0.1:{port}/model_info", timeout=300)
+        ask("model_info")
         sampling = {"temperature": 0, "max_new_tokens": 5}
         reply = ask("generate", {"input_ids": random_ids(30), "sampling_params": sampling}).json()
         assert len(reply["output_ids"]) == 5

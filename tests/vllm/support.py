@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM
 
+from tests.engines import step_errors
 from tests.gpt_oss.checkpoints import random_ids
 
 ROOT = Path(__file__).parents[2]
@@ -42,11 +42,7 @@ def run_engine(scratch, model, *, rounds=ROUNDS, num_new=NUM_NEW, adapter=None, 
 
 def error(result, reference):
     """The mean error of every token's log-probability, at the typical step: a near tie in a router spoils a few."""
-    model = AutoModelForCausalLM.from_pretrained(reference, dtype=torch.float32, attn_implementation="eager")
-    errors = []
-    for reply in result["replies"]:
-        with torch.no_grad():
-            want = model(torch.tensor([reply["tokens"][:-1]])).logits[0, -NUM_NEW:].log_softmax(-1)
-        errors.append((reply["logprobs"] - want).abs().mean(-1).median().item())
+    assert all(len(reply["logprobs"]) == NUM_NEW for reply in result["replies"])
+    errors = [each.median().item() for each in step_errors(result["replies"], reference)]
     print("errors:", errors)
     return max(errors)

@@ -3,16 +3,15 @@
 import itertools
 import os
 import signal
-import socket
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 
 import openai
 import requests
 import torch
 
+from tests.engines import free_port, wait_for
 from tests.gpt_oss.checkpoints import write_checkpoint
 from tests.tokenizers.checkpoints import harmony, harmony_encoding
 
@@ -23,21 +22,14 @@ ANSWER = "Hello from pyops"
 
 @contextmanager
 def serve(model, *flags):
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
+    port = free_port()
     options = SMALL | {"host": "127.0.0.1", "port": port, "worker_extension_cls": "tests.vllm.engine.Probe"}
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
     command += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     env = os.environ | {"VLLM_SERVER_DEV_MODE": "1", "TORCH_COMPILE_DISABLE": "0" if HAS_GPU else "1"}
     server = subprocess.Popen([*command, *([] if HAS_GPU else ["--enforce-eager"])], cwd=ROOT, env=env)
     try:
-        for _ in range(900):
-            assert server.poll() is None, "the server did not start"
-            try:
-                requests.get(f"http://127.0.0.1:{port}/health", timeout=60)
-                break
-            except requests.ConnectionError:
-                time.sleep(1)
+        wait_for(server, f"http://127.0.0.1:{port}/health", timeout=60)
         yield f"http://127.0.0.1:{port}"
     finally:
         server.send_signal(signal.SIGTERM)
