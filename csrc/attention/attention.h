@@ -15,6 +15,17 @@ struct IntVector {
   constexpr const char* at(uint32_t index) const { return data + uint64_t{index} * stride_bytes; }
 };
 
+constexpr int kMaxTreeNodes = 64;
+
+// An optional bool [num_tokens, max_q_len]: which of its sequence's new tokens each query sees.
+struct TreeMask {
+  const char* data;
+  int64_t token_stride;
+  int64_t node_stride;
+
+  constexpr explicit operator bool() const { return data != nullptr; }
+};
+
 // Describes dense, packed and paged attention alike.
 struct AttentionParams {
   // Queries are either `q_len` to a sequence, or packed into one run of `num_tokens` that q_offsets divides.
@@ -43,7 +54,9 @@ struct AttentionParams {
   FastDivmod group_size;  // query heads per KV head
   int window;             // kMaxLength for none
   float scale;
+  bool causal;
   bool batch_invariant;
+  TreeMask tree;
 };
 
 Status launch_attention(const AttentionParams& params, ScratchAllocator& scratch, Stream stream);

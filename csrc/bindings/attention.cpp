@@ -9,6 +9,7 @@
 namespace pyops {
 
 inline Status launch(const AttentionParams& params, CudaCall& call) {
+  if (!params.causal || params.tree) refuse("causal=False and tree_mask have no GPU kernels");
   return launch_attention(params, call, call.stream());
 }
 
@@ -33,7 +34,8 @@ int clamp_length(int64_t length) { return static_cast<int>(std::min<int64_t>(len
 // Checks and describes what every layout of the keys shares.
 AttentionParams describe_attention(Results& results, const Argument& q, const Argument& k, const Argument& v,
                                    const KvCache& cache, int64_t batch, const OptionalTensor& sinks_tensor,
-                                   std::optional<int64_t> window, std::optional<double> scale, bool return_lse) {
+                                   std::optional<int64_t> window, std::optional<double> scale, bool causal,
+                                   bool batch_invariant, bool return_lse) {
   const int64_t num_q_heads = q.sizes.rbegin()[1];
   if (num_q_heads == 0 || num_q_heads % cache.num_heads != 0) {
     refuse("q must have a whole number of heads per KV head, got ", num_q_heads, " on ", cache.num_heads);
@@ -45,6 +47,7 @@ AttentionParams describe_attention(Results& results, const Argument& q, const Ar
   out.expect_same_as_or_apart_from(q);
   out.expect_apart_from(k), out.expect_apart_from(v);
   if (window && *window < 1) refuse("window must be at least 1, or None, got ", *window);
+  if (window && !causal) refuse("window must be None with causal=False, got ", *window);
   if (scale && !std::isfinite(static_cast<float>(*scale))) refuse("scale must be finite, got ", *scale);
 
   AttentionParams params{};
@@ -67,6 +70,8 @@ AttentionParams describe_attention(Results& results, const Argument& q, const Ar
   params.group_size = FastDivmod(clamp_length(num_q_heads / cache.num_heads));
   params.window = clamp_length(window.value_or(kMaxLength));
   params.scale = static_cast<float>(scale ? *scale : 1 / std::sqrt(cache.head_dim));
+  params.causal = causal;
+  params.batch_invariant = batch_invariant;
   return params;
 }
 
@@ -88,10 +93,25 @@ void describe_packed_queries(AttentionParams& params, const Argument& q, const O
   params.out.outer_stride = params.out.token_stride;
 }
 
+// Returns the bound on a sequence's queries.
+int64_t describe_tree(AttentionParams& params, const Argument& q, const Argument& tree,
+                      std::optional<int64_t> max_q_len) {
+  if (!params.causal) refuse("tree_mask must be None with causal=False");
+  tree.expect_device_of(q);
+  tree.expect_dtype({ScalarType::Bool});
+  tree.expect_rank(2, "[tokens, max_q_len]");
+  const int64_t width = tree.sizes[1];
+  tree.expect_shape({params.num_tokens, width}, "a row per token of q");
+  if (width < 1 || width > kMaxTreeNodes) refuse("tree_mask must have 1 to ", kMaxTreeNodes, " columns, got ", width);
+  if (max_q_len > width) refuse("max_q_len must be at most the ", width, " columns of tree_mask, got ", *max_q_len);
+  params.tree = {static_cast<const char*>(tree.data), tree.strides[0], tree.strides[1]};
+  return max_q_len.value_or(width);
+}
+
 AttentionParams sink_attention(Results& results, const Tensor& q_tensor, const Tensor& k_tensor, const Tensor& v_tensor,
                                const OptionalTensor& sinks, const OptionalTensor& kv_starts,
                                const OptionalTensor& kv_ends, std::optional<int64_t> window,
-                               std::optional<double> scale, bool return_lse) {
+                               std::optional<double> scale, bool causal, bool batch_invariant, bool return_lse) {
   const Argument q("q", q_tensor), k("k", k_tensor), v("v", v_tensor);
   q.expect_rank(4, "[batch, q_len, q_heads, dim]");
   k.expect_rank(4, "[batch, kv_len, kv_heads, dim]");
@@ -99,7 +119,8 @@ AttentionParams sink_attention(Results& results, const Tensor& q_tensor, const T
   k.expect_shape({batch, k.sizes[1], k.sizes[2], k.sizes[3]}, "the batch of q");
 
   const KvCache cache = describe_keys(q, k, v, false);
-  AttentionParams params = describe_attention(results, q, k, v, cache, batch, sinks, window, scale, return_lse);
+  AttentionParams params =
+      describe_attention(results, q, k, v, cache, batch, sinks, window, scale, causal, batch_invariant, return_lse);
   params.q_len = params.max_q_len = clamp_length(q.sizes[1]);
   params.kv_capacity = bounded(k.sizes[1], "the length of k");
   params.kv_starts = int_vector(optional_argument("kv_starts", kv_starts), q, batch, "one per sequence");
@@ -113,7 +134,8 @@ AttentionParams varlen_sink_attention(Results& results, const Tensor& q_tensor, 
                                       const OptionalTensor& sinks, const Tensor& q_offsets,
                                       std::optional<int64_t> max_q_len, std::optional<int64_t> window,
                                       std::optional<double> scale, const OptionalTensor& k_scales,
-                                      const OptionalTensor& v_scales, bool return_lse) {
+                                      const OptionalTensor& v_scales, bool causal, bool batch_invariant,
+                                      bool return_lse) {
   const Argument q("q", q_tensor), k("k", k_tensor), v("v", v_tensor), kv_ends("kv_ends", kv_ends_tensor);
   q.expect_rank(3, "[tokens, q_heads, dim]");
   k.expect_rank(3, "[keys, kv_heads, dim]");
@@ -122,7 +144,8 @@ AttentionParams varlen_sink_attention(Results& results, const Tensor& q_tensor, 
 
   KvCache cache = describe_keys(q, k, v, true);
   describe_scales(cache, q, {k_scales}, {v_scales});
-  AttentionParams params = describe_attention(results, q, k, v, cache, batch, sinks, window, scale, return_lse);
+  AttentionParams params =
+      describe_attention(results, q, k, v, cache, batch, sinks, window, scale, causal, batch_invariant, return_lse);
   describe_packed_queries(params, q, q_offsets, max_q_len);
   params.kv_capacity = bounded(k.sizes[0], "the length of k");
   params.kv_starts = int_vector(Argument("kv_starts", kv_starts), q, batch, "one per sequence");
@@ -136,7 +159,8 @@ AttentionParams paged_sink_attention(Results& results, const Tensor& q_tensor, c
                                      std::optional<int64_t> max_q_len, std::optional<int64_t> window,
                                      std::optional<double> scale, const OptionalTensor& k_scales,
                                      std::optional<double> k_scale, const OptionalTensor& v_scales,
-                                     std::optional<double> v_scale, bool batch_invariant, bool return_lse) {
+                                     std::optional<double> v_scale, const OptionalTensor& tree_mask, bool causal,
+                                     bool batch_invariant, bool return_lse) {
   const Argument q("q", q_tensor), k("k_cache", k_cache), v("v_cache", v_cache), table("page_table", page_table);
   q.expect_rank(3, "[tokens, q_heads, dim]");
   const KvCache cache = describe_cache(q, k_cache, v_cache, {k_scales, k_scale}, {v_scales, v_scale});
@@ -145,29 +169,33 @@ AttentionParams paged_sink_attention(Results& results, const Tensor& q_tensor, c
   table.expect_rank(2, "[batch, max_pages]");
   const int64_t batch = table.sizes[0];
 
-  AttentionParams params = describe_attention(results, q, k, v, cache, batch, sinks, window, scale, return_lse);
+  AttentionParams params =
+      describe_attention(results, q, k, v, cache, batch, sinks, window, scale, causal, batch_invariant, return_lse);
   params.kv_ends = int_vector(Argument("kv_lens", kv_lens), q, batch, "one per row of page_table");
+  if (const auto tree = optional_argument("tree_mask", tree_mask))
+    max_q_len = describe_tree(params, q, *tree, max_q_len);
   describe_packed_queries(params, q, q_offsets, max_q_len);
   params.page_table = last_dimension(table);
   params.page_table_row_bytes = table.strides[0] * table.element_bytes;
   params.kv_capacity =
       cache.num_pages == 0 ? 0 : clamp_length(int64_t{clamp_length(table.sizes[1])} * cache.page_size.value);
-  params.batch_invariant = batch_invariant;
   return params;
 }
 
 PYOPS_DEFINE_OP_WITH_OUT(
     sink_attention, 2,
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? kv_starts, Tensor? kv_ends, int? window, "
-    "float? scale, bool return_lse")
+    "float? scale, bool causal, bool batch_invariant, bool return_lse")
 PYOPS_DEFINE_OP_WITH_OUT(
     varlen_sink_attention, 2,
     "Tensor q, Tensor k, Tensor v, Tensor kv_starts, Tensor kv_ends, Tensor? sinks, Tensor q_offsets, "
-    "SymInt? max_q_len, int? window, float? scale, Tensor? k_scales, Tensor? v_scales, bool return_lse")
+    "SymInt? max_q_len, int? window, float? scale, Tensor? k_scales, Tensor? v_scales, bool causal, bool "
+    "batch_invariant, bool return_lse")
 PYOPS_DEFINE_OP_WITH_OUT(paged_sink_attention, 2,
                          "Tensor q, Tensor k_cache, Tensor v_cache, Tensor page_table, Tensor kv_lens, Tensor? sinks, "
                          "Tensor? q_offsets, SymInt? max_q_len, int? window, float? scale, Tensor? k_scales, "
-                         "float? k_scale, Tensor? v_scales, float? v_scale, bool batch_invariant, bool return_lse")
+                         "float? k_scale, Tensor? v_scales, float? v_scale, Tensor? tree_mask, bool causal, bool "
+                         "batch_invariant, bool return_lse")
 
 }  // namespace
 }  // namespace pyops

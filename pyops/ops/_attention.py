@@ -1,4 +1,4 @@
-"""Causal attention with sinks and a sliding window, over dense or paged keys."""
+"""Attention with sinks and a sliding window, over dense or paged keys."""
 
 from numbers import Integral
 from typing import Any, Literal, overload
@@ -11,7 +11,7 @@ from pyops.ops._registration import register
 from pyops.reference import attention as reference
 
 _INTEGERS = int, torch.SymInt, Integral  # the last for NumPy's
-_PLAIN = *split_scales(None, None), False, False  # built once, which spares the host
+_PLAIN = *split_scales(None, None), None, True, False, False  # built once, which spares the host
 
 
 def _fake(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None]:
@@ -35,6 +35,8 @@ def sink_attention(
     scale: float | None = None,
     kv_starts: Tensor | None = None,
     kv_ends: Tensor | None = None,
+    causal: bool = True,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
     return_lse: Literal[False] = False,
 ) -> Tensor: ...
@@ -49,6 +51,8 @@ def sink_attention(
     scale: float | None = None,
     kv_starts: Tensor | None = None,
     kv_ends: Tensor | None = None,
+    causal: bool = True,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
     return_lse: Literal[True],
 ) -> tuple[Tensor, Tensor]: ...
@@ -63,6 +67,8 @@ def sink_attention(
     scale: float | None = None,
     kv_starts: Tensor | None = None,
     kv_ends: Tensor | None = None,
+    causal: bool = True,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
     return_lse: bool,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
@@ -76,10 +82,12 @@ def sink_attention(
     scale: float | None = None,
     kv_starts: Tensor | None = None,
     kv_ends: Tensor | None = None,
+    causal: bool = True,
+    batch_invariant: bool = False,
     out: Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Causal attention in which a sequence's last query sits on its last key.
+    """Attention in which a sequence's last query sits on its last key.
 
     A query that sees no key gives zeros. Keys that no query sees never affect the result, even if NaN.
 
@@ -94,11 +102,15 @@ def sink_attention(
         scale: multiplies `q @ k.T`. None means `dim ** -0.5`.
         kv_starts: int32 `[batch]`. Sequence `b` has the keys `kv_starts[b] <= j < kv_ends[b]`.
         kv_ends: int32 `[batch]`. Both are clamped to `0..kv_len`.
+        causal: False shows every query all its sequence's keys, and takes no `window`.
+        batch_invariant: give each query the same bits whatever else is in the batch, and whether it comes
+            in a prefill or a decode, at some cost in speed.
         out: where to write the result. It may be `q`.
         return_lse: return `(out, lse)`, where `lse` is the natural log of the softmax's denominator,
             sink included: fp32 `[batch, q_len, q_heads]`.
     """
-    results = _sink_attention((q, k, v, sinks, kv_starts, kv_ends, window, scale, bool(return_lse)), out)
+    arguments = q, k, v, sinks, kv_starts, kv_ends, window, scale, causal, batch_invariant, bool(return_lse)
+    results = _sink_attention(arguments, out)
     return results if return_lse else results[0]  # type: ignore[no-any-return]
 
 
@@ -118,6 +130,8 @@ def paged_sink_attention(
     scale: float | None = None,
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
+    causal: bool = True,
+    tree_mask: Tensor | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
     return_lse: Literal[False] = False,
@@ -138,6 +152,8 @@ def paged_sink_attention(
     scale: float | None = None,
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
+    causal: bool = True,
+    tree_mask: Tensor | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
     return_lse: Literal[True],
@@ -158,6 +174,8 @@ def paged_sink_attention(
     scale: float | None = None,
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
+    causal: bool = True,
+    tree_mask: Tensor | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
     return_lse: bool,
@@ -177,6 +195,8 @@ def paged_sink_attention(
     scale: float | None = None,
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
+    causal: bool = True,
+    tree_mask: Tensor | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
     return_lse: bool = False,
@@ -191,7 +211,8 @@ def paged_sink_attention(
         page_table: int32 `[batch, max_pages]`. Entries for keys that no query sees may hold anything, and
             no entry makes the op read outside the cache.
         kv_lens: int32 `[batch]`, the new tokens included. Clamped to what the table can hold.
-        sinks: as in `sink_attention`, like `window`, `scale`, `out` and `return_lse`.
+        sinks: as in `sink_attention`, like `window`, `scale`, `causal`, `batch_invariant`, `out` and
+            `return_lse`.
         q_offsets: int32 `[batch + 1]`, ascending: sequence `b` has the rows `q_offsets[b]:q_offsets[b + 1]`.
             Rows that belong to no sequence give zeros, with an lse of `-inf`. None means one query each.
         max_q_len: a bound on any sequence's queries, across graph replays too. None means `tokens`.
@@ -201,15 +222,22 @@ def paged_sink_attention(
         k_scale: for an FP8 cache, what its keys are multiplied by: a float, or an fp32 tensor of one
             element or one per KV head. None means 1.
         v_scale: likewise, for values.
-        batch_invariant: give each query the same bits whatever else is in the batch, and whether it comes
-            in a prefill or a decode. Long decodes in small batches become much slower.
+        tree_mask: bool `[tokens, max_q_len]`, up to 64 wide. `tree_mask[t, j]` says whether query `t` sees its
+            sequence's `j`-th new token: a row marks a node's ancestors and itself. A node's position is the
+            number of older keys plus its depth, and a window counts back from there.
     """
     if max_kv_len is not None and not (isinstance(max_kv_len, _INTEGERS) and max_kv_len >= 0):
         raise ValueError(f"pyops: max_kv_len must be an integer that is not negative, got {max_kv_len!r}")
     arguments = q, k_cache, v_cache, page_table, kv_lens, sinks, q_offsets, max_q_len, window, scale
-    if k_scale is None and v_scale is None and not (batch_invariant or return_lse):
+    if (
+        k_scale is None
+        and v_scale is None
+        and tree_mask is None
+        and causal is True
+        and not (batch_invariant or return_lse)
+    ):
         return _paged_sink_attention(arguments + _PLAIN, out)[0]  # type: ignore[no-any-return]
     results = _paged_sink_attention(
-        (*arguments, *split_scales(k_scale, v_scale), batch_invariant, bool(return_lse)), out
+        (*arguments, *split_scales(k_scale, v_scale), tree_mask, causal, batch_invariant, bool(return_lse)), out
     )
     return results if return_lse else results[0]  # type: ignore[no-any-return]

@@ -1,3 +1,4 @@
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -20,15 +21,18 @@ def sink_attention(
     kv_ends: Tensor | None,
     window: int | None,
     scale: float | None,
+    causal: bool,
+    batch_invariant: bool,
     out: Tensor,
     lse: Tensor | None,
 ) -> None:
+    attend = partial(_attend, sinks, window, scale, causal, batch_invariant)
     batch, kv_len = k.shape[:2]
     starts = [0] * batch if kv_starts is None else kv_starts.clamp(0, kv_len).tolist()
     ends = [kv_len] * batch if kv_ends is None else kv_ends.clamp(0, kv_len).tolist()
     for b, (start, end) in enumerate(zip(starts, ends, strict=True)):
         seen = slice(max(start, _first_seen_key(q.shape[1], end, window)), end)
-        _attend(q[b], k[b, seen], v[b, seen], sinks, window, scale, out[b], None if lse is None else lse[b])
+        attend(q[b], k[b, seen], v[b, seen], out[b], None if lse is None else lse[b])
 
 
 def varlen_sink_attention(
@@ -44,14 +48,17 @@ def varlen_sink_attention(
     scale: float | None,
     k_scales: Tensor | None,
     v_scales: Tensor | None,
+    causal: bool,
+    batch_invariant: bool,
     out: Tensor,
     lse: Tensor | None,
 ) -> None:
+    attend = partial(_attend, sinks, window, scale, causal, batch_invariant)
     starts, ends = kv_starts.clamp(0, len(k)).tolist(), kv_ends.clamp(0, len(k)).tolist()
     for b, rows in _sequences(q_offsets, max_q_len, out, lse):
         seen = slice(max(starts[b], _first_seen_key(len(q[rows]), ends[b], window)), ends[b])
         keys, values = k[seen].float() * head_scale(k_scales), v[seen].float() * head_scale(v_scales)
-        _attend(q[rows], keys, values, sinks, window, scale, out[rows], None if lse is None else lse[rows])
+        attend(q[rows], keys, values, out[rows], None if lse is None else lse[rows])
 
 
 def paged_sink_attention(
@@ -69,10 +76,15 @@ def paged_sink_attention(
     k_scale: float | None,
     v_scales: Tensor | None,
     v_scale: float | None,
+    tree_mask: Tensor | None,
+    causal: bool,
     batch_invariant: bool,
     out: Tensor,
     lse: Tensor | None,
 ) -> None:
+    attend = partial(_attend, sinks, window, scale, causal, batch_invariant)
+    if tree_mask is not None and max_q_len is None:
+        max_q_len = tree_mask.shape[1]
     num_pages, page_size = k_cache.shape[:2]
     ends = kv_lens.long().clamp(0, page_table.shape[1] * page_size if num_pages else 0).tolist()
     for b, rows in _sequences(q_offsets, max_q_len, out, lse):
@@ -80,9 +92,8 @@ def paged_sink_attention(
         slots = page_table[b, seen // page_size].long().clamp(0, num_pages - 1), seen % page_size
         keys = k_cache[slots].float().mul_(head_scale(k_scales, k_scale))
         values = v_cache[slots].float().mul_(head_scale(v_scales, v_scale))
-        _attend(
-            q[rows], keys, values, sinks, window, scale, out[rows], None if lse is None else lse[rows], batch_invariant
-        )
+        tree = None if tree_mask is None else tree_mask[rows, : len(q[rows])]
+        attend(q[rows], keys, values, out[rows], None if lse is None else lse[rows], tree)
 
 
 def _sequences(
@@ -112,23 +123,38 @@ def _first_seen_key(q_len: int, kv_end: int, window: int | None) -> int:
     return 0 if window is None else max(0, kv_end - q_len - window + 1)
 
 
+def _seen_in_tree(tree: Tensor, kv_len: int, window: int | None) -> Tensor:
+    """Which of `kv_len` keys each node sees. The last of them are the nodes' own."""
+    num_older = kv_len - len(tree)
+    depths = (tree.sum(-1) - 1).clamp(min=0)
+    positions = torch.cat([torch.arange(-max(num_older, 0), 0, device=tree.device), depths])
+    seen = F.pad(tree, (max(num_older, 0), 0), value=True)
+    if window is not None:
+        seen = seen & (depths[:, None] - positions < window)
+    return seen[:, max(-num_older, 0) :]
+
+
 def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
     sinks: Tensor | None,
     window: int | None,
     scale: float | None,
+    causal: bool,
+    one_at_a_time: bool,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
     out: Tensor,
     lse: Tensor | None,
-    one_at_a_time: bool = False,
+    tree: Tensor | None = None,
 ) -> None:
     """One sequence: `q` is `[q_len, q_heads, dim]`; `k` and `v` are `[kv_len, kv_heads, dim]`."""
     (q_len, q_heads, dim), (kv_len, kv_heads, _) = q.shape, k.shape
-    window = kv_len if window is None else min(window, kv_len)
+    seen = None if tree is None else _seen_in_tree(tree, kv_len, window)
+    is_band = causal and tree is None
+    window = min(window, kv_len) if window and is_band else kv_len
     scale = dim**-0.5 if scale is None else scale
     k, v = k.float().transpose(0, 1), v.float().transpose(0, 1)
-    if sinks is None and lse is None and not one_at_a_time and 0 < q_len == kv_len == window and scale > 0:
+    if sinks is None and lse is None and is_band and not one_at_a_time and 0 < q_len == kv_len == window and scale > 0:
         # Plain causal attention. Torch's own is fused, and leaves the bits of a patched fp32 model as they were.
         heads_first = q.float().transpose(0, 1)[None], k[None], v[None]
         result = F.scaled_dot_product_attention(*heads_first, is_causal=True, scale=scale, enable_gqa=True)
@@ -141,15 +167,18 @@ def _attend(
 
     for begin in range(0, q_len, block):
         end = min(begin + block, q_len)
-        end_key = max(0, kv_len - q_len + end)
+        end_key = max(0, kv_len - q_len + end) if is_band else kv_len
         first_key = _first_seen_key(end - begin, end_key, window) if window else 0
-        positions = torch.arange(begin, end, device=q.device) + (kv_len - q_len)
-        distances = positions[:, None] - torch.arange(first_key, end_key, device=q.device)
 
         # [kv_heads, group, queries, keys], with the sink as one more key
         rows = q[begin:end].float().transpose(0, 1).reshape(kv_heads, -1, dim)
         scores = (rows @ k[:, first_key:end_key].mT * scale).unflatten(1, (-1, end - begin))
-        scores.masked_fill_((distances < 0) | (distances >= window), -torch.inf)
+        if is_band:
+            positions = torch.arange(begin, end, device=q.device) + (kv_len - q_len)
+            distances = positions[:, None] - torch.arange(first_key, end_key, device=q.device)
+            scores.masked_fill_((distances < 0) | (distances >= window), -torch.inf)
+        elif seen is not None:
+            scores.masked_fill_(~seen[begin:end], -torch.inf)
         scores = torch.cat([scores, sinks.expand(-1, -1, end - begin, 1)], dim=-1)
 
         limits = torch.finfo(torch.float32)

@@ -49,6 +49,8 @@ def arguments(batch):
         "scale": batch.scale,
         "k_scale": torch.tensor([0.6, 1.7]) if fp8 else None,
         "v_scale": torch.tensor([2.1]) if fp8 else None,
+        "causal": True,
+        "batch_invariant": False,
         "return_lse": True,
         "out": laid_out(torch.full_like(batch.q, math.nan), "padded"),
     }

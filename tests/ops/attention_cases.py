@@ -29,6 +29,7 @@ WINDOWS = [1, 2, 15, 16, 17, 64, 127, 128, 129, 200, 256, 257, 1000, 4096, 2**31
 PAGE_SIZES = [1, 3, 16, 17, 64, 256]
 VARIANTS = [(torch.bfloat16, 64), (torch.float16, 64), (torch.bfloat16, 128), (torch.float16, 128)]
 SINKS = ["none", "bfloat16", "float16", "float32", "extreme"]
+TREES = ["chain", "bushy", "deep", "shuffled"]
 DENSE_LAYOUTS = ["contiguous", "transformers", "padded", "ragged"]
 
 
@@ -41,6 +42,8 @@ class _Case:
     window: int | None = None
     scale: float | None = None
     sinks: str = "float32"
+    causal: bool = True
+    batch_invariant: bool = False
     q_std: float = 1.5
     seed: int = 0
 
@@ -59,7 +62,8 @@ class _Case:
             sinks = torch.tensor(list(itertools.islice(values, heads)), device=random.device)
         else:
             sinks = random.normal((heads,), getattr(torch, self.sinks), 3.0)
-        return {"sinks": sinks, "window": self.window, "scale": self.scale}
+        options = {"window": self.window, "scale": self.scale, "causal": self.causal}
+        return {"sinks": sinks, **options, "batch_invariant": self.batch_invariant}
 
     def verify(self, arguments, out, lse):
         """Compares results with the formula, computed wherever `arguments` are."""
@@ -132,7 +136,7 @@ class Paged(_Case):
     min_pages: int = 0
     min_table_width: int = 1
     fp8: str | None = None  # the form of the scales
-    batch_invariant: bool = False
+    tree: str | None = None  # one of TREES
 
     op = staticmethod(pyops.paged_sink_attention)
     formula = staticmethod(formulas.paged_sink_attention)
@@ -158,6 +162,19 @@ class Paged(_Case):
         table[used] = 1 + torch.randperm(pages - 2, generator=generator)[:count]
         rows, positions = seen.nonzero(as_tuple=True)
         return pages, table.int(), (table[rows, positions // size], positions % size)
+
+    def _tree_mask(self, q_lens):
+        """True wherever it has no meaning. In a shuffled tree a parent may come after its child."""
+        generator = torch.Generator().manual_seed(self.seed)
+        mask = torch.ones(sum(q_lens) + self.spare_rows, max(1, *q_lens), dtype=torch.bool)
+        for rows, count in zip(mask[: sum(q_lens)].split(q_lens), q_lens, strict=True):
+            tree = torch.eye(count, dtype=torch.bool)
+            for node in range(1, count):
+                reach = {"chain": 1, "bushy": node}.get(self.tree, min(node, 3))
+                tree[node] |= tree[node - 1 - int(torch.randint(reach, (), generator=generator))]
+            order = torch.randperm(count, generator=generator) if self.tree == "shuffled" else slice(None)
+            rows[:, :count] = tree[order][:, order]
+        return mask
 
     def build(self, device):
         random = Random(device, self.seed)
@@ -186,7 +203,7 @@ class Paged(_Case):
             "q_offsets": None if self.q_lens is None else int32([0, *itertools.accumulate(q_lens)], device),
             "max_q_len": max(1, *q_lens) if self.max_q_len == "tight" else self.max_q_len,
             "max_kv_len": self.max_kv_len,
-            "batch_invariant": self.batch_invariant,
+            **({"tree_mask": self._tree_mask(q_lens).to(device)} if self.tree else {}),
             **scales,
             **self._softmax_arguments(random),
         }

@@ -158,16 +158,31 @@ def first_key_seen(q_len, kv_len, window):
     return 0 if window is None else max(0, kv_len - q_len - window + 1)
 
 
-def _attend(q, k, v, sinks, window, scale):
+def _seen_in_band(q_len, kv_len, window, device):
+    age = torch.arange(kv_len - q_len, kv_len, device=device)[:, None] - torch.arange(kv_len, device=device)
+    return (age >= 0) & (age < min(window or kv_len, kv_len))
+
+
+def _seen_in_tree(tree, kv_len, window):
+    marks = tree[:, : len(tree)].tolist()
+    older, seen = kv_len - len(marks), torch.zeros(len(marks), kv_len, dtype=torch.bool)
+    positions = [older + max(sum(row) - 1, 0) for row in marks]
+    for node, row in enumerate(marks):
+        earliest = -math.inf if window is None else positions[node] - window + 1
+        seen[node, max(earliest, 0) : max(older, 0)] = True
+        seen[
+            node, [older + j for j, mark in enumerate(row) if mark and positions[j] >= earliest and older + j >= 0]
+        ] = 1
+    return seen
+
+
+def _attend(q, k, v, sinks, visible, scale):
     """One sequence: q [q_len, q_heads, dim] on k, v [kv_len, kv_heads, dim]. Returns out, lse and their tolerances."""
-    (q_len, q_heads, _), (kv_len, kv_heads, _) = q.shape, k.shape
+    (q_len, q_heads, _), kv_heads, visible = q.shape, k.shape[1], visible.to(q.device)
     relative, absolute = rounding(q.dtype)
     q = q.double().unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3) * scale  # [kv_heads, group, q_len, dim]
     k, v = k.double(), v.double()
 
-    positions = torch.arange(kv_len - q_len, kv_len, device=q.device)
-    age = positions[:, None] - torch.arange(kv_len, device=q.device)
-    visible = (age >= 0) & (age < min(window or kv_len, kv_len))
     logits = torch.einsum("hgqd,khd->hgqk", q, k).masked_fill(~visible, -math.inf)
     logits = torch.cat([logits, sinks.view(kv_heads, -1, 1, 1).expand(-1, -1, q_len, 1)], -1)
     lse = logits.logsumexp(-1, keepdim=True)
@@ -187,7 +202,7 @@ def _attend(q, k, v, sinks, window, scale):
     return [result.permute(2, 0, 1, 3).reshape(q_len, q_heads, -1) for result in results]
 
 
-def _attend_all(q, sequences, sinks, window, scale):
+def _attend_all(q, sequences, sinks, window, scale, causal=True, tree_mask=None):
     """q [tokens, q_heads, dim]; `sequences` yields (first row, last row + 1, k, v). Returns (out, lse)."""
     _, q_heads, dim = q.shape
     scale = dim**-0.5 if scale is None else scale
@@ -199,18 +214,29 @@ def _attend_all(q, sequences, sinks, window, scale):
         step = max(1, 2**24 // (q_heads * max(1, len(k))))  # queries at a time, to bound memory
         for low in range(begin, end, step):
             high = min(low + step, end)
-            last = max(0, len(k) - (end - high))
-            keys = slice(first_key_seen(high - low, last, window), last)
-            if last == 0:
+            if tree_mask is not None:
+                keys, visible = (
+                    slice(len(k)),
+                    _seen_in_tree(tree_mask[begin:end], len(k), window)[low - begin : high - begin],
+                )
+            elif causal:
+                last = max(0, len(k) - (end - high))
+                keys = slice(first_key_seen(high - low, last, window), last)
+                visible = _seen_in_band(high - low, last - keys.start, window, q.device)
+            else:
+                keys, visible = slice(len(k)), q.new_ones((high - low, len(k)), dtype=torch.bool)
+            if keys.stop == 0:
                 lse[low:high, :, 0] = sinks
                 lse_tolerance[low:high, :, 0] = FP32_SLACK * (1 + sinks.abs() / 4)
             else:
-                results = _attend(q[low:high], k[keys], v[keys], sinks, window, scale)
+                results = _attend(q[low:high], k[keys], v[keys], sinks, visible, scale)
                 out[low:high], lse[low:high], out_tolerance[low:high], lse_tolerance[low:high] = results
     return Expected(out, out_tolerance), Expected(lse[..., 0], lse_tolerance[..., 0])
 
 
-def sink_attention(q, k, v, sinks=None, *, window=None, scale=None, kv_starts=None, kv_ends=None):
+def sink_attention(
+    q, k, v, sinks=None, *, window=None, scale=None, kv_starts=None, kv_ends=None, causal=True, **_hints
+):
     """Returns (out, lse)."""
     batch, q_len, kv_len = *q.shape[:2], k.shape[1]
     starts = [0] * batch if kv_starts is None else kv_starts.clamp(0, kv_len).tolist()
@@ -219,7 +245,7 @@ def sink_attention(q, k, v, sinks=None, *, window=None, scale=None, kv_starts=No
         (b * q_len, (b + 1) * q_len, k[b, start:end], v[b, start:end])
         for b, (start, end) in enumerate(zip(starts, ends, strict=True))
     )
-    results = _attend_all(q.flatten(0, 1), sequences, sinks, window, scale)
+    results = _attend_all(q.flatten(0, 1), sequences, sinks, window, scale, causal)
     return [Expected(*(part.unflatten(0, (batch, q_len)) for part in result)) for result in results]
 
 
@@ -236,6 +262,8 @@ def paged_sink_attention(
     scale=None,
     k_scale=None,
     v_scale=None,
+    causal=True,
+    tree_mask=None,
     **_hints,
 ):
     """Returns (out, lse)."""
@@ -249,4 +277,4 @@ def paged_sink_attention(
             slots = page_table[b, positions // page_size].long(), positions % page_size
             yield begin, end, k_cache[slots].double() * k_scale, v_cache[slots].double() * v_scale
 
-    return _attend_all(q, sequences(), sinks, window, scale)
+    return _attend_all(q, sequences(), sinks, window, scale, causal, tree_mask)

@@ -179,7 +179,7 @@ def flash_attn_varlen_func(
     q, k_scale, v_scale, out_scale = dequantize(q, k, descales, cu_seqlens_q, out, num_splits == 1)
     if page_table is None:
         keys, queries = (k, v, kv_starts, kv_ends, sinks), (cu_seqlens_q, max_seqlen_q, window, softmax_scale)
-        attended = varlen_sink_attention((q, *keys, *queries, k_scale, v_scale, return_softmax_lse), out)
+        attended = varlen_sink_attention((q, *keys, *queries, k_scale, v_scale, True, False, return_softmax_lse), out)
     else:
         attended = paged_sink_attention(
             q,

@@ -50,7 +50,7 @@ def attend_continuous_batch(
     # No bound on a request's queries is given: transformers' own does not hold across replays of its CUDA graphs.
     q, q_offsets = query[0].transpose(0, 1), kwargs["cu_seq_lens_q"]
     out: Tensor = varlen_sink_attention(
-        (q, k, v, offsets[:-1], offsets[1:], sinks, q_offsets, None, window, scale, None, None, False)
+        (q, k, v, offsets[:-1], offsets[1:], sinks, q_offsets, None, window, scale, None, None, True, False, False)
     )[0]
     return out[None]
 
