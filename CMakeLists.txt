@@ -33,8 +33,10 @@ endforeach()
 add_library(pyops SHARED
   csrc/bindings/argument.cpp
   csrc/bindings/attention.cpp
+  csrc/bindings/attention_backward.cpp
   csrc/bindings/build_info.cpp
   csrc/bindings/experts.cpp
+  csrc/bindings/experts_backward.cpp
   csrc/bindings/gemv.cpp
   csrc/bindings/kv_cache.cpp
   csrc/bindings/norm.cpp

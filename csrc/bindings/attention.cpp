@@ -1,4 +1,4 @@
-#include "attention/attention.h"
+#include "bindings/attention.h"
 
 #include <algorithm>
 #include <cmath>
@@ -108,6 +108,8 @@ int64_t describe_tree(AttentionParams& params, const Argument& q, const Argument
   return max_q_len.value_or(width);
 }
 
+}  // namespace
+
 AttentionParams sink_attention(Results& results, const Tensor& q_tensor, const Tensor& k_tensor, const Tensor& v_tensor,
                                const OptionalTensor& sinks, const OptionalTensor& kv_starts,
                                const OptionalTensor& kv_ends, std::optional<int64_t> window,
@@ -153,6 +155,30 @@ AttentionParams varlen_sink_attention(Results& results, const Tensor& q_tensor, 
   return params;
 }
 
+// Self-attention, in which one vector of offsets divides the queries and the keys alike.
+AttentionParams packed_sink_attention(Results& results, const Tensor& q_tensor, const Tensor& k_tensor,
+                                      const Tensor& v_tensor, const Tensor& offsets_tensor, const OptionalTensor& sinks,
+                                      std::optional<int64_t> max_len, std::optional<int64_t> window,
+                                      std::optional<double> scale, bool return_lse) {
+  const Argument q("q", q_tensor), k("k", k_tensor), v("v", v_tensor), offsets("offsets", offsets_tensor);
+  q.expect_rank(3, "[tokens, q_heads, dim]");
+  k.expect_rank(3, "[tokens, kv_heads, dim]");
+  k.expect_shape({q.sizes[0], k.sizes[1], k.sizes[2]}, "the tokens of q");
+  offsets.expect_rank(1, "[documents + 1]");
+  const int64_t batch = std::max<int64_t>(offsets.sizes[0] - 1, 0);
+  const IntVector starts = int_vector(offsets, q, batch + 1, "the documents + 1");
+  if (max_len && *max_len < 0) refuse("max_len must not be negative, got ", *max_len);
+
+  const KvCache cache = describe_keys(q, k, v, false);
+  AttentionParams params =
+      describe_attention(results, q, k, v, cache, batch, sinks, window, scale, true, false, return_lse);
+  describe_packed_queries(params, q, offsets_tensor, max_len);
+  params.kv_capacity = params.num_tokens;
+  params.kv_starts = starts;
+  params.kv_ends = {starts.at(1), starts.stride_bytes};
+  return params;
+}
+
 AttentionParams paged_sink_attention(Results& results, const Tensor& q_tensor, const Tensor& k_cache,
                                      const Tensor& v_cache, const Tensor& page_table, const Tensor& kv_lens,
                                      const OptionalTensor& sinks, const OptionalTensor& q_offsets,
@@ -191,11 +217,13 @@ PYOPS_DEFINE_OP_WITH_OUT(
     "Tensor q, Tensor k, Tensor v, Tensor kv_starts, Tensor kv_ends, Tensor? sinks, Tensor q_offsets, "
     "SymInt? max_q_len, int? window, float? scale, Tensor? k_scales, Tensor? v_scales, bool causal, bool "
     "batch_invariant, bool return_lse")
+PYOPS_DEFINE_OP(packed_sink_attention, 2,
+                "Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor? sinks, SymInt? max_len, int? window, "
+                "float? scale, bool return_lse")
 PYOPS_DEFINE_OP_WITH_OUT(paged_sink_attention, 2,
                          "Tensor q, Tensor k_cache, Tensor v_cache, Tensor page_table, Tensor kv_lens, Tensor? sinks, "
                          "Tensor? q_offsets, SymInt? max_q_len, int? window, float? scale, Tensor? k_scales, "
                          "float? k_scale, Tensor? v_scales, float? v_scale, Tensor? tree_mask, bool causal, bool "
                          "batch_invariant, bool return_lse")
 
-}  // namespace
 }  // namespace pyops

@@ -1,4 +1,4 @@
-#include "experts/experts.h"
+#include "bindings/experts.h"
 
 #include <cmath>
 
@@ -6,11 +6,6 @@
 #include "routing/routing.h"
 
 namespace pyops {
-
-struct ExpertsCall {
-  ExpertsParams params;
-  Copies copies;
-};
 
 inline Status launch(const ExpertsCall& experts, CudaCall& call) {
   return launch_mxfp4_experts(experts.params, call, call.stream());
@@ -41,6 +36,8 @@ Projection describe_projection(const Argument& blocks, const Argument& scales, c
           .num_rows = static_cast<int>(num_rows),
           .num_blocks = static_cast<int>(num_blocks)};
 }
+
+}  // namespace
 
 ExpertsCall mxfp4_experts(Results& results, const Tensor& x_tensor, const Tensor& weights_tensor,
                           const Tensor& ids_tensor, const Tensor& order_tensor, const Tensor& offsets_tensor,
@@ -109,5 +106,4 @@ PYOPS_DEFINE_OP_WITH_OUT(
     "Tensor gate_up_scales, Tensor gate_up_bias, Tensor down_blocks, Tensor down_scales, Tensor down_bias, "
     "float alpha, float limit, bool batch_invariant")
 
-}  // namespace
 }  // namespace pyops

@@ -1,55 +1,111 @@
-"""Makes a backward pass through an op raise, where it would otherwise lose the gradient in silence."""
+"""Gives an op a gradient, through a functional overload of its own: `name.differentiable`.
 
-from typing import Any
+`register_autograd` puts Python between the dispatcher and the kernel on every call, under `no_grad` too. So the default
+overload stays without it, and only a call that needs a gradient takes this one. Where the op writes an argument, this
+overload writes a copy and returns it last. Torch's own `copy_` then does the write that the caller asked for.
+"""
+
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-_MESSAGE = "pyops is for inference only: its ops have no backward pass"
+import pyops._library  # noqa: F401 (loads the schemas)
+from pyops._utils.checks import expect, expect_device
+
+Gradients = dict[str, Tensor | None]
+_Backward = TypeVar("_Backward", bound=Callable[..., Gradients])
+
+# By the op's name: `call(arguments, out)`, which returns what the op's `caller` does.
+DIFFERENTIABLE: dict[str, Callable[[tuple[Any, ...], Tensor | None], Any]] = {}
 
 
-def forbid_backward(outputs: tuple[Tensor | None, ...], inputs: tuple[object, ...]) -> None:
-    """Call in grad mode, before an op writes its caller's tensors: autograd then refuses a bad write in time."""
-    tracked = [each for each in (*inputs, *outputs) if isinstance(each, Tensor) and each.requires_grad]
-    if not tracked:
-        return
-    for output in outputs:
-        if not isinstance(output, Tensor) or not output.is_floating_point():
-            continue
-        if torch.compiler.is_compiling():  # It can trace neither mark_dirty nor a Function that gets one tensor twice.
-            output.copy_(output.float() - sum(_TracedZero.apply(each) for each in tracked))  # FP8 has no arithmetic
-        else:
-            _Overwritten.apply(output, *(each for each in tracked if each is not output))
+def backward_of(name: str, *result_names: str) -> Callable[[_Backward], _Backward]:
+    """Makes a function the backward pass of an op. It runs without autocast.
+
+    Its positional parameters receive the gradients of the results. Its keyword-only ones name what to keep for it: the
+    op's arguments, its results, or `needs`, the set of arguments that want a gradient. It returns gradients by their
+    arguments' names, in any float dtype.
+    """
+
+    def attach(backward: _Backward) -> _Backward:
+        op = getattr(torch.ops.pyops, name).default
+        names = [each.name for each in op._schema.arguments]
+        written = [index for index, each in enumerate(op._schema.arguments) if each.alias_info]
+        differentiable = _define(name, op, names, written)
+        _register_backward(differentiable, names, result_names, backward)
+        DIFFERENTIABLE[name] = _caller(differentiable, names, written)
+        return backward
+
+    return attach
 
 
-class _Overwritten(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, output: Tensor, *inputs: Tensor) -> Tensor:
-        ctx.mark_dirty(output)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> None:
-        raise RuntimeError(_MESSAGE)
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    return results if isinstance(results, tuple) else (results,)
 
 
-class _TracedZero(torch.autograd.Function):
-    """torch.compile traces `backward` along with the forward pass, so the error has to wait inside an op."""
-
-    @staticmethod
-    def forward(ctx: Any, tracked: Tensor) -> Tensor:
-        ctx.shape = tracked.shape
-        return tracked.new_zeros((), dtype=torch.float32)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
-        return torch.ops.pyops.no_backward(gradients[0]).expand(ctx.shape)
+def _from_tuple(results: tuple[Any, ...]) -> Any:
+    return results if len(results) > 1 else results[0]
 
 
-def _raise(gradient: Tensor) -> Tensor:
-    raise RuntimeError(_MESSAGE)
+def _define(name: str, op: Any, names: list[str], written: list[int]) -> Any:
+    def run(*given: Any) -> Any:
+        arguments = [each.clone() if index in written else each for index, each in enumerate(given)]
+        if "return_lse" in names:  # Attention's backward pass starts from it.
+            arguments[names.index("return_lse")] = True
+        return _from_tuple((*as_tuple(op(*arguments)), *(arguments[index] for index in written)))
+
+    parameters = re.sub(r"\(\w!\)", "", str(op._schema).removeprefix(op.name()).partition(" -> ")[0])
+    results = ", ".join(["Tensor"] * (len(op._schema.returns) + len(written)))
+    overload = f"pyops::{name}.differentiable"
+    torch.library.define(overload, f"{parameters} -> ({results})")
+    torch.library.impl(overload, "default", run)
+    torch.library.register_fake(overload, run)
+    return getattr(torch.ops.pyops, name).differentiable
 
 
-torch.library.define("pyops::no_backward", "(Tensor gradient) -> Tensor")
-torch.library.impl("pyops::no_backward", ("cpu", "cuda"), _raise)
-torch.library.register_fake("pyops::no_backward", lambda gradient: torch.empty_like(gradient))
+def _register_backward(
+    op: Any, names: list[str], result_names: tuple[str, ...], backward: Callable[..., Gradients]
+) -> None:
+    kept = inspect.getfullargspec(backward).kwonlyargs
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        values = dict(zip((*names, *result_names), (*inputs, *as_tuple(output)), strict=True))
+        values["needs"] = {key for key in names if isinstance(values[key], Tensor) and values[key].requires_grad}
+        ctx.tensor_names = [key for key in kept if isinstance(values[key], Tensor)]
+        ctx.others = {key: values[key] for key in kept if key not in ctx.tensor_names}
+        ctx.save_for_backward(*(values[key] for key in ctx.tensor_names))
+
+    @torch.autocast("cpu", enabled=False)
+    @torch.autocast("cuda", enabled=False)
+    def run(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = backward(*incoming, **dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True)), **ctx.others)
+        return tuple(
+            gradients.get(key) if wanted else None for key, wanted in zip(names, ctx.needs_input_grad, strict=True)
+        )
+
+    torch.library.register_autograd(op, run, setup_context=setup_context)
+
+
+def _caller(op: Any, names: list[str], written: list[int]) -> Callable[[tuple[Any, ...], Tensor | None], Any]:
+    def call(arguments: tuple[Any, ...], out: Tensor | None) -> Any:
+        first = (
+            arguments[0] if out is None else arguments[0].clone()
+        )  # `out` may be it, and the backward pass reads it.
+        results = list(as_tuple(op(first, *arguments[1:])))
+        if out is not None:
+            expect("out", out, (first.dtype,), first.shape)
+            expect_device("out", out, names[0], first)
+            for index in written:
+                if out is arguments[index]:
+                    raise ValueError(f"pyops: out must not share memory with {names[index]}")
+                arguments[index].copy_(arguments[index])  # If autograd refuses the write, `out` is still as it was.
+            results[0] = out.copy_(results[0])
+        for index in reversed(written):
+            arguments[index].copy_(results.pop())
+        return _from_tuple(tuple(results))
+
+    return call

@@ -11,10 +11,11 @@ from torch.overrides import has_torch_function
 
 import pyops._library  # noqa: F401 (loads the schemas)
 from pyops._utils.checks import expect_tensor
-from pyops.ops._autograd import forbid_backward
+from pyops.ops._autograd import DIFFERENTIABLE, as_tuple
+from pyops.ops._no_backward import forbid_backward
 
 LIBRARY = torch.library.Library("pyops", "FRAGMENT")
-_FLAGS = "return_lse", "sort"  # They say which results are None, so a reference has no need of them.
+_FLAGS = "return_lse", "sort", "with_biases"  # They say which results are None, so a reference needs none of them.
 
 
 def register(name: str, reference: Callable[..., None], fake: Callable[..., Any]) -> Callable[..., Any]:
@@ -32,7 +33,7 @@ def register(name: str, reference: Callable[..., None], fake: Callable[..., Any]
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             results = checked_call.call_boxed(keys, *given)
             arguments = zip(names, given, strict=False)
-            outputs = (*given[len(names) :], *_as_tuple(results))[: len(schema.returns)]
+            outputs = (*given[len(names) :], *as_tuple(results))[: len(schema.returns)]
             reference(*(value for key, value in arguments if key not in _FLAGS), *outputs)
         return results
 
@@ -42,10 +43,10 @@ def register(name: str, reference: Callable[..., None], fake: Callable[..., Any]
             if isinstance(value, Tensor) and value.device != given[0].device:
                 raise ValueError(f"{key} must be on the device of {names[0]}, {given[0].device}, got {value.device}")
         arguments, out = given[: len(names)], given[len(names) :]
-        results = _as_tuple(fake(*arguments))[len(out) :]
+        results = as_tuple(fake(*arguments))[len(out) :]
         return results if len(results) > 1 else next(iter(results), None)
 
-    for op in (getattr(packet, overload) for overload in packet.overloads()):
+    for op in (getattr(packet, overload) for overload in packet.overloads() if overload != "differentiable"):
         LIBRARY.impl(op, partial(run_on_cpu, torch.library.get_kernel(op, "CUDA")), "CPU", with_keyset=True)
         torch.library.register_fake(op, run_fake, lib=LIBRARY)
     return caller(name)
@@ -54,7 +55,8 @@ def register(name: str, reference: Callable[..., None], fake: Callable[..., Any]
 def caller(name: str) -> Callable[..., Any]:
     """`call(arguments, out=None)`, which returns all the op's results, `out` among them, and words its errors.
 
-    A backward pass raises, through the results and through the first argument that the schema marks as written.
+    Unless the op has a `backward_of`, a backward pass raises, through the results and through the first argument that
+    the schema marks as written.
     """
     packet = getattr(torch.ops.pyops, name)
     overloads = packet.default, getattr(packet, "out", packet.default)
@@ -68,19 +70,26 @@ def caller(name: str) -> Callable[..., Any]:
         # Later written arguments are caches, which would keep a graph alive: whatever reads them reads `q` too.
         # The first depends only on what comes before it, unless the op has no result to depend on the rest.
         for index in written[:1]:
-            forbid_backward(arguments[index : index + 1], arguments[:index] if num_results else arguments)
-        forbid_backward((out,), arguments)
+            forbid_backward(name, arguments[index : index + 1], arguments[:index] if num_results else arguments)
+        forbid_backward(name, (out,), arguments)
         with torch.no_grad():
             results = call(arguments, out)
-        forbid_backward(_as_tuple(results)[0 if out is None else 1 :], arguments)
+        forbid_backward(name, as_tuple(results)[0 if out is None else 1 :], arguments)
         return results
+
+    def call_with_backward(arguments: tuple[Any, ...], out: Tensor | None) -> Any:
+        try:
+            return DIFFERENTIABLE[name](arguments, out)
+        except Exception as error:
+            _reword(error, schema, arguments)
+            raise
 
     def call(arguments: tuple[Any, ...], out: Tensor | None = None) -> Any:
         given = arguments if out is None else (*arguments, out)
         if is_grad_enabled():
             for each in given:
                 if each is not None and isinstance(each, Tensor) and each.requires_grad:  # Asking of None is slow.
-                    return call_without_backward(arguments, out)
+                    return (call_with_backward if name in DIFFERENTIABLE else call_without_backward)(arguments, out)
         functional, with_out = overloads if is_dynamo_compiling() or has_torch_function(given) else direct
         try:
             if out is None:
@@ -92,10 +101,6 @@ def caller(name: str) -> Callable[..., Any]:
         return out if num_results == 1 else (out, others) if num_results == 2 else (out, *others)
 
     return call
-
-
-def _as_tuple(results: Any) -> tuple[Any, ...]:
-    return results if isinstance(results, tuple) else (results,)
 
 
 def _reword(error: Exception, schema: torch.FunctionSchema, arguments: tuple[Any, ...]) -> None:

@@ -61,6 +61,24 @@ def varlen_sink_attention(
         attend(q[rows], keys, values, out[rows], None if lse is None else lse[rows])
 
 
+def packed_sink_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: Tensor,
+    sinks: Tensor | None,
+    max_len: int | None,
+    window: int | None,
+    scale: float | None,
+    out: Tensor,
+    lse: Tensor | None,
+) -> None:
+    _checked_offsets(offsets, len(q), max_len, "offsets", "max_len")
+    for _, rows in _sequences(offsets, None, out, lse):
+        results = out[rows], None if lse is None else lse[rows]
+        _attend(sinks, window, scale, True, False, q[rows], k[rows], v[rows], *results)
+
+
 def paged_sink_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -108,14 +126,16 @@ def _sequences(
     return [(b, slice(begin, end)) for b, (begin, end) in enumerate(pairwise(offsets)) if begin < end]
 
 
-def _checked_offsets(q_offsets: Tensor, tokens: int, max_q_len: int | None) -> list[int]:
+def _checked_offsets(
+    q_offsets: Tensor, tokens: int, max_q_len: int | None, name: str = "q_offsets", bound: str = "max_q_len"
+) -> list[int]:
     """The CPU can read the offsets without waiting for a device, so it reports what a kernel could only contain."""
     offsets: list[int] = q_offsets.tolist()
     if any(after < before for before, after in pairwise([0, *offsets, tokens])):
-        raise ValueError(f"q_offsets must ascend from 0 to at most the {tokens} tokens of q, got {offsets}")
+        raise ValueError(f"{name} must ascend from 0 to at most the {tokens} tokens of q, got {offsets}")
     longest = max((end - begin for begin, end in pairwise(offsets)), default=0)
     if max_q_len is not None and longest > max_q_len:
-        raise ValueError(f"max_q_len must bound every sequence's queries: got {max_q_len}, but one has {longest}")
+        raise ValueError(f"{bound} must bound every sequence's queries: got {max_q_len}, but one has {longest}")
     return offsets
 
 
@@ -154,14 +174,17 @@ def _attend(
     window = min(window, kv_len) if window and is_band else kv_len
     scale = dim**-0.5 if scale is None else scale
     k, v = k.float().transpose(0, 1), v.float().transpose(0, 1)
-    if sinks is None and lse is None and is_band and not one_at_a_time and 0 < q_len == kv_len == window and scale > 0:
+    no_sinks = q.new_full((q_heads,), -torch.inf)
+    if sinks is None and is_band and not one_at_a_time and 0 < q_len == kv_len == window and scale > 0:
         # Plain causal attention. Torch's own is fused, and leaves the bits of a patched fp32 model as they were.
         heads_first = q.float().transpose(0, 1)[None], k[None], v[None]
         result = F.scaled_dot_product_attention(*heads_first, is_causal=True, scale=scale, enable_gqa=True)
+        if lse is not None:  # by the path below
+            _attend(no_sinks, None, scale, True, False, q, k.transpose(0, 1), v.transpose(0, 1), out, lse)
         out.copy_(result[0].transpose(0, 1))
         return
 
-    sinks = q.new_full((q_heads,), -torch.inf) if sinks is None else sinks
+    sinks = no_sinks if sinks is None else sinks
     sinks = sinks.float().reshape(kv_heads, -1, 1, 1)
     block = 1 if one_at_a_time else max(1, min(_MAX_BLOCK_QUERIES, _MAX_BLOCK_SCORES // (q_heads * max(window, 1))))
 

@@ -176,9 +176,3 @@ def test_dropout_in_training_mode():
     assert model(IDS).logits.isfinite().all()
     with pytest.raises(ValueError, match=r"no dropout.*model\.eval\(\)"):
         model.train()(IDS)
-
-
-def test_backward(patched):
-    loss = patched(IDS, labels=IDS).loss
-    with pytest.raises(RuntimeError, match=r"(?i)inference|backward"):
-        loss.backward()

@@ -1,11 +1,13 @@
 """Seeded inputs, awkward layouts, and comparisons whose messages are enough to debug a kernel from a log."""
 
 import contextlib
+import itertools
 import math
 
 import pytest
 import torch
 from hypothesis import Phase, given, settings
+from torch.profiler import ProfilerActivity, profile
 
 from . import formulas
 
@@ -105,6 +107,14 @@ def poisoned_allocations():
         yield
     finally:
         torch.set_deterministic_debug_mode(previous)
+
+
+def peak_cpu_bytes(function):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as profiler:
+        function()
+    # `profiler.events()` would book all the frees at the start of the outermost op.
+    records = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(records, key=lambda event: event.start_ns())))
 
 
 def _fail(label, bad, **columns):

@@ -93,6 +93,13 @@ BAD_TENSORS = {
         "kv_ends": "int64 float32 missing_dim short_first",
         "out": f"float16 missing_dim short_first half_last overlapping {UNALIGNED}",
     },
+    "packed": {
+        "q": f"float64 int64 extra_dim missing_dim half_last short_second {UNALIGNED}",
+        "k": f"float16 missing_dim short_first half_last {UNALIGNED}",
+        "v": f"float16 missing_dim short_first short_second half_last {UNALIGNED}",
+        "offsets": "int64 float32 extra_dim missing_dim",
+        "sinks": "float64 int64 extra_dim missing_dim short_first",
+    },
     "paged_mixed": {
         "q": f"float64 extra_dim missing_dim half_last short_second {UNALIGNED}",
         "k_cache": f"float16 float32 missing_dim half_last {UNALIGNED}",
@@ -147,6 +154,7 @@ BAD_SCALARS = {
     "route": {"top_k": BAD_TOP_K, "bias": [[1.0], 1.0]},
     "add_norm_route": {"top_k": BAD_TOP_K, "eps": [-1e-5, math.nan, None], "bias": [[1.0]], "out": [[1.0]]},
     "dense_decode": {"window": [0, -1], "scale": [math.nan, math.inf]},
+    "packed": {"window": [0, -1], "scale": [math.nan], "max_len": [-1, 1.5]},
     "paged_mixed": {"window": [0, -1], "scale": [math.nan], "max_q_len": [-1], "max_kv_len": [-1, 1.5, "a"]},
     "fp8_mixed": {"k_scale": BAD_SCALES, "v_scale": BAD_SCALES},
     "fp8_rope_append_kv": {"k_scale": BAD_SCALES, "v_scale": BAD_SCALES},

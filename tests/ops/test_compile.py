@@ -10,9 +10,10 @@ import pyops
 
 from .attention_cases import Dense, Paged
 from .expert_cases import KINDS, Experts
+from .gradients import gradients, needs_a_kernel
 from .rope_cases import Rope
 from .support import Random, assert_same_bits, grid
-from .workloads import ONE_PER_OP, WITH_FP8, every_float_op, every_op, with_parameters, workload
+from .workloads import FOR_INFERENCE, ONE_PER_OP, WITH_FP8, every_op, with_parameters, workload
 
 WITH_OUT = ["rms_norm", "add_rms_norm", "dense_decode", "paged_mixed", "add_norm_route", "experts_function"]
 # Inductor's cache would serve code made for another CPU's vector width, which gives wrong results.
@@ -49,22 +50,6 @@ def test_opcheck_of_out_variants(device, name):
     assert set(torch.library.opcheck(op, args, kwargs).values()) == {"SUCCESS"}
 
 
-@grid("name", ["rms_norm", "sorted_topk_route", "route", "dense_decode", "paged_mixed", "experts_function"])
-def test_an_autograd_formula_attaches(name):
-    """Torch takes one only for a functional schema."""
-    [(op, args, _)] = workload(name, "cpu").ops()
-    first = args[0].detach().requires_grad_()
-
-    def backward(ctx, *gradients):
-        return torch.full_like(first, 3), *[None] * (len(args) - 1)
-
-    with torch.library._scoped_library("pyops", "FRAGMENT") as library:
-        torch.library.register_autograd(op, backward, lib=library)
-        result = op(first, *args[1:])
-        (result[0] if isinstance(result, tuple) else result).sum().backward()
-    assert (first.grad == 3).all()
-
-
 @every_op
 @grid("parameters", [False, True])
 def test_fullgraph(device, name, parameters):
@@ -84,11 +69,11 @@ def test_fullgraph_with_options(device, name):
         assert_same_bits(compiled(lambda: call())(), call())
 
 
-@every_float_op
+@grid("name", FOR_INFERENCE)
 def test_compiled_backward_raises(device, name):
     call = with_parameters(workload(name, device))
     loss = compiled(lambda: call()[0].sum())() + torch.ones((), device=device, requires_grad=True)
-    with pytest.raises(RuntimeError, match=r"(?i)inference|backward"):
+    with pytest.raises(RuntimeError, match="is for inference, and has no backward pass"):
         loss.backward()
 
 
@@ -198,5 +183,6 @@ def test_experts_with_parameters(device, kind):
     call = call.replace(experts=type(experts)(**learned))
     got = compiled(lambda: call())()
     assert_same_bits(got, want)
-    with pytest.raises(RuntimeError, match="inference"):
-        got[0].sum().backward()
+    with needs_a_kernel(device if kind == "mxfp4_experts" else "cpu"):
+        leaves = {name: each for name, each in learned.items() if each.requires_grad}
+        assert_same_bits(gradients(got, leaves).values(), gradients(call(), leaves).values())

@@ -2,14 +2,12 @@
 
 import copy
 import dataclasses
-import itertools
 import math
 import pickle
 
 import pytest
 import torch
 from hypothesis import strategies as st
-from torch.profiler import ProfilerActivity, profile
 
 import pyops
 
@@ -25,6 +23,7 @@ from .support import (
     grid,
     int32,
     laid_out,
+    peak_cpu_bytes,
 )
 
 VALUES = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]  # by nibble
@@ -405,7 +404,7 @@ def test_copies_are_equal_and_independent(device, kind, how):
 
 
 @grid("learned", ["x", "gate_up_bias", "down_bias"])
-def test_backward_to_any_float_raises(device, kind, learned):
+def test_a_module_takes_parameters(device, kind, learned):
     case = Experts(kind)
     tensors, (x, weights, ids) = case.tensors(device), case.inputs(device)
     want = case.module(tensors)(x, pyops.Routing(weights, ids))
@@ -413,18 +412,13 @@ def test_backward_to_any_float_raises(device, kind, learned):
     assert dict(experts.named_parameters()).keys() == tensors.keys()
     got = experts(x.requires_grad_(learned == "x"), pyops.Routing(weights, ids))
     assert_same_bits(got, want)
-    with pytest.raises(RuntimeError, match="inference"):
-        got.sum().backward()
+    assert got.requires_grad
 
 
 def test_the_cpu_expands_one_expert_at_a_time():
     case = Experts(tokens=16, experts=16, hidden=256, width=256)
     experts, (x, _, _) = case.module(case.tensors("cpu")), case.inputs("cpu")
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as profiler:
-        experts(x, routed_to(torch.arange(16)))
-    # `profiler.events()` would book all the frees at the start of the outermost op.
-    records = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    peak = max(itertools.accumulate(event.nbytes() for event in sorted(records, key=lambda event: event.start_ns())))
+    peak = peak_cpu_bytes(lambda: experts(x, routed_to(torch.arange(16))))
     one_expert_in_fp32 = 3 * case.hidden * case.width * 4
     assert 0 < peak <= 2 * one_expert_in_fp32
 

@@ -1,4 +1,4 @@
-"""Promises that every op keeps on both devices: the same bits, untouched inputs, inference only."""
+"""Promises that every op keeps on both devices: the same bits, untouched inputs, no gradient lost in silence."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from pyops.ops._registration import caller
 
 from .attention_cases import Dense, Paged
 from .support import assert_same_bits, grid, poisoned_allocations
-from .workloads import every_float_op, every_op, every_workload, with_parameters, workload
+from .workloads import FOR_INFERENCE, every_op, every_workload, with_parameters, workload
 
 
 @every_workload
@@ -53,22 +53,20 @@ def test_parameters_are_accepted(device, name, mode):
         assert_same_bits(call(), want)
 
 
-@every_float_op
+@grid("name", FOR_INFERENCE)
 def test_backward_raises(device, name):
     """The loss also reaches a parameter directly, so an op that merely detached its result would go unnoticed."""
     result = with_parameters(workload(name, device))()[0]
     loss = result.sum() + torch.ones((), device=device, requires_grad=True)
-    with pytest.raises(RuntimeError, match=r"(?i)inference|backward"):
+    with pytest.raises(RuntimeError, match="is for inference, and has no backward pass"):
         loss.backward()
 
 
 @grid(
     "name, learned, tracked",
     [
-        ("add_rms_norm", "x", ["residual"]),
-        ("add_rms_norm", "weight", []),
-        ("add_norm_route", "x", ["residual"]),
-        ("add_norm_route", "bias", []),
+        ("add_norm_qkv", "x", ["residual"]),
+        ("add_norm_qkv", "weight", []),
         ("rope_append_kv", "v", ["q"]),
         ("append_kv", "v", ["k_cache"]),
     ],

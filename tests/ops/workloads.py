@@ -13,6 +13,7 @@ from pyops import ops
 from .attention_cases import Dense, Paged
 from .expert_cases import KINDS, Experts
 from .linear_cases import projection, qkv_arguments
+from .packed_cases import Packed
 from .rope_cases import Rope, without_rope
 from .support import Random, grid
 
@@ -145,6 +146,8 @@ def workload(name, device, seed=0):
             return _attention(Dense(150, 200, seed=seed), device)
         case "window_prefill":
             return _attention(Dense(150, 200, window=128, seed=seed), device)
+        case "packed":
+            return _attention(Packed([70, 0, 3, 130], window=128, seed=seed), device)
         case "paged_decode":
             return _attention(Paged(None, [9000, 40, 5000], seed=seed), device)
         case "paged_mixed" | "fp8_mixed" | "batch_invariant":  # with enough tiles for a decode and a prefill launch
@@ -173,10 +176,13 @@ def with_parameters(call):
 ONE_PER_OP = ["rms_norm", "add_rms_norm", "topk_route", "dense_decode", "paged_mixed", "rope_append_kv"]
 ONE_PER_OP += ["sorted_topk_route", "sort_routing", "plain_route", "route", "add_norm_route"]
 ONE_PER_OP += ["mxfp4_experts", "dense_experts", "experts_function", "append_kv", "sample", "linear", "add_norm_qkv"]
+ONE_PER_OP += ["packed"]
+DIFFERENTIABLE = ["rms_norm", "add_rms_norm", "dense_decode", "packed"]
+DIFFERENTIABLE += ["mxfp4_experts", "dense_experts", "experts_function"]
+FOR_INFERENCE = [name for name in ONE_PER_OP if name not in (*DIFFERENTIABLE, "sort_routing", "sample")]  # no floats
 WITH_FP8 = ["fp8_mixed", "fp8_rope_append_kv", "fp8_append_kv"]
 OTHER_KERNELS = ["generic_rms_norm", "dense_prefill", "window_prefill", "paged_decode", "batch_invariant"]
 OTHER_KERNELS += ["long_route", "long_add_norm_route", "generic_add_norm_route", "few_token_experts"]
 OTHER_KERNELS += ["one_token_experts"]
 every_op = grid("name", ONE_PER_OP)
-every_float_op = grid("name", [name for name in ONE_PER_OP if name not in ("sort_routing", "sample")])  # no floats
 every_workload = grid("name", [*ONE_PER_OP, *WITH_FP8, *OTHER_KERNELS])

@@ -1,0 +1,39 @@
+#include "bindings/experts.h"
+#include "bindings/op.h"
+
+namespace pyops {
+
+struct ExpertsBackwardCall {};
+
+inline Status launch(const ExpertsBackwardCall&, CudaCall&) {
+  throw std::runtime_error("pyops has no GPU kernel for the backward pass of the MXFP4 experts: train on the CPU");
+}
+
+namespace {
+
+// Returns the gradients of x and, in fp32, of the routing weights and of both biases.
+ExpertsBackwardCall mxfp4_experts_backward(Results& results, const Tensor& grad_out, const Tensor& x_tensor,
+                                           const Tensor& weights, const Tensor& ids, const Tensor& order,
+                                           const Tensor& expert_offsets, const Tensor& gate_up_blocks,
+                                           const Tensor& gate_up_scales, const Tensor& gate_up_bias,
+                                           const Tensor& down_blocks, const Tensor& down_scales,
+                                           const Tensor& down_bias, double alpha, double limit, bool with_biases) {
+  mxfp4_experts(results, x_tensor, weights, ids, order, expert_offsets, gate_up_blocks, gate_up_scales, gate_up_bias,
+                down_blocks, down_scales, down_bias, alpha, limit, false);  // Its result has the shape of x.
+  const Argument x("x", x_tensor);
+  Argument("grad_out", grad_out).expect_like(x);
+  results.add<float>(Argument("routing.weights", weights).sizes, x);
+  if (with_biases) {
+    results.add<float>(Argument("gate_up_bias", gate_up_bias).sizes, x);
+    results.add<float>(Argument("down_bias", down_bias).sizes, x);
+  }
+  return {};
+}
+
+PYOPS_DEFINE_OP(mxfp4_experts_backward, 4,
+                "Tensor grad_out, Tensor x, Tensor weights, Tensor ids, Tensor order, Tensor expert_offsets, "
+                "Tensor gate_up_blocks, Tensor gate_up_scales, Tensor gate_up_bias, Tensor down_blocks, "
+                "Tensor down_scales, Tensor down_bias, float alpha, float limit, bool with_biases")
+
+}  // namespace
+}  // namespace pyops

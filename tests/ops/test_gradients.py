@@ -1,0 +1,135 @@
+"""The gradients of the norms, the experts and attention against their float64 formulas."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+
+import pyops
+
+from . import gradients
+from .attention_cases import SINKS, Dense
+from .expert_cases import KINDS, PATTERNS, Experts
+from .gradients import check, learning, needs_a_kernel
+from .packed_cases import Packed
+from .support import FLOAT_DTYPES, Random, grid, laid_out, peak_cpu_bytes
+from .workloads import Call
+
+
+@grid("dtype", FLOAT_DTYPES)
+@grid("shape", [(64,), (5, 2880), (2, 3, 101), (0, 64)])
+@grid(
+    "adds, round_first, fp32_weight",
+    [(False, False, False), (False, True, True), (True, False, True), (True, True, False)],
+)
+def test_norms(device, dtype, shape, adds, round_first, fp32_weight):
+    random = Random(device)
+    x = laid_out(random.normal(shape, dtype, 3.0), "padded")
+    weight = random.normal(shape[-1:], torch.float32 if fp32_weight else dtype)
+    call = Call(pyops.rms_norm, {"x": x, "weight": weight, "eps": 0.3, "round_first": round_first})
+    if adds:
+        call = Call(pyops.add_rms_norm, call.arguments | {"residual": random.normal(shape, dtype)})
+    # A normalised value may round the other way in float64.
+    check(call, partial(gradients.add_rms_norm if adds else gradients.rms_norm, dtype), noise=8 * round_first)
+
+
+def _experts_call(case, device):
+    def run(x, weights, ids, **tensors):
+        return case.module(tensors)(x, pyops.Routing(weights, ids))
+
+    tensors, (x, weights, ids) = case.tensors(device), case.inputs(device)
+    weights[(ids < 0) | (ids >= case.experts)] = math.nan
+    return Call(run, {"x": x, "weights": weights, "ids": ids, **tensors})
+
+
+@grid("kind", KINDS)
+@grid(
+    "options",
+    [
+        *({"pattern": pattern} for pattern in PATTERNS),
+        {"dtype": torch.float32},
+        {"dtype": torch.float16, "bias_dtype": torch.float32, "tokens": 40},
+        {"dtype": torch.float32, "alpha": 0.7, "limit": math.inf, "layout": "every_other"},
+        {"dtype": torch.float32, "hidden": 1056, "width": 544, "experts": 2},  # expanded in several parts
+        {"tokens": 1, "top_k": 1, "pattern": "uniform"},
+        {"tokens": 0},
+    ],
+)
+def test_experts(device, kind, options):
+    case = Experts(kind, **options)
+    with needs_a_kernel(device if kind == "mxfp4_experts" else "cpu"):
+        check(_experts_call(case, device), partial(gradients.experts, case), noise=16)
+
+
+def test_dense_experts_with_transposed_matrices(device):
+    case = Experts("dense_experts")
+    call = _experts_call(case, device)
+    transposed = {name: call.tensors[name].mT.contiguous().mT for name in ("gate_up", "down")}
+    check(call.replace(**transposed), partial(gradients.experts, case), noise=16)
+
+
+@grid(
+    "kind, learned",
+    [
+        *(("mxfp4_experts", name) for name in ("x", "weights", "down_bias")),
+        ("dense_experts", "x"),
+        ("dense_experts", "down"),
+    ],
+)
+def test_experts_with_one_learned_tensor(kind, learned):
+    call, leaves = learning(_experts_call(Experts(kind), "cpu"))
+    want = gradients.gradients(call(), leaves)[learned]
+    alone = call.replace(**{name: leaf.detach() for name, leaf in leaves.items() if name != learned})
+    assert torch.equal(gradients.gradients(alone(), {learned: leaves[learned]})[learned], want)
+
+
+def test_the_cpu_expands_less_than_two_experts_for_a_backward_pass():
+    case = Experts(tokens=16, experts=16, hidden=256, width=256, pattern="uniform")
+    call, leaves = learning(_experts_call(case, "cpu"))
+    one_expert_in_fp32 = 3 * case.hidden * case.width * 4
+    assert 0 < peak_cpu_bytes(lambda: gradients.gradients(call(), leaves)) <= 2 * one_expert_in_fp32
+
+
+def _attention_call(case, device):
+    if device == "cuda" and case.dtype == torch.float32:
+        pytest.skip("attention takes fp32 on the CPU only")
+    return Call(case.op, case.build(device) | {"return_lse": True})
+
+
+EXACT = {"dtype": torch.float32}
+ATTENTION = [
+    *(Dense(37, 37, sinks=sinks, **EXACT) for sinks in SINKS),
+    Dense(300, 300, batch=1, window=70, kv_heads=1, group=3, **EXACT),  # several blocks of queries
+    Dense(150, 200, scale=-0.2, dim=128, group=1, layout="transformers", **EXACT),
+    Dense(40, 25, window=1, sinks="none", **EXACT),  # The first queries have neither keys nor sinks.
+    Dense(20, 60, batch=4, starts=[0, 50, 30, -5], ends=[99, 60, 20, 45], window=9, **EXACT),
+    Dense(140, 30, starts=[0, 7], ends=[30, 21], causal=False, **EXACT),
+    Dense(0, 5),
+    Dense(5, 0),
+    Dense(70, 70, window=33, layout="padded", batch_invariant=True),
+    Dense(70, 90, dtype=torch.float16, dim=128, sinks="bfloat16"),
+    Packed([5, 0, 140, 1, 33], **EXACT),
+    Packed([5, 0, 140, 1, 33], window=16, sinks="none", margins=(3, 4), max_len=None, **EXACT),
+    Packed([], margins=(0, 6)),
+    Packed([70, 30], window=20, dim=128, margins=(1, 0)),
+]
+
+
+@pytest.mark.parametrize("case", ATTENTION)
+def test_attention(device, case):
+    formula = gradients.sink_attention if isinstance(case, Dense) else gradients.packed_sink_attention
+    call = _attention_call(case, device)
+    with needs_a_kernel(device):
+        check(call, formula, noise=16)
+
+
+@grid("packed", [False, True])
+def test_the_cpus_backward_pass_takes_memory_linear_in_the_length(packed):
+    def peak(length):
+        heads = {"kv_heads": 1, "group": 2}
+        case = Packed([length], **heads) if packed else Dense(length, length, batch=1, **heads)
+        call, leaves = learning(_attention_call(case, "cpu"))
+        return peak_cpu_bytes(lambda: gradients.gradients(call(), leaves))
+
+    assert 0 < peak(4096) <= 2.2 * peak(2048)
