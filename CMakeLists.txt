@@ -39,6 +39,7 @@ add_library(pyops SHARED
   csrc/bindings/experts_backward.cpp
   csrc/bindings/gemv.cpp
   csrc/bindings/kv_cache.cpp
+  csrc/bindings/merge_attention.cpp
   csrc/bindings/norm.cpp
   csrc/bindings/rope_append_kv.cpp
   csrc/bindings/routing.cpp
@@ -97,6 +98,7 @@ add_library(kernels OBJECT
   csrc/attention/attention.cu
   csrc/attention/decode/decode.cu
   csrc/attention/prefill/prefill.cu
+  csrc/attention/merge_attention.cu
   csrc/attention/rope_append_kv.cu
   csrc/common/counters.cu
   csrc/experts/experts.cu

@@ -14,6 +14,7 @@ from pyops.ops._experts import mxfp4_experts
 from pyops.ops._kv_cache import append_kv, rope_append_kv
 from pyops.ops._linear import add_norm_qkv as add_norm_qkv
 from pyops.ops._linear import linear as linear
+from pyops.ops._merge import merge_attention
 from pyops.ops._norm import add_rms_norm, rms_norm
 from pyops.ops._packed_attention import packed_sink_attention
 from pyops.ops._routing import Routing, add_norm_route, route, sort_routing, topk_route
@@ -26,6 +27,7 @@ __all__ = [
     "add_norm_route",
     "add_rms_norm",
     "append_kv",
+    "merge_attention",
     "mxfp4_experts",
     "packed_sink_attention",
     "paged_sink_attention",

@@ -33,6 +33,15 @@ def rms_norm(x, weight, eps, round_first=False):
     return Expected(value, relative * value.abs() + absolute * (1 + 2 * weight.double().abs()))
 
 
+def merge_attention(out_a, lse_a, out_b, lse_b):
+    """Returns (out, lse), for finite lses."""
+    lses = torch.stack([lse_a, lse_b]).double()
+    terms, lse = torch.stack([out_a, out_b]).double() * lses.softmax(0)[..., None], lses.logsumexp(0)
+    (relative, absolute), value = rounding(out_a.dtype), terms.sum(0)
+    slack = FP32_SLACK * (1 + (lses[0] - lses[1]).abs().clamp(max=128) / 4)[..., None] * terms.abs().sum(0)
+    return Expected(value, relative * value.abs() + absolute + slack), Expected(lse, FP32_SLACK + 2.0**-23 * lse.abs())
+
+
 def topk_route(logits, top_k, renormalize=True):
     """Returns (weights, ids)."""
     huge = torch.finfo(torch.float64).max / 4

@@ -117,6 +117,12 @@ BAD_TENSORS = {
         "k_scale": "float64 bfloat16 extra_dim short_first",
         "v_scale": "float64 int64 extra_dim short_first",
     },
+    "merge_attention": {
+        "out_a": "float64 int64 extra_dim missing_dim short_first half_last",
+        "out_b": "float16 float32 extra_dim missing_dim short_second half_last",
+        **dict.fromkeys(["lse_a", "lse_b"], "float64 bfloat16 extra_dim missing_dim short_first short_second"),
+        "out": f"float16 extra_dim short_first half_last overlapping {UNALIGNED}",
+    },
     "rope_append_kv": {
         "q": f"float64 e4m3 extra_dim missing_dim half_last overlapping {UNALIGNED}",
         "k": f"float16 e4m3 missing_dim short_first short_second half_last {UNALIGNED}",

@@ -16,6 +16,7 @@ from .support import Random, assert_same_bits, grid
 from .workloads import FOR_INFERENCE, ONE_PER_OP, WITH_FP8, every_op, with_parameters, workload
 
 WITH_OUT = ["rms_norm", "add_rms_norm", "dense_decode", "paged_mixed", "add_norm_route", "experts_function"]
+WITH_OUT += ["merge_attention"]
 # Inductor's cache would serve code made for another CPU's vector width, which gives wrong results.
 INDUCTOR_OPTIONS = {"compile_threads": 1, "fx_graph_cache": False}
 

@@ -63,7 +63,10 @@ def make_chain(case, seed, device="cuda"):
             step(pyops.rope_append_kv, q, k, v, positions, cos_sin, *caches, slots)
             q = step(pyops.paged_sink_attention, q, *caches, table, lengths, sinks, q_offsets=offsets, window=128)
             step(pyops.append_kv, v, k, *caches, slots)
-            q = step(pyops.paged_sink_attention, q, *caches, table, lengths, sinks, q_offsets=offsets)
+            whole = step(
+                pyops.paged_sink_attention, q, *caches, table, lengths, sinks, q_offsets=offsets, return_lse=True
+            )
+            q, _ = step(pyops.merge_attention, *whole, q, whole[1])
             x = step(pyops.sink_attention, q[None], k[None], v[None], sinks).view_as(x)
             if tokens <= 40:
                 rope = positions, cos_sin, *caches, slots

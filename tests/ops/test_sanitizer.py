@@ -8,7 +8,7 @@ import torch
 
 import pyops
 
-from . import formulas, test_linear
+from . import formulas, test_linear, test_merge_attention
 from .attention_cases import VARIANTS, Dense, Paged
 from .expert_cases import Experts, make_ids
 from .linear_cases import projection, qkv_arguments
@@ -18,6 +18,7 @@ from .test_norm import Norm
 from .test_route import Router
 from .test_sample import OPTIONS, check_sample
 from .test_topk_route import check_route, make_logits
+from .workloads import merge_arguments
 
 pytestmark = [pytest.mark.cuda, pytest.mark.sanitizer]
 both_dims = grid("dtype, dim", [VARIANTS[0], VARIANTS[3]])
@@ -171,6 +172,11 @@ def test_sequence_longer_than_max_q_len(min_table_width):
     want, _ = case.formula(**arguments)
     out = case.op(**{name: moved(value, "cuda") for name, value in arguments.items()}).cpu()
     assert_within(out[0], [part[0] for part in want])
+
+
+@grid("dtype", FLOAT_DTYPES)
+def test_merge(dtype):
+    test_merge_attention.check(merge_arguments(Random("cpu"), (7, 3, 72), dtype), "cuda")
 
 
 @both_dims

@@ -88,6 +88,13 @@ def _attention(case, device):
     return Call(case.op, case.build(device) | {"return_lse": True})
 
 
+def merge_arguments(random, shape, dtype):
+    def side(name):
+        return {f"out_{name}": random.normal(shape, dtype), f"lse_{name}": random.normal(shape[:-1], torch.float32, 3)}
+
+    return side("a") | side("b")
+
+
 def workload(name, device, seed=0):
     """Other seeds give other values in tensors of the same shapes."""
     random = Random(device, seed)
@@ -154,6 +161,8 @@ def workload(name, device, seed=0):
             options = {"fp8": "per_head" if name == "fp8_mixed" else None, "batch_invariant": name == "batch_invariant"}
             case = Paged([1, 70, 0, 3], [3000, 200, 0, 1500], kv_heads=3, group=8, spare_rows=2, seed=seed, **options)
             return _attention(case, device)
+        case "merge_attention":
+            return Call(pyops.merge_attention, merge_arguments(random, (33, 3, 64), torch.bfloat16))
         case "rope_append_kv" | "fp8_rope_append_kv":
             case = Rope(33, fp8="per_head" if name.startswith("fp8") else None, seed=seed)
             arguments = case.build(device)
@@ -167,7 +176,7 @@ def workload(name, device, seed=0):
 
 
 def with_parameters(call):
-    learned = {"weight", "norm_weight", "bias", "sinks", "logits", "weights"} & call.tensors.keys()
+    learned = {"weight", "norm_weight", "bias", "sinks", "logits", "weights", "out_a"} & call.tensors.keys()
     if call.op in (pyops.rope_append_kv, pyops.append_kv):
         learned = {"q", "k"} & call.tensors.keys()
     return call.replace(**{name: torch.nn.Parameter(call.tensors[name]) for name in learned})
@@ -176,7 +185,7 @@ def with_parameters(call):
 ONE_PER_OP = ["rms_norm", "add_rms_norm", "topk_route", "dense_decode", "paged_mixed", "rope_append_kv"]
 ONE_PER_OP += ["sorted_topk_route", "sort_routing", "plain_route", "route", "add_norm_route"]
 ONE_PER_OP += ["mxfp4_experts", "dense_experts", "experts_function", "append_kv", "sample", "linear", "add_norm_qkv"]
-ONE_PER_OP += ["packed"]
+ONE_PER_OP += ["packed", "merge_attention"]
 DIFFERENTIABLE = ["rms_norm", "add_rms_norm", "dense_decode", "packed"]
 DIFFERENTIABLE += ["mxfp4_experts", "dense_experts", "experts_function"]
 FOR_INFERENCE = [name for name in ONE_PER_OP if name not in (*DIFFERENTIABLE, "sort_routing", "sample")]  # no floats
