@@ -21,7 +21,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         nargs="*",
         metavar="SECTION",
         help="prefill, decode, dense, head128, cliffs, options, norm, route, route_cliffs, experts, expert_cliffs, "
-        "dense_experts, linear, sample, host; default: all",
+        "dense_experts, uneven, linear, sample, host; default: all",
     )
     add("--filter", default="", metavar="REGEX", help="only the cases whose names contain a match")
     add("--peers", type=Path, metavar="DIR", help="look for the peers' files here first")

@@ -1,14 +1,17 @@
 """One layer's seeded experts, in each contender's form, and their formula."""
 
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 import pyops
 from benchmarks.cases import DTYPE
-from benchmarks.peers import triton_kernels
+from benchmarks.peers import installed, triton_kernels
+
+if TYPE_CHECKING:
+    from benchmarks.peers import humming
 
 _ALPHA, _LIMIT = 1.702, 7.0
 _SCALE_BYTES = 118, 122  # Like a trained layer's: few activations reach the clamp.
@@ -17,7 +20,10 @@ _SCALE_BYTES = 118, 122  # Like a trained layer's: few activations reach the cla
 class ExpertWeights:
     """The same values for every contender. Each form is made when it is first asked for."""
 
-    def __init__(self, num_experts: int, hidden: int, width: int, device: torch.device) -> None:
+    def __init__(
+        self, num_experts: int, hidden: int, width: int, device: torch.device, odd_scale: int | None = None
+    ) -> None:
+        """One block in each expert's first projection has the scale byte `odd_scale`."""
         options: dict[str, Any] = {"device": device, "generator": torch.Generator(device).manual_seed(0)}
 
         def projection(num_rows: int, num_columns: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -27,6 +33,8 @@ class ExpertWeights:
             return blocks, scales, torch.randn(shape[:2], dtype=DTYPE, **options) / 2
 
         self._gate_up, self._down = projection(2 * width, hidden), projection(hidden, width)
+        if odd_scale is not None:
+            self._gate_up[1][:, 2, 1] = odd_scale
         magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=device)
         self._nibbles = torch.cat([magnitudes, -magnitudes])
 
@@ -48,6 +56,13 @@ class ExpertWeights:
     @cached_property
     def triton(self) -> triton_kernels.Experts:
         return triton_kernels.Experts([*self._gate_up, *self._down], _ALPHA, _LIMIT)
+
+    @cached_property
+    def humming(self) -> "humming.Experts":
+        installed("humming-kernels")
+        from benchmarks.peers import humming
+
+        return humming.Experts([*self._gate_up, *self._down], _ALPHA, _LIMIT)
 
     def formula(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         """In fp32, one expert at a time."""

@@ -1,7 +1,7 @@
 """Cases of `Mxfp4Experts` and `DenseExperts`: both projections, the activation and the weighted sum."""
 
-import functools
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Literal
 
 import torch
@@ -11,10 +11,10 @@ import pyops
 from benchmarks.cases import DTYPE, Call, Contenders, Workload, error_from, random_sets
 from benchmarks.expert_weights import ExpertWeights
 
-_NUM_SETS = 8  # Of tokens and routings. Even one token's four experts outgrow an L2 cache.
+NUM_SETS = 8  # Of tokens and routings. Even one token's four experts outgrow an L2 cache.
 
 # Neighbouring cases share their weights, which take longer to prepare than to time.
-_shared_weights = functools.lru_cache(maxsize=1)(ExpertWeights)
+shared_weights = lru_cache(maxsize=1)(ExpertWeights)
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,11 @@ class Experts:
 
     @property
     def nbytes(self) -> int:
-        """The tokens in and out, and the experts that an average set chooses."""
-        num_chosen = sum(len(ids.unique()) for ids in self.choices()[1]) / _NUM_SETS
+        return self.nbytes_for(self.choices()[1])
+
+    def nbytes_for(self, ids: Tensor) -> int:
+        """The tokens in and out, and the experts that an average one of these sets of ids chooses."""
+        num_chosen = sum(int(each.flatten().bincount().count_nonzero()) for each in ids) / len(ids)
         biases = (2 * self.width + self.hidden) * DTYPE.itemsize
         expert = 3 * self.hidden * self.width * self.bytes_per_weight + biases
         return round(num_chosen * expert) + 2 * self.num_tokens * self.hidden * DTYPE.itemsize
@@ -54,32 +57,24 @@ class Experts:
     def choices(self) -> tuple[Tensor, Tensor]:
         """Each set's logits and ids. They are seeded on the CPU, so that `nbytes` needs no GPU."""
         generator = torch.Generator().manual_seed(0)
-        ranks = torch.stack([torch.randperm(self.num_experts, generator=generator) for _ in range(_NUM_SETS)])
+        ranks = torch.stack([torch.randperm(self.num_experts, generator=generator) for _ in range(NUM_SETS)])
         odds = {"": torch.ones(ranks.shape), "zipf": 1 / (ranks + 1), "same": (ranks < self.top_k).float()}[self.skew]
         # Adding Gumbel noise to the log odds and taking the largest draws without replacement.
-        uniform = torch.rand(_NUM_SETS, self.num_tokens, self.num_experts, generator=generator).clamp_(min=1e-9)
+        uniform = torch.rand(NUM_SETS, self.num_tokens, self.num_experts, generator=generator).clamp_(min=1e-9)
         logits = (odds.log()[:, None] - uniform.log_().neg_().log_()).to(DTYPE)
         return logits, logits.topk(self.top_k).indices.int()
 
+    def contenders(self, inputs: "Inputs") -> Contenders:
+        return {
+            "triton_kernels": partial(_triton_kernels, inputs),
+            "humming": partial(_humming, inputs, is_grouped=False),
+            "humming grouped": partial(_humming, inputs, is_grouped=True),
+            "pyops": inputs.mxfp4,
+        }
+
     def workload(self, device: torch.device) -> Workload:
-        layer = _shared_weights(self.num_experts, self.hidden, self.width, device)
-        x = random_sets(_NUM_SETS, self.num_tokens, self.hidden, device=device)
-        logits, ids = ([each.to(device) for each in sets] for sets in self.choices())
-        weights = [each.gather(1, chosen.long()).float().softmax(-1) for each, chosen in zip(logits, ids, strict=True)]
-        want = layer.formula(x[0], weights[0], ids[0])
-
-        def with_module(module: nn.Module) -> Call:
-            routings = [pyops.sort_routing(*each, self.num_experts) for each in zip(weights, ids, strict=True)]
-            return lambda i: module(x[i], routings[i])
-
-        def with_triton_kernels() -> Call:
-            calls = [layer.triton.bind(*each) for each in zip(x, logits, ids, strict=True)]
-            return lambda i: calls[i]()
-
-        contenders: Contenders = {"triton_kernels": with_triton_kernels, "pyops": lambda: with_module(layer.mxfp4)}
-        if isinstance(self, Dense):
-            contenders = {"mxfp4": contenders["pyops"], "pyops": lambda: with_module(layer.dense)}
-        return Workload(_NUM_SETS, contenders, error_from(want))
+        inputs = Inputs(self, shared_weights(self.num_experts, self.hidden, self.width, device), device)
+        return Workload(NUM_SETS, self.contenders(inputs), error_from(inputs.formula()))
 
 
 class Dense(Experts):
@@ -88,6 +83,41 @@ class Dense(Experts):
     op = "dense experts"
     bytes_per_weight = DTYPE.itemsize
 
+    def contenders(self, inputs: "Inputs") -> Contenders:
+        return {"mxfp4": inputs.mxfp4, "pyops": lambda: inputs.bind(inputs.layer.dense)}
+
+
+class Inputs:
+    """Sets of tokens and of routings, for one layer."""
+
+    def __init__(self, case: Experts, layer: ExpertWeights, device: torch.device, dtype: torch.dtype = DTYPE) -> None:
+        self.layer = layer
+        self.x = [each.to(dtype) for each in random_sets(NUM_SETS, case.num_tokens, case.hidden, device=device)]
+        self.logits, self.ids = ([each.to(device) for each in sets] for sets in case.choices())
+        self.routings = [
+            pyops.sort_routing(logits.gather(1, ids.long()).float().softmax(-1), ids, case.num_experts)
+            for logits, ids in zip(self.logits, self.ids, strict=True)
+        ]
+
+    def formula(self) -> Tensor:
+        return self.layer.formula(self.x[0], self.routings[0].weights, self.ids[0])
+
+    def bind(self, module: nn.Module) -> Call:
+        return lambda i: module(self.x[i], self.routings[i])
+
+    def mxfp4(self) -> Call:
+        return self.bind(self.layer.mxfp4)
+
+
+def _triton_kernels(inputs: Inputs) -> Call:
+    calls = [inputs.layer.triton.bind(*each) for each in zip(inputs.x, inputs.logits, inputs.ids, strict=True)]
+    return lambda i: calls[i]()
+
+
+def _humming(inputs: Inputs, is_grouped: bool) -> Call:
+    calls = [inputs.layer.humming.bind(*each, is_grouped) for each in zip(inputs.x, inputs.routings, strict=True)]
+    return lambda i: calls[i]()
+
 
 EXPERTS = [Experts(num_experts, num_tokens) for num_experts in (32, 128) for num_tokens in (1, 16, 64, 1024, 8192)]
 
@@ -95,7 +125,7 @@ EXPERT_CLIFFS = [
     case
     for num_experts in (32, 128)
     for case in (
-        *(Experts(num_experts, num_tokens) for num_tokens in (4, 128, 256, 512, 4096)),
+        *(Experts(num_experts, num_tokens) for num_tokens in (4, 128, 256, 512, 2048, 4096)),
         *(Experts(num_experts, num_tokens, "zipf") for num_tokens in (16, 64, 1024, 8192)),
         *(Experts(num_experts, num_tokens, "same") for num_tokens in (16, 64, 1024, 8192)),
     )

@@ -38,7 +38,7 @@ class Page:
         return "\n\n".join(f"## {title}\n\n{_grouped(reasons)}" for title, reasons in lists.items() if reasons)
 
     def markdown(self) -> str:
-        tables = [f"## {section}\n\n{_table(rows)}" for section, rows in self.sections.items()]
+        tables = [f"## {section}\n\n{markdown_table(rows)}" for section, rows in self.sections.items()]
         return "\n\n".join(filter(None, [_TITLE, self.setting + _SETTING_END, self.legend, *tables, self.notes])) + "\n"
 
     @classmethod
@@ -90,7 +90,7 @@ def _peers_of(row: Cells) -> str:
     return " ".join(cell for column, cell in row.items() if "peer" in column)
 
 
-def _table(rows: Sequence[Cells]) -> str:
+def markdown_table(rows: Sequence[Cells]) -> str:
     columns = list(dict.fromkeys(column for row in rows for column in row))
     lines = [columns, ["---"] * len(columns), *([row.get(column, "") for column in columns] for row in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

@@ -9,7 +9,21 @@ from importlib import metadata
 import torch
 
 import pyops
-from benchmarks import attention, cliffs, experts, host, linear, norm, options, rope, router, routing, sampling
+from benchmarks import (
+    attention,
+    cliffs,
+    experts,
+    host,
+    linear,
+    merge,
+    norm,
+    options,
+    rope,
+    router,
+    routing,
+    sampling,
+    uneven,
+)
 from benchmarks.cases import Case
 from benchmarks.measure import GpuFault, measure, record_failure
 from benchmarks.peers import TESTED_VERSIONS
@@ -21,13 +35,14 @@ CASES: dict[str, Sequence[Case]] = {
     "dense": attention.DENSE,
     "head128": attention.HEAD_128,
     "cliffs": cliffs.CLIFFS,
-    "options": [*options.OPTIONS, *rope.ROPE],
+    "options": [*options.OPTIONS, *rope.ROPE, *merge.MERGE],
     "norm": norm.NORM,
     "route": [*routing.ROUTE, *router.ROUTER],
     "route_cliffs": router.ROUTER_CLIFFS,
     "experts": experts.EXPERTS,
     "expert_cliffs": experts.EXPERT_CLIFFS,
     "dense_experts": experts.DENSE_EXPERTS,
+    "uneven": uneven.UNEVEN,
     "linear": linear.LINEAR,
     "sample": sampling.SAMPLE,
 }

@@ -21,6 +21,7 @@ from benchmarks.cases import Workload, count_sets, row_error
 from benchmarks.experts import Dense, Experts
 from benchmarks.linear import Linear
 from benchmarks.measure import TOLERANCE, GpuFault, GraphTimer, measure
+from benchmarks.merge import MergeAttention
 from benchmarks.norm import AddRmsNorm, RmsNorm
 from benchmarks.options import BatchInvariant, Fp8
 from benchmarks.page import Page
@@ -29,6 +30,7 @@ from benchmarks.rope import RopeAppendKv
 from benchmarks.router import AddNormRoute, Route, SortedTopk
 from benchmarks.routing import TopkRoute
 from benchmarks.sampling import SAMPLE
+from benchmarks.uneven import Crowded, Mix, OddScale
 
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parents[1]
@@ -43,6 +45,7 @@ SMALL_CASES = [
     Attention("decode", [1, 1], [200, 17], window=128, **HEADS),
     Attention("dense", [5, 5], [40, 40], window=16, page_size=None, **HEADS),
     RopeAppendKv(17),
+    MergeAttention(3),
     *(Experts(8, 20, skew, **NARROW) for skew in ("", "zipf", "same")),
     Dense(8, 20, **NARROW),
     *(Linear("small", 40, 64, 3, is_fp8) for is_fp8 in (False, True)),
@@ -113,6 +116,29 @@ def test_only_pyops_has_the_option_and_all_pass_the_check(monkeypatch, option, h
     for name, prepare in workload.contenders.items():
         assert workload.error(prepare()) < TOLERANCE / 2
         assert has_option(spy.call_args.args[1], spy.call_args.kwargs) == (name == "pyops")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Mix("mix", [1, 2, 9], [70, 33, 200], **HEADS),
+        Crowded(8, 20, "same", **NARROW),
+        OddScale(8, 20, scale_byte=136, dtype=torch.float16, **NARROW),
+    ],
+    ids=lambda case: case.name,
+)
+def test_uneven_inputs_and_their_yardsticks_pass_the_check(case):
+    workload = case.workload(CPU)
+    errors = [workload.error(prepare()) for prepare in workload.contenders.values()]
+    assert len(errors) == 2 and max(errors) < TOLERANCE / 2
+
+
+def test_only_pyops_has_the_odd_scale(monkeypatch):
+    experts.shared_weights.cache_clear()
+    monkeypatch.setattr(pyops, "Mxfp4Experts", mock.Mock(wraps=pyops.Mxfp4Experts))
+    assert list(OddScale(8, 1, **NARROW).workload(CPU).contenders) == ["usual scales", "pyops"]
+    counts = [(call.args[1] == 20).sum((1, 2)).tolist() for call in pyops.Mxfp4Experts.call_args_list]
+    assert counts == [[0] * 8, [1] * 8]
 
 
 @pytest.mark.parametrize("case", SAMPLE[:6], ids=lambda case: case.label)
@@ -201,7 +227,7 @@ def test_share_of_tokens_on_the_busiest_expert(skew, low, high):
 
 
 def test_expert_cases_share_their_weights(monkeypatch):
-    experts._shared_weights.cache_clear()
+    experts.shared_weights.cache_clear()
     monkeypatch.setattr(pyops, "Mxfp4Experts", mock.Mock(wraps=pyops.Mxfp4Experts))
     for case in Experts(8, 1, **NARROW), Experts(8, 5, "zipf", **NARROW):
         assert error_of(case) < TOLERANCE

@@ -1,7 +1,7 @@
-"""Other projects' kernels, taken from their installed packages without importing those packages.
+"""Other projects' kernels, taken from their installed packages.
 
-Importing vLLM needs its pinned torch and dozens of other packages. Its kernels need neither, so
-`pip install --no-deps` is enough, and every contender runs under one torch in one process.
+Importing vLLM needs its pinned torch and dozens of other packages. Its kernels need neither, so they and FlashInfer's
+are loaded without their packages: `pip install --no-deps` is enough, and every contender runs under one torch.
 """
 
 import functools
@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-TESTED_VERSIONS = {"vllm": "0.35.0", "flashinfer-python": "0.7.8"}
+TESTED_VERSIONS = {"vllm": "0.35.0", "flashinfer-python": "0.7.8", "humming-kernels": "0.1.21.post1"}
 
 _folder: Path | None = None
 
