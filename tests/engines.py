@@ -1,4 +1,4 @@
-"""What the tests of vLLM, SGLang and LightLLM share: starting a server, and judging its log-probabilities."""
+"""What the tests of vLLM, SGLang and LightLLM share: starting a server, and judging what it returns."""
 
 import socket
 import time
@@ -6,7 +6,13 @@ from contextlib import suppress
 
 import requests
 import torch
-from transformers import AutoModelForCausalLM
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import WhitespaceSplit
+from torch.nn.functional import normalize
+from transformers import AutoModelForCausalLM, BertConfig, BertModel, PreTrainedTokenizerFast
+
+from tests.gpt_oss.checkpoints import VOCAB_SIZE
 
 
 def free_port():
@@ -31,3 +37,23 @@ def step_errors(replies, reference):
     for reply in replies:
         logits = model(torch.tensor([reply["tokens"][:-1]])).logits[0, -len(reply["logprobs"]) :]
         yield (reply["logprobs"] - logits.log_softmax(-1)).abs().mean(-1)
+
+
+def write_bert(folder):
+    """Its tokenizer's words are the ids, in decimal."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2}
+    config = BertConfig(vocab_size=VOCAB_SIZE, initializer_range=0.1, position_embedding_type="absolute", **sizes)
+    BertModel(config).bfloat16().save_pretrained(folder)
+    words = Tokenizer(WordLevel({str(token): token for token in range(VOCAB_SIZE)}))
+    words.pre_tokenizer = WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return folder
+
+
+@torch.no_grad()
+def embedding_error(prompts, embeddings, bert):
+    """The largest distance from the direction of the first token's state, which causally would see no other token."""
+    model = BertModel.from_pretrained(bert, dtype=torch.float32)
+    want = torch.stack([model(torch.tensor([prompt])).last_hidden_state[0, 0] for prompt in prompts])
+    return (normalize(torch.stack(embeddings).float()) - normalize(want)).norm(dim=1).max().item()

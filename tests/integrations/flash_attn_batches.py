@@ -15,10 +15,10 @@ KV_HEADS, Q_HEADS = 2, 8
 class Batch:
     """Tensors are built on the CPU; `on` moves a call. With `fp8`, the keys and values are stored in it."""
 
-    def __init__(self, q_lens, kv_lens, *, window=None, dtype=torch.bfloat16, dim=64, fp8=False, seed=0):
+    def __init__(self, q_lens, kv_lens, *, window=None, causal=True, dtype=torch.bfloat16, dim=64, fp8=False, seed=0):
         random = Random("cpu", seed)
         self.q_lens, self.kv_lens, self.window, self.dtype, self.dim = q_lens, kv_lens, window, dtype, dim
-        self.scale = 0.11
+        self.causal, self.scale = causal, 0.11
         self.sinks = random.normal((Q_HEADS,), dtype, 2.0)
         self.q = random.normal((sum(q_lens), Q_HEADS, dim), dtype, 1.5)
         self.k, self.v = (random.normal((sum(kv_lens), KV_HEADS, dim), FP8 if fp8 else dtype) for _ in "kv")
@@ -43,7 +43,13 @@ class Batch:
                 continue
             k, v = keys[b] * q_descale[b] * k_descale[b], values[b] * v_descale[b]
             want_out, want_lse = formulas.sink_attention(
-                self.q[None, begin:end], k[None], v[None], self.sinks, window=self.window, scale=self.scale
+                self.q[None, begin:end],
+                k[None],
+                v[None],
+                self.sinks,
+                window=self.window,
+                scale=self.scale,
+                causal=self.causal,
             )
             if lse is not None:
                 assert_within(lse.T[None, begin:end], want_lse, f"lse of sequence {b}")
@@ -79,7 +85,7 @@ class Batch:
             "cu_seqlens_k_new": self.cu_k,
             "max_seqlen_q": max(self.q_lens),
             "softmax_scale": self.scale,
-            "causal": True,
+            "causal": self.causal,
             "window_size": self.window_size(right),
             "softcap": 0.0,
             "return_softmax_lse": False,
@@ -105,7 +111,7 @@ class Batch:
             "max_seqlen_q": max(self.q_lens),
             "max_seqlen_k": max(self.kv_lens),
             "softmax_scale": self.scale,
-            "causal": True,
+            "causal": self.causal,
             "window_size": self.window_size(0),
             "softcap": 0.0,
             "num_splits": 0,
@@ -128,7 +134,7 @@ class Batch:
             "seqused_k": int32(self.kv_lens, "cpu"),
             "max_seqlen_k": max(self.kv_lens),
             "softmax_scale": self.scale,
-            "causal": True,
+            "causal": self.causal,
             "alibi_slopes": None,
             "window_size": list(self.window_size(0)),
             "block_table": self._fill(k_cache, v_cache),

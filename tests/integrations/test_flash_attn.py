@@ -53,6 +53,14 @@ def test_a_window_of_zero_sees_one_key(device, engine):
 
 
 @every_engine
+@grid("lengths", [PREFILL, SPECULATIVE, MIXED, ([40, 3], [7, 2])])
+@grid("num_splits", [0, 1])
+def test_non_causal_calls(device, engine, lengths, num_splits):
+    batch = Batch(*lengths, causal=False)
+    batch.verify(*run(engine, batch, device, num_splits=num_splits, return_softmax_lse=True))
+
+
+@every_engine
 @grid("lengths, right", [(DECODE, -1), (DECODE, 127), (PREFILL, 0)])
 def test_non_causal_masks_that_are_causal(device, engine, lengths, right):
     batch = Batch(*lengths, window=128)

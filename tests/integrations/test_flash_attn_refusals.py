@@ -21,7 +21,6 @@ UNSUPPORTED = dict.fromkeys(NEEDS_TENSOR, TENSOR) | {
     "score_mod": abs,
     "mask_mod": abs,
     "aux_tensors": [TENSOR],
-    "causal": False,
     "window_size": 128,
 }
 
@@ -36,6 +35,12 @@ def call(request):
 def test_unsupported_options(call, name):
     with pytest.raises(ValueError, match=rf"^{name}\b"):
         call(**{name: UNSUPPORTED[name]})
+
+
+@grid("window_size", [(127, 127), (127, -1), (-1, 5)])
+def test_a_window_that_reaches_later_keys(call, window_size):
+    with pytest.raises(ValueError, match=r"^window_size.*causal=False"):
+        call(causal=False, window_size=window_size)
 
 
 @grid("name", ["k", "v", "rotary_cos", "rotary_sin", "cache_batch_idx", "cache_leftpad"])

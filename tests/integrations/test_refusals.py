@@ -116,10 +116,9 @@ def test_mask_that_leaves_out_the_cache(patched, static):
         ({"attention_mask": torch.zeros(2, 1, 6, 6)}, "4D"),
         ({"attention_mask": torch.ones(2, 1, 6, 6, dtype=torch.int32).tril()}, "4D"),
         ({"output_attentions": True}, "output_attentions"),
-        ({"is_causal": False}, "is_causal=False"),
         ({"cu_seq_lens_q": torch.tensor([0, 3, 6])}, "packed sequences"),
     ],
-    ids=["holes", "batch", "4d_float", "4d_int32", "output_attentions", "bidirectional", "cu_seq_lens"],
+    ids=["holes", "batch", "4d_float", "4d_int32", "output_attentions", "cu_seq_lens"],
 )
 def test_unsupported_call(patched, options, match):
     with pytest.raises(ValueError, match=match):
@@ -141,14 +140,10 @@ def test_generating_with_only_the_inner_model_patched():
     assert model.model.config is model.config
 
 
-@pytest.mark.parametrize("owner", ["config", "layer"])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_model_made_bidirectional(family, owner):
-    """Embedding models built on Llama do it in either way."""
-    model = pyops.patch_transformers(tiny_model(family))
-    (model.config if owner == "config" else model.model.layers[1].self_attn).is_causal = False
-    with pytest.raises(ValueError, match="is_causal=False"):
-        model(IDS)
+def test_a_bidirectional_window():
+    assert_refused_untouched(tiny_model("gpt_oss", is_causal=False), "is_causal=False.*sliding window")
+    with pytest.raises(ValueError, match="is_causal=False with a sliding window"):
+        pyops.patch_transformers(tiny_model("gpt_oss"))(IDS, is_causal=False)
 
 
 @pytest.mark.parametrize("family", [GRANITE_MOE, "llama"])

@@ -102,6 +102,29 @@ def test_padded_forward(models, spans, use_cache):
     models.check(lambda model: real_logits(model, ids, mask, use_cache=use_cache))
 
 
+@pytest.mark.parametrize("owner", ["call", "config", "layers"])
+@pytest.mark.parametrize("spans", [None, [(0, LENGTH), (3, LENGTH), (0, 5), (2, 9), (0, 0)]], ids=["no_mask", "padded"])
+def test_bidirectional(models, family, spans, owner):
+    """Embedding models ask for it in each of these ways. FlashAttention too obeys the layers' own flags."""
+    if family == "gpt_oss":
+        pytest.skip("its window is refused")
+    ids = random_ids(5, LENGTH)
+
+    def run(model, **options):
+        if spans is None:
+            return model(ids.to(model.device), **options).logits
+        return real_logits(model, ids, padding_mask(LENGTH, spans), **options)
+
+    def run_patched(model):
+        model = copy.deepcopy(model)
+        owners = {"config": [model.config], "layers": [layer.self_attn for layer in model.model.layers]}
+        for each in owners.get(owner, []):
+            each.is_causal = False
+        return run(model, is_causal=False) if owner == "call" else run(model)
+
+    models.check(lambda model: run(model, is_causal=False), run_patched)
+
+
 @pytest.mark.parametrize("cache", CACHES)
 @pytest.mark.parametrize("padded", [False, True], ids=["no_mask", "left_padded"])
 @pytest.mark.parametrize(

@@ -7,9 +7,10 @@ import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from tests.engines import embedding_error, write_bert
 from tests.gpt_oss.checkpoints import VOCAB_SIZE, seeded_weights, tiny_config, write_checkpoint
 
-from .support import HAS_GPU, IS_OLD, LOAD_FORMAT, error, run_engine
+from .support import HAS_GPU, IS_OLD, LOAD_FORMAT, ROUNDS, error, run_engine
 
 BF16_ERROR, FP8_ERROR = 0.03, 0.1
 needs_fp8 = pytest.mark.skipif(not (HAS_GPU or IS_OLD), reason="on a CPU, SGLang keeps FP8 for its own backend")
@@ -105,6 +106,15 @@ def test_the_attention_alone_in_another_model(tmp_path):
     result = run_engine(tmp_path, llama, attention_backend="pyops", load_format=LOAD_FORMAT)
     assert (result["model"], result["attention"]) == ("LlamaForCausalLM", "PyopsBackend")
     assert error(result, llama) < BF16_ERROR
+
+
+def test_the_attention_alone_in_an_encoder(tmp_path):
+    bert, prompts = write_bert(tmp_path / "bert"), [prompt for requests in ROUNDS for prompt, _ in requests]
+    whole_prompts = {"chunked_prefill_size": -1, "disable_radix_cache": True, "context_length": 512}
+    options = {"attention_backend": "pyops", "is_embedding": True, "skip_tokenizer_init": False, "graphs": False}
+    result = run_engine(tmp_path, bert, **options, **whole_prompts)
+    assert result["attention"] == "PyopsBackend"
+    assert embedding_error(prompts, result["replies"], bert) < BF16_ERROR
 
 
 @needs_fp8

@@ -1,6 +1,7 @@
 """Lets vLLM's CUDA wheel run its own CPU worker, so that the real engine drives the plug-in without a GPU."""
 
 import torch
+import vllm
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from vllm.platforms.cpu import CpuPlatform
 
@@ -35,7 +36,7 @@ class NoPasses(CustomGraphPass):
 
 
 class Platform(CpuPlatform):
-    """Honours the choice of a backend, and compiles in pieces, as the CUDA platform does."""
+    """Honours the choice of a backend and of cascade attention, and compiles in pieces, as the CUDA platform does."""
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
@@ -51,6 +52,11 @@ class Platform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
-        mode = vllm_config.compilation_config.mode
+        mode, model = vllm_config.compilation_config.mode, vllm_config.model_config
+        cascades = model is not None and not getattr(model, "disable_cascade_attn", True)
         super().check_and_update_config(vllm_config)
         vllm_config.compilation_config.mode, vllm_config.compilation_config.compile_sizes = mode, []
+        if vllm.__version__.startswith("0.26."):
+            vllm_config.parallel_config.worker_cls = f"{__package__}.cpu_worker.Worker"
+        if cascades:
+            model.disable_cascade_attn = False

@@ -1,6 +1,7 @@
 """Runs an `LLM` in a process of its own. The argument is a folder, which holds the job and gets the result."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -36,11 +37,19 @@ class Probe:
         return " ".join(event.key for event in self.trace.key_averages())
 
 
+def _reply(output):
+    return {
+        "tokens": [*output.prompt_token_ids, *output.outputs[0].token_ids],
+        "logprobs": torch.tensor([[row[i].logprob for i in sorted(row)] for row in output.outputs[0].logprobs]),
+        "cached": output.num_cached_tokens,
+    }
+
+
 def main(folder):
     from vllm import LLM, SamplingParams
     from vllm.lora.request import LoRARequest
 
-    options, rounds, num_new, adapter = torch.load(folder / "job.pt")
+    options, rounds, num_new, adapter = torch.load(folder / "job.pt", weights_only=False)
     llm = LLM(**options, worker_extension_cls="tests.vllm.engine.Probe", max_logprobs=-1)
     sampling = SamplingParams(temperature=0, max_tokens=num_new, ignore_eos=True, logprobs=-1, detokenize=False)
     lora = LoRARequest("adapter", 1, adapter) if adapter else None
@@ -48,16 +57,14 @@ def main(folder):
         llm.collective_rpc("spoil_weights")
         llm.collective_rpc("reload_weights")
     llm.collective_rpc("start_trace")
-    replies = [
-        {
-            "tokens": [*output.prompt_token_ids, *output.outputs[0].token_ids],
-            "logprobs": torch.tensor([[row[i].logprob for i in sorted(row)] for row in output.outputs[0].logprobs]),
-            "cached": output.num_cached_tokens,
-        }
-        for prompts in rounds
-        for output in llm.generate(prompts, sampling, lora_request=lora, use_tqdm=False)
-    ]
+    if options.get("runner") == "pooling":
+        replies = [output.outputs.data for prompts in rounds for output in llm.encode(prompts, pooling_task="embed")]
+    else:
+        generate = partial(llm.generate, sampling_params=sampling, lora_request=lora, use_tqdm=False)
+        replies = [_reply(output) for prompts in rounds for output in generate(prompts)]
     result = {"replies": replies, "trace": llm.collective_rpc("stop_trace")[0], **llm.collective_rpc("describe")[0]}
+    if options.get("disable_log_stats") is False:
+        result["metrics"] = {each.name: each.value for each in llm.get_metrics() if hasattr(each, "value")}
     torch.save(result, folder / "result.pt")
 
 

@@ -33,7 +33,7 @@ def _graphs(mode, **options):
     "options",
     [
         {"load_format": "pyops"},  # compiled, with both kinds of graph on a GPU; and then reloaded
-        {"enforce_eager": True, "speculative_config": HAS_GPU and {"method": "ngram", "num_speculative_tokens": 3}},
+        {"enforce_eager": True},
         _graphs("PIECEWISE"),
         _graphs("FULL"),
         _graphs("FULL_AND_PIECEWISE", use_inductor_graph_partition=True),
@@ -41,7 +41,7 @@ def _graphs(mode, **options):
     ids=["compiled", "eager", "piecewise", "full", "partitioned"],
 )
 def test_the_switch(tmp_path, packed, dense, options):
-    result = run_engine(tmp_path, packed, quantization="pyops", **{k: v for k, v in options.items() if v})
+    result = run_engine(tmp_path, packed, quantization="pyops", **options)
     assert error(result, dense) < BF16_ERROR
     assert (result["model"], result["attention"]) == ("PyopsGptOssForCausalLM", ["PyopsImpl"])
     assert all(kernel in result["trace"] for kernel in KERNELS), result["trace"]

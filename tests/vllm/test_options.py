@@ -109,7 +109,12 @@ def test_options_that_vllm_checks_first_are_refused_too(packed, monkeypatch):
 
 @pytest.mark.parametrize(
     "options, name",
-    [({"alibi_slopes": [1.0]}, "ALiBi"), ({"logits_soft_cap": 30.0}, "soft cap"), ({"rel_bias": 0}, "rel_bias")],
+    [
+        ({"alibi_slopes": [1.0]}, "ALiBi"),
+        ({"logits_soft_cap": 30.0}, "soft cap"),
+        ({"rel_bias": 0}, "rel_bias"),
+        ({"attn_type": "encoder_only", "sliding_window": 64}, "window in an encoder"),
+    ],
 )
 def test_the_attention_refuses_by_name(options, name):
     from pyops.integrations.vllm._attention import PyopsImpl

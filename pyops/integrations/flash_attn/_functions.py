@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyops.integrations.flash_attn._fp8 import FP8, dequantize, scale_heads_
-from pyops.integrations.flash_attn._options import causal_window, check_options, either
+from pyops.integrations.flash_attn._options import check_options, either, translate_mask
 from pyops.ops import paged_sink_attention, varlen_sink_attention
 
 
@@ -75,7 +75,8 @@ def flash_attn_with_kvcache(
     if cu_seqlens_q is None:
         rows, out_rows, cu_seqlens_q = _pack_batch(q, out)
         max_seqlen_q = q.shape[1]
-    window, descales = causal_window(causal, window_size, max_seqlen_q), (q_descale, k_descale, v_descale)
+    causal, window = translate_mask(causal, window_size, max_seqlen_q)
+    descales = q_descale, k_descale, v_descale
     queries, k_scale, v_scale, out_scale = dequantize(rows, k_cache, descales, cu_seqlens_q, out_rows, num_splits == 1)
     attended = paged_sink_attention(
         queries,
@@ -90,6 +91,7 @@ def flash_attn_with_kvcache(
         scale=softmax_scale,
         k_scale=k_scale,
         v_scale=v_scale,
+        causal=causal,
         batch_invariant=num_splits == 1,
         out=out_rows,
         return_lse=return_softmax_lse,
@@ -136,12 +138,13 @@ def flash_attn_varlen_func(
         cu_seqlens_q: int32 `[batch + 1]`: where each sequence's queries start.
         cu_seqlens_k: likewise, for keys. With `block_table`, only its differences matter.
         max_seqlen_q: a bound on any sequence's queries, across graph replays too. None means `tokens`.
-        max_seqlen_k: likewise, for keys. Used only for packed keys with `num_splits=1`.
+        max_seqlen_k: ignored.
         seqused_k: int32 `[batch]`: each sequence's keys, in place of the differences of `cu_seqlens_k`.
         block_table: int32 `[batch, max_pages]`. Also spelled `page_table`.
         softmax_scale: None means `dim ** -0.5`.
-        causal: may be False only where that changes nothing: with `max_seqlen_q=1`, or a right window of 0.
-        window_size: `(left, right)`. A query sees its own key and `left` before it; -1 means all.
+        causal: False shows each query all its sequence's keys, unless `window_size` hides some.
+        window_size: `(left, right)`. A query sees its own key and `left` before it; -1 means all. A window that
+            reaches later keys is refused.
         q_descale: fp32 `[batch, kv_heads]`: what an FP8 `q` is multiplied by. Ignored for other dtypes.
         k_descale: likewise for `k`, as `v_descale` is for `v`.
         num_splits: 1 asks for batch invariance, which is slower. Other values are ignored.
@@ -170,16 +173,14 @@ def flash_attn_varlen_func(
     else:
         kv_starts = cu_seqlens_k[:-1]
         kv_ends = cu_seqlens_k[1:] if seqused_k is None else kv_starts + seqused_k
-        if num_splits == 1:  # only the paged op is batch-invariant, so every key becomes a page
-            width = len(k) if max_seqlen_k is None else min(max_seqlen_k, len(k))
-            page_table = kv_starts[:, None] + torch.arange(width, dtype=torch.int32, device=kv_starts.device)
-            k, v, kv_ends = k[:, None], v[:, None], kv_ends - kv_starts
 
-    window, descales = causal_window(causal, window_size, max_seqlen_q), (q_descale, k_descale, v_descale)
+    causal, window = translate_mask(causal, window_size, max_seqlen_q)
+    descales = q_descale, k_descale, v_descale
     q, k_scale, v_scale, out_scale = dequantize(q, k, descales, cu_seqlens_q, out, num_splits == 1)
     if page_table is None:
         keys, queries = (k, v, kv_starts, kv_ends, sinks), (cu_seqlens_q, max_seqlen_q, window, softmax_scale)
-        attended = varlen_sink_attention((q, *keys, *queries, k_scale, v_scale, True, False, return_softmax_lse), out)
+        flags = causal, num_splits == 1, return_softmax_lse
+        attended = varlen_sink_attention((q, *keys, *queries, k_scale, v_scale, *flags), out)
     else:
         attended = paged_sink_attention(
             q,
@@ -194,6 +195,7 @@ def flash_attn_varlen_func(
             scale=softmax_scale,
             k_scale=k_scale,
             v_scale=v_scale,
+            causal=causal,
             batch_invariant=num_splits == 1,
             out=out,
             return_lse=return_softmax_lse,

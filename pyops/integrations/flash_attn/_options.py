@@ -31,7 +31,7 @@ _REFUSED: dict[str, tuple[str, int | None]] = {
     "cp_tot_seqused_k": ("context parallelism", None),
     "cp_world_size": ("context parallelism", 1),
     "dropout_p": ("dropout", 0),
-    "dynamic_causal": ("non-causal sequences", None),
+    "dynamic_causal": ("a choice of mask for each sequence", None),
     "gather_kv_indices": ("sparse attention", None),
     "gather_kv_valid_length": ("sparse attention", None),
     "k": ("appending to the cache; use pyops.rope_append_kv", None),
@@ -73,16 +73,20 @@ def either(name: str, value: Tensor | None, alias: str, alias_value: Tensor | No
     return value
 
 
-def causal_window(causal: bool, window_size: Sequence[int] | None, max_seqlen_q: int | None) -> int | None:
-    """The ops' `window` for a FlashAttention mask, which must hide every key after the query's own."""
+def translate_mask(
+    causal: bool, window_size: Sequence[int] | None, max_seqlen_q: int | None
+) -> tuple[bool, int | None]:
+    """The ops' `causal` and `window` for a FlashAttention mask, which must be causal or hide nothing."""
     try:
         left, right = (-1, -1) if window_size is None else window_size
     except (TypeError, ValueError):
         raise ValueError(f"window_size must be a pair (left, right) or None, got {window_size!r}") from None
     # `causal` overrides the right side. A lone query sits on the last key, so there is nothing to its right.
-    if not (causal or right == 0 or (max_seqlen_q is not None and max_seqlen_q <= 1)):
+    if causal or right == 0 or (max_seqlen_q is not None and max_seqlen_q <= 1):
+        return True, None if left < 0 else left + 1
+    if left >= 0 or right >= 0:
         raise ValueError(
-            "causal=False is supported only where it equals causal attention, with max_seqlen_q=1 or a window_size "
-            f"of (left, 0); got max_seqlen_q={max_seqlen_q} and window_size={window_size}"
+            f"window_size must be (-1, -1) or (left, 0) with causal=False and max_seqlen_q={max_seqlen_q}, got "
+            f"{window_size}: this call does not support a window that reaches later keys"
         )
-    return None if left < 0 else left + 1
+    return False, None

@@ -1,4 +1,4 @@
-"""An attention backend for causal models with a head size of 64 or 128.
+"""An attention backend for models with a head size of 64 or 128.
 
 SGLang replays a decode as one CUDA graph, which reads this backend's buffers: `init_forward_metadata_out_graph`
 refills them before each replay. In a prefill's graph the attention is a gap that runs eagerly, on new tensors.
@@ -103,6 +103,7 @@ class PyopsBackend(AttentionBackend):
             max_q_len=metadata.max_q_len,
             window=layer.sliding_window_size + 1 if layer.sliding_window_size > 0 else None,  # with a query's own key
             scale=layer.scaling,
+            causal=layer.attn_type is AttentionType.DECODER,
             **cache,
         )
         return out.flatten(1)
@@ -137,7 +138,8 @@ class PyopsBackend(AttentionBackend):
         sizes = {layer.qk_head_dim, layer.v_head_dim}
         unsupported = {
             f"heads of {layer.qk_head_dim} with values of {layer.v_head_dim}": sizes not in ({64}, {128}),
-            "non-causal attention": layer.is_cross_attention or layer.attn_type != AttentionType.DECODER,
+            "cross-attention": layer.is_cross_attention,
+            "a non-causal window": layer.attn_type is not AttentionType.DECODER and layer.sliding_window_size > 0,
             "a soft cap on the logits": layer.logit_cap,
             "attention within chunks": layer.use_irope,
             "a window anchored at the start": getattr(layer, "window_anchor_at_start", False),

@@ -1,9 +1,9 @@
 """`sink_attention` behind transformers' attention and mask interfaces.
 
 transformers builds a mask once per forward pass and kind of layer, then hands it to each layer's attention function.
-Ours is not a matrix but each sequence's range of keys: int32 `[2, 1, 1, batch]`, the starts and then the ends. It has
-four dimensions because `generate` builds masks ahead of the model for a static cache, and the model passes on only 4D
-tensors untouched.
+Ours is not a matrix but each sequence's range of keys: int32 `[3, 1, 1, batch]`, the starts, then the ends for a causal
+layer and for a bidirectional one. It has four dimensions because `generate` builds masks ahead of the model for a
+static cache, and the model passes on only 4D tensors untouched.
 """
 
 from collections.abc import Callable
@@ -30,8 +30,8 @@ def _require(condition: Tensor | bool, message: str) -> None:
         raise ValueError(message)
 
 
-def _first_tokens(padding_mask: Tensor, num_tokens: int | Tensor) -> Tensor:
-    """The position of each row's first real token, from a boolean `[batch, tokens]` mask."""
+def _real_tokens(padding_mask: Tensor, num_tokens: int | Tensor) -> Tensor:
+    """Where each row's real tokens start and end, as `[2, batch]`, from a boolean `[batch, tokens]` mask."""
     runs = padding_mask[:, :1].sum(dim=1) + (padding_mask[:, 1:] & ~padding_mask[:, :-1]).sum(dim=1)
     _require(
         (runs <= 1).all(),
@@ -40,7 +40,9 @@ def _first_tokens(padding_mask: Tensor, num_tokens: int | Tensor) -> Tensor:
     )
     too_short = "attention_mask is too short: it must cover the cached tokens as well as the new ones"
     _require(num_tokens <= padding_mask.shape[1], too_short)
-    return (padding_mask.cumsum(dim=1) == 0).sum(dim=1)
+    counts = padding_mask.cumsum(dim=1)
+    firsts = (counts == 0).sum(dim=1)
+    return torch.stack([firsts, firsts + counts[:, -1]])
 
 
 def _key_ranges(
@@ -60,7 +62,7 @@ def _key_ranges(
     """The slots of the cache that each sequence may see, or None for all of them.
 
     Slot 0 holds position `kv_offset`, which is positive once a window layer has dropped old keys. The first query is
-    at position `q_offset`. A range always ends at the last query, even if that is padding: this is what aligns
+    at position `q_offset`. A causal range ends at the last query, even if that is padding: this is what aligns
     queries with keys, and causality already hides right padding from every real token.
     """
     if use_vmap:
@@ -79,12 +81,13 @@ def _key_ranges(
         return None
 
     zeros = torch.zeros(batch_size, dtype=torch.int64, device=device)
-    starts, ends = zeros, zeros + end
+    ends = zeros + end
+    starts, real_ends = zeros, ends
     if attention_mask is not None:
         if attention_mask.ndim != 2 or attention_mask.shape[0] != batch_size:
             raise ValueError(f"attention_mask must be [{batch_size}, tokens], got {list(attention_mask.shape)}")
-        starts = (_first_tokens(attention_mask, num_tokens) - kv_offset).clamp(zeros, ends)
-    return torch.stack([starts, ends]).to(torch.int32).view(2, 1, 1, batch_size)
+        starts, real_ends = (_real_tokens(attention_mask, num_tokens) - kv_offset).clamp(zeros, ends)
+    return torch.stack([starts, ends, real_ends]).to(torch.int32).view(3, 1, 1, batch_size)
 
 
 def _attention(
@@ -106,8 +109,11 @@ def _attention(
         raise ValueError(f"pyops attention is for inference and has no dropout, got {dropout}: call model.eval()")
     if kwargs.get("output_attentions"):
         raise ValueError("output_attentions is not supported: pyops attention never forms the attention weights")
-    if not (module.is_causal if is_causal is None else is_causal):
-        raise ValueError("pyops attention is causal, got is_causal=False")
+    causal = bool(module.is_causal if is_causal is None else is_causal)
+    if not causal and (sliding_window or is_continuous_batch(kwargs)):
+        raise ValueError(
+            "pyops attention does not support is_causal=False with a sliding window or continuous batching"
+        )
     if kwargs.get("cu_seq_lens_q") is not None:
         if is_continuous_batch(kwargs):
             out = attend_continuous_batch(module.layer_idx, query, key, value, s_aux, sliding_window, scaling, kwargs)
@@ -116,12 +122,13 @@ def _attention(
 
     starts = ends = None
     if attention_mask is not None:
-        if attention_mask.dtype != torch.int32 or attention_mask.shape != (2, 1, 1, query.shape[0]):
+        if attention_mask.dtype != torch.int32 or attention_mask.shape != (3, 1, 1, query.shape[0]):
             raise ValueError(
                 f"pyops attention does not support a 4D or prebuilt attention_mask, got {list(attention_mask.shape)}: "
                 "pass the [batch, tokens] padding mask. If `generate` built it, patch the whole model, not `.model`"
             )
-        starts, ends = attention_mask.view(2, -1).unbind()
+        starts, causal_ends, real_ends = attention_mask.view(3, -1).unbind()
+        ends = causal_ends if causal else real_ends
 
     # Under autocast, RoPE leaves queries and keys in fp32.
     if torch.is_autocast_enabled(query.device.type):
@@ -129,7 +136,10 @@ def _attention(
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
 
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    return sink_attention(q, k, v, s_aux, window=sliding_window, scale=scaling, kv_starts=starts, kv_ends=ends), None
+    out = sink_attention(
+        q, k, v, s_aux, window=sliding_window, scale=scaling, kv_starts=starts, kv_ends=ends, causal=causal
+    )
+    return out, None
 
 
 # On import, so that a patched model also works when it is unpickled in another process.

@@ -35,8 +35,8 @@ def check_config(config: PreTrainedConfig) -> None:
             raise ValueError(f"num_experts_per_tok must be at most {MAX_TOP_K}, got {config.num_experts_per_tok}")
     if config.output_attentions:
         raise ValueError("config.output_attentions is set, but pyops attention never forms the attention weights")
-    if getattr(config, "is_causal", None) is False:
-        raise ValueError("pyops attention is causal, but the config has is_causal=False")
+    if getattr(config, "is_causal", None) is False and "sliding_attention" in getattr(config, "layer_types", ()):
+        raise ValueError("the config has is_causal=False, which pyops attention does not support with a sliding window")
 
 
 def check_model(model: object) -> None:

@@ -1,8 +1,10 @@
-"""An attention backend for any causal model with a head size of 64 or 128."""
+"""An attention backend for any model with a head size of 64 or 128."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from vllm import envs
@@ -12,6 +14,7 @@ from vllm.v1.attention.backend import (
     AttentionCGSupport,
     AttentionImpl,
     AttentionMetadataBuilder,
+    AttentionType,
     CommonAttentionMetadata,
     MultipleOf,
 )
@@ -21,6 +24,10 @@ from pyops.integrations._support import refuse
 from pyops.integrations.vllm._support import warn_if_untested
 
 _NAME = "pyops' attention"
+_WITHOUT_CACHE = AttentionType.ENCODER, AttentionType.ENCODER_ONLY
+# Cascade attention spares a request its own pass over the common prefix, and costs two more launches.
+_MAX_SHARING_ROWS = 64  # With more rows for a KV head, a request's pass is mostly arithmetic, which stays.
+_MIN_SPARED_KEYS = 32768
 
 
 @dataclass
@@ -33,6 +40,9 @@ class PyopsMetadata:
     seq_lens: Tensor
     block_table: Tensor
     slot_mapping: Tensor
+    causal: bool
+    common_prefix_len: int  # that cascade attention reads once for all requests; usually 0
+    suffix_lens: Tensor | None
 
 
 class PyopsMetadataBuilder(AttentionMetadataBuilder[PyopsMetadata]):
@@ -47,7 +57,8 @@ class PyopsMetadataBuilder(AttentionMetadataBuilder[PyopsMetadata]):
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> PyopsMetadata:
         common = common_attn_metadata
-        refuse(_NAME, {"non-causal attention": common.causal is not True})
+        if not isinstance(common.causal, bool):
+            refuse(_NAME, {"a batch of both causal and non-causal requests": True})
         # In 0.26, a graph of a mixed batch may be replayed on longer queries than it was captured with.
         may_grow = self.vllm_config.compilation_config.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL
         return PyopsMetadata(
@@ -57,7 +68,24 @@ class PyopsMetadataBuilder(AttentionMetadataBuilder[PyopsMetadata]):
             common.seq_lens,
             common.block_table_tensor,
             common.slot_mapping,
+            common.causal,
+            common_prefix_len,
+            common.seq_lens - common_prefix_len if common_prefix_len else None,
         )
+
+    def use_cascade_attention(
+        self,
+        common_prefix_len: int,
+        query_lens: np.ndarray,
+        num_query_heads: int,
+        num_kv_heads: int,
+        use_sliding_window: bool,
+        use_local_attention: bool,
+        **others: object,
+    ) -> bool:
+        num_sharing = np.count_nonzero(query_lens * (num_query_heads // num_kv_heads) <= _MAX_SHARING_ROWS)
+        is_full = not (use_sliding_window or use_local_attention)
+        return is_full and bool((num_sharing - 1) * common_prefix_len >= _MIN_SPARED_KEYS)
 
 
 class PyopsImpl(AttentionImpl[PyopsMetadata]):
@@ -82,12 +110,13 @@ class PyopsImpl(AttentionImpl[PyopsMetadata]):
         unsupported = {
             "ALiBi": alibi_slopes is not None,
             "a soft cap on the logits": logits_soft_cap,
+            "a window in an encoder": sliding_window and attn_type in _WITHOUT_CACHE,
             "--decode-context-parallel-size": self.dcp_world_size > 1,
         }
         refuse(_NAME, unsupported | {name: value is not None for name, value in others.items()})
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads or num_heads, head_size
         self.scale, self.window, self.sinks, self.kv_cache_dtype = scale, sliding_window, sinks, kv_cache_dtype
-        self.batch_invariant = envs.VLLM_BATCH_INVARIANT
+        self.has_cache, self.batch_invariant = attn_type not in _WITHOUT_CACHE, envs.VLLM_BATCH_INVARIANT
 
     def cache_arguments(self, layer: Any, kv_cache: Tensor) -> dict[str, Any]:
         """The keywords that describe a layer's cache to the ops. Nothing is copied."""
@@ -101,8 +130,9 @@ class PyopsImpl(AttentionImpl[PyopsMetadata]):
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
-        live = slice(len(slot_mapping))  # The rest pad the batch.
-        ops.append_kv(key[live], value[live], slots=slot_mapping, **self.cache_arguments(layer, kv_cache))
+        if self.has_cache:
+            live = slice(len(slot_mapping))  # The rest pad the batch.
+            ops.append_kv(key[live], value[live], slots=slot_mapping, **self.cache_arguments(layer, kv_cache))
 
     def forward(
         self,
@@ -118,6 +148,10 @@ class PyopsImpl(AttentionImpl[PyopsMetadata]):
     ) -> Tensor:
         if attn_metadata is None:  # vLLM is measuring memory, or capturing the graphs around attention.
             return output.zero_()
+        if not self.has_cache:
+            return self._encode(query, key, value, attn_metadata, output)
+        if attn_metadata.suffix_lens is not None:
+            return self._cascade(query, self.cache_arguments(layer, kv_cache), attn_metadata, output)
         ops.paged_sink_attention(  # It zeroes the rows that pad the batch.
             query,
             page_table=attn_metadata.block_table,
@@ -127,11 +161,44 @@ class PyopsImpl(AttentionImpl[PyopsMetadata]):
             max_q_len=attn_metadata.max_query_len,
             window=self.window,
             scale=self.scale,
+            causal=attn_metadata.causal,
             batch_invariant=self.batch_invariant,
             out=output,
             **self.cache_arguments(layer, kv_cache),
         )
         return output
+
+    def _encode(self, query: Tensor, key: Tensor, value: Tensor, metadata: PyopsMetadata, output: Tensor) -> Tensor:
+        """Each request's tokens see one another, and nothing else."""
+        offsets, causal, return_lse = metadata.query_start_loc, False, False
+        keys, queries = (key, value, offsets[:-1], offsets[1:], self.sinks), (offsets, metadata.max_query_len)
+        options = self.window, self.scale, None, None, causal, self.batch_invariant, return_lse
+        ops.varlen_sink_attention((query, *keys, *queries, *options), output)
+        return output
+
+    def _cascade(self, query: Tensor, cache: dict[str, Any], metadata: PyopsMetadata, output: Tensor) -> Tensor:
+        """All queries see the common prefix as one sequence, and then their own keys and the sinks."""
+        attend = partial(
+            ops.paged_sink_attention, query, window=self.window, scale=self.scale, return_lse=True, **cache
+        )
+        table, offsets = metadata.block_table, metadata.query_start_loc
+        num_pages = metadata.common_prefix_len // cache["k_cache"].shape[1]
+        prefix = attend(
+            page_table=table[:1, :num_pages],
+            kv_lens=metadata.seq_lens[:1],  # The table cuts it short.
+            q_offsets=offsets[:: len(offsets) - 1],
+            causal=False,
+        )
+        suffix = attend(
+            page_table=table[:, num_pages:],
+            kv_lens=metadata.suffix_lens,
+            sinks=self.sinks,
+            q_offsets=offsets,
+            max_q_len=metadata.max_query_len,
+            causal=metadata.causal,
+            out=output,
+        )
+        return ops.merge_attention(*prefix, *suffix, out=output)[0]
 
 
 class PyopsBackend(AttentionBackend):
@@ -162,7 +229,11 @@ class PyopsBackend(AttentionBackend):
     def supports_compute_capability(cls, capability: tuple[int, int]) -> bool:
         return _library.runs_on((capability[0], capability[1]))
 
-    supports_sink = supports_sliding_window = staticmethod(lambda: True)
+    @classmethod
+    def supports_attn_type(cls, attn_type: str) -> bool:
+        return attn_type in (AttentionType.DECODER, AttentionType.ENCODER_DECODER, *_WITHOUT_CACHE)
+
+    supports_sink = supports_sliding_window = supports_non_causal = staticmethod(lambda: True)
     supports_per_head_quant_scales = supports_batch_invariance = staticmethod(lambda: True)
 
     # Only 0.26 calls these two. Later releases give every backend this shape.
