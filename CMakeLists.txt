@@ -111,6 +111,7 @@ add_library(kernels OBJECT
   csrc/routing/route_streaming.cu
   csrc/routing/sort_routing.cu
   csrc/routing/topk_route.cu
+  csrc/routing/topk_scored.cu
   csrc/sampling/sample.cu
   csrc/norm/rms_norm.cu)
 target_include_directories(kernels PRIVATE csrc)

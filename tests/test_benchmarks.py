@@ -28,7 +28,7 @@ from benchmarks.page import Page
 from benchmarks.results import Results, Row, merge
 from benchmarks.rope import RopeAppendKv
 from benchmarks.router import AddNormRoute, Route, SortedTopk
-from benchmarks.routing import TopkRoute
+from benchmarks.routing import SigmoidTopk, TopkRoute
 from benchmarks.sampling import SAMPLE
 from benchmarks.uneven import Crowded, Mix, OddScale
 
@@ -52,6 +52,8 @@ SMALL_CASES = [
     RmsNorm(3),
     AddRmsNorm(3),
     TopkRoute(32, 500),  # Enough bf16 rows for some to tie.
+    SigmoidTopk(500, 160),
+    SigmoidTopk(500, 256, 8, 4),
     SortedTopk(32, 500),
     Route(32, 500, width=256),
     AddNormRoute(32, 500, width=256),
@@ -165,6 +167,13 @@ def test_the_check_notices_wrong_ids(mistake):
     workload = TopkRoute(32, 8).workload(CPU)
     weights, ids = workload.contenders["torch"]()(0)
     assert workload.error(lambda _: (weights, mistake(ids))) == math.inf
+
+
+@pytest.mark.parametrize("mistake", [{"selection_bias": None}, {"top_groups": 8}, {"scale": 1}, {"renormalize": False}])
+def test_the_check_notices_an_ignored_routing_option(monkeypatch, mistake):
+    op = pyops.topk_route
+    monkeypatch.setattr(pyops, "topk_route", lambda *args, **options: op(*args, **options | mistake))
+    assert error_of(SigmoidTopk(64, 256, 8, 4)) > TOLERANCE
 
 
 def swap_within_an_expert(routing):

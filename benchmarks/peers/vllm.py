@@ -49,6 +49,22 @@ def topk(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
     return weights, ids
 
 
+def grouped_topk(
+    logits: Tensor, top_k: int, selection_bias: Tensor, num_groups: int, top_groups: int, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Renormalised sigmoid weights and ids, from its fused `grouped_topk`."""
+    return _moe_op("grouped_topk")(
+        scores=logits,
+        n_group=num_groups,
+        topk_group=top_groups,
+        topk=top_k,
+        renormalize=True,
+        routed_scaling_factor=scale,
+        bias=selection_bias,
+        scoring_func=1,  # the sigmoid
+    )
+
+
 def sorted_topk(logits: Tensor, top_k: int) -> Callable[[], Routing]:
     """Launches `topk_softmax` and `moe_align_block_size`, and returns a function that reads the result."""
     weights, ids = topk(logits, top_k)

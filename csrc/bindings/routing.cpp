@@ -1,6 +1,8 @@
-#include "routing/routing.h"
+#include <cmath>
+
 #include "bindings/norm.h"
 #include "bindings/op.h"
+#include "routing/config.h"
 
 namespace pyops {
 
@@ -9,13 +11,22 @@ struct SortCall {
   Copies copies;
 };
 
-inline Status launch(const TopkParams& params, CudaCall& call) {
-  return launch_topk_route(params, call, call.stream());
+template <typename Params>
+struct RoutingCall {
+  Params params;
+  Scoring scoring;
+  Copies copies;
+};
+
+inline Status launch(const RoutingCall<TopkParams>& topk, CudaCall& call) {
+  return launch_topk_route(topk.params, topk.scoring, call, call.stream());
 }
 inline Status launch(const SortCall& sort, CudaCall& call) {
   return launch_sort_routing(sort.routing, call, call.stream());
 }
-inline Status launch(const RouteParams& params, CudaCall& call) { return launch_route(params, call, call.stream()); }
+inline Status launch(const RoutingCall<RouteParams>& route, CudaCall& call) {
+  return launch_route(route.params, route.scoring, call, call.stream());
+}
 
 namespace {
 
@@ -34,8 +45,8 @@ void add_sort(Results& results, Routing& routing, const Argument& input) {
 Routing add_routing(Results& results, const Argument& input, const Argument& experts, int dim, int64_t top_k,
                     bool renormalize, bool sort) {
   const int64_t num_experts = experts.sizes[dim], shape[] = {input.sizes[0], top_k};
-  if (num_experts < 1 || num_experts > kMaxExperts) {
-    refuse(experts.name, " must have 1 to ", kMaxExperts, " experts, got shape ", describe(experts.sizes));
+  if (num_experts < 1 || num_experts > kMaxRoutedExperts) {
+    refuse(experts.name, " must have 1 to ", kMaxRoutedExperts, " experts, got shape ", describe(experts.sizes));
   }
   if (const int64_t most = std::min<int64_t>(kMaxTopK, num_experts); top_k < 1 || top_k > most) {
     refuse("top_k must be 1 to ", most, " with ", num_experts, " experts, got ", top_k);
@@ -50,13 +61,50 @@ Routing add_routing(Results& results, const Argument& input, const Argument& exp
   return routing;
 }
 
-TopkParams topk_route(Results& results, const Tensor& logits_tensor, int64_t top_k, bool renormalize, bool sort) {
+// It also sets the routing's scale.
+Scoring describe_scoring(Routing& r, const Argument& input, Copies& copies, bool sigmoid = false,
+                         const OptionalTensor& bias_tensor = {}, int64_t num_groups = 1, int64_t top_groups = 1,
+                         double scale = 1) {
+  r.scale = static_cast<float>(scale);
+  if (!std::isfinite(r.scale)) refuse("scale must be finite, got ", scale);
+  if (num_groups < 1 || r.num_experts % num_groups != 0)
+    refuse("num_groups must be a positive divisor of the ", r.num_experts, " experts, got ", num_groups);
+  if (top_groups < 1 || top_groups > num_groups)
+    refuse("top_groups must be 1 to num_groups, ", num_groups, ", got ", top_groups);
+  const int64_t group_size = r.num_experts / num_groups;
+  if (r.top_k > top_groups * group_size) {
+    refuse("top_k must be at most ", top_groups * group_size, " with top_groups=", top_groups,
+           " of num_groups=", num_groups, " over ", r.num_experts, " experts, got ", r.top_k);
+  }
+  Scoring scoring{sigmoid, nullptr, static_cast<int>(num_groups), static_cast<int>(top_groups)};
+  if (const auto bias = optional_argument("selection_bias", bias_tensor)) {
+    bias->expect_device_of(input);
+    bias->expect_dtype({ScalarType::Float});
+    bias->expect_shape({r.num_experts}, "one for each expert");
+    if (num_groups > 1 && group_size < 2) {
+      refuse("num_groups must leave two experts in a group when there is a selection_bias, got ", num_groups, " for ",
+             r.num_experts, " experts");
+    }
+    scoring.bias = copies.contiguous<const float>(*bias);
+  }
+  return scoring;
+}
+
+// In each router, `scoring` is the optional arguments of describe_scoring(): all of them, or none.
+template <typename... Options>
+RoutingCall<TopkParams> describe_topk_route(Results& results, const Tensor& logits_tensor, int64_t top_k,
+                                            bool renormalize, bool sort, const Options&... scoring) {
   const Argument logits("logits", logits_tensor);
   logits.expect_float();
   logits.expect_rank(2, "[tokens, experts]");
-  return {.routing = add_routing(results, logits, logits, 1, top_k, renormalize, sort),
-          .logits = as_matrix(logits),
-          .dtype = logits.dtype()};
+  RoutingCall<TopkParams> call{{.routing = add_routing(results, logits, logits, 1, top_k, renormalize, sort),
+                                .logits = as_matrix(logits),
+                                .dtype = logits.dtype()}};
+  Routing& routing = call.params.routing;
+  call.scoring = describe_scoring(routing, logits, call.copies, scoring...);
+  if (logits.strides[1] != 1 && !is_plain(routing, call.scoring))
+    call.params.logits = {call.copies.contiguous<void>(logits), routing.num_experts, 1};
+  return call;
 }
 
 SortCall sort_routing(Results& results, const Tensor& weights_tensor, const Tensor& ids_tensor, int64_t num_experts) {
@@ -69,8 +117,8 @@ SortCall sort_routing(Results& results, const Tensor& weights_tensor, const Tens
   weights.expect_dtype({ScalarType::Float});
   weights.expect_device_of(ids);
   weights.expect_shape(ids.sizes, "that of ids");
-  if (num_experts < 1 || num_experts > kMaxExperts) {
-    refuse("num_experts must be 1 to ", kMaxExperts, ", got ", num_experts);
+  if (num_experts < 1 || num_experts > kMaxRoutedExperts) {
+    refuse("num_experts must be 1 to ", kMaxRoutedExperts, ", got ", num_experts);
   }
   SortCall call{.routing = {.num_tokens = ids.sizes[0],
                             .num_experts = static_cast<int>(num_experts),
@@ -80,8 +128,10 @@ SortCall sort_routing(Results& results, const Tensor& weights_tensor, const Tens
   return call;
 }
 
-RouteParams route(Results& results, const Tensor& x_tensor, const Tensor& weight_tensor,
-                  const OptionalTensor& bias_tensor, int64_t top_k, bool renormalize, bool sort, bool batch_invariant) {
+template <typename... Options>
+RoutingCall<RouteParams> describe_route(Results& results, const Tensor& x_tensor, const Tensor& weight_tensor,
+                                        const OptionalTensor& bias_tensor, bool batch_invariant, int64_t top_k,
+                                        bool renormalize, bool sort, const Options&... scoring) {
   const Argument x("x", x_tensor), weight("weight", weight_tensor);
   x.expect_float();
   x.expect_rank(2, "[tokens, hidden]");
@@ -102,29 +152,48 @@ RouteParams route(Results& results, const Tensor& x_tensor, const Tensor& weight
     params.bias = bias->data, params.bias_stride = bias->strides[0], params.bias_dtype = bias->dtype();
   }
   params.routing = add_routing(results, x, weight, 0, top_k, renormalize, sort);
-  return params;
+  RoutingCall<RouteParams> call{params};
+  call.scoring = describe_scoring(call.params.routing, x, call.copies, scoring...);
+  return call;
 }
 
-RouteParams add_norm_route(Results& results, const Tensor& x_tensor, const Tensor& residual_tensor,
-                           const Tensor& norm_weight, double eps, const Tensor& weight, const OptionalTensor& bias,
-                           int64_t top_k, bool renormalize, bool sort, bool batch_invariant) {
+template <typename... Options>
+RoutingCall<RouteParams> describe_add_norm_route(Results& results, const Tensor& x_tensor,
+                                                 const Tensor& residual_tensor, const Tensor& norm_weight, double eps,
+                                                 const Tensor& weight, const OptionalTensor& bias, bool batch_invariant,
+                                                 int64_t top_k, bool renormalize, bool sort,
+                                                 const Options&... scoring) {
   const Argument x("x", x_tensor), residual("residual", residual_tensor), out = results.out_laid_out_as(x, x_tensor);
-  RouteParams params = route(results, x_tensor, weight, bias, top_k, renormalize, sort, batch_invariant);
-  params.norm = describe_norm(x, residual, {"norm_weight", norm_weight}, eps, false, out);
+  RoutingCall<RouteParams> call =
+      describe_route(results, x_tensor, weight, bias, batch_invariant, top_k, renormalize, sort, scoring...);
+  call.params.norm = describe_norm(x, residual, {"norm_weight", norm_weight}, eps, false, out);
   for (const Argument* written : {&residual, &out}) {
     written->expect_apart_from({"weight", weight});
     if (bias) written->expect_apart_from({"bias", *bias});
+    if constexpr (sizeof...(scoring) > 0) {
+      if (const auto& selection_bias = std::get<const OptionalTensor&>(std::tie(scoring...)))
+        written->expect_apart_from({"selection_bias", *selection_bias});
+    }
   }
-  return params;
+  return call;
 }
 
-PYOPS_DEFINE_OP(topk_route, 4, "Tensor logits, int top_k, bool renormalize, bool sort")
+// Each router is two ops, since the scoring's arguments would add a tenth to the host's time for a call that has none.
+#define PYOPS_DEFINE_ROUTER(DEFINE, name, num_results, inputs)                                    \
+  constexpr auto name = describe_##name<>;                                                        \
+  constexpr auto scored_##name = describe_##name<bool, OptionalTensor, int64_t, int64_t, double>; \
+  DEFINE(name, num_results, inputs ", int top_k, bool renormalize, bool sort")                    \
+  DEFINE(scored_##name, num_results,                                                              \
+         inputs                                                                                   \
+         ", int top_k, bool renormalize, bool sort, bool sigmoid, "                               \
+         "Tensor? selection_bias, int num_groups, int top_groups, float scale")
+
 PYOPS_DEFINE_OP(sort_routing, 2, "Tensor weights, Tensor ids, int num_experts")
-PYOPS_DEFINE_OP(route, 4,
-                "Tensor x, Tensor weight, Tensor? bias, int top_k, bool renormalize, bool sort, bool batch_invariant")
-PYOPS_DEFINE_OP_WITH_OUT(add_norm_route, 5,
-                         "Tensor x, Tensor(a!) residual, Tensor norm_weight, float eps, Tensor weight, Tensor? bias, "
-                         "int top_k, bool renormalize, bool sort, bool batch_invariant")
+PYOPS_DEFINE_ROUTER(PYOPS_DEFINE_OP, topk_route, 4, "Tensor logits")
+PYOPS_DEFINE_ROUTER(PYOPS_DEFINE_OP, route, 4, "Tensor x, Tensor weight, Tensor? bias, bool batch_invariant")
+PYOPS_DEFINE_ROUTER(PYOPS_DEFINE_OP_WITH_OUT, add_norm_route, 5,
+                    "Tensor x, Tensor(a!) residual, Tensor norm_weight, float eps, Tensor weight, Tensor? bias, "
+                    "bool batch_invariant")
 
 }  // namespace
 }  // namespace pyops

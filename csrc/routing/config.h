@@ -8,12 +8,19 @@
 
 namespace pyops {
 
+constexpr int kMaxPlainExperts = 512;
 constexpr int kMaxFusedSortTokens = 64;  // Up to here a router sorts too: see sort.cuh.
 constexpr int kStepColumns = 32;         // that the tensor cores take at a time
 constexpr int kMaxNormHidden = 12288;    // that a block of the split-experts kernel normalises at once
 constexpr int kSplitWarps = 16;          // of that block
 constexpr int kWarpExperts = 32;         // the narrowest tile of the streaming kernels
 constexpr int kMaxCluster = 8;           // blocks
+
+// Plain routing is the top-k of the logits themselves, and a softmax. Any router does that as it ends (select.cuh). For
+// anything else it stores its logits, and topk_scored.cu selects.
+constexpr bool is_plain(const Routing& r, const Scoring& scoring) {
+  return !scoring.is_sigmoid && !scoring.bias && !scoring.has_groups(r) && r.num_experts <= kMaxPlainExperts;
+}
 
 enum class Router { kStrided, kSplitExperts, kStreaming, kStreamingHopper, kCluster, kNormThenRoute };
 
@@ -27,7 +34,7 @@ struct RouterConfig {
 };
 
 // The largest tile of each kernel.
-constexpr RouterConfig kStridedTile{Router::kStrided, 4, kMaxExperts};
+constexpr RouterConfig kStridedTile{Router::kStrided, 4, kMaxRoutedExperts};
 constexpr RouterConfig kSplitTile{Router::kSplitExperts, 8, 16};
 constexpr RouterConfig kStreamingTile{Router::kStreaming, 64, 256};
 constexpr RouterConfig kStreamingHopperTile{Router::kStreamingHopper, 64, 128};
@@ -92,12 +99,17 @@ struct TopkConfig {
 };
 
 constexpr TopkConfig choose_topk(const Routing& r, Dtype dtype) {
-  static_assert(kMaxExperts == 32 * 16);
+  static_assert(kMaxPlainExperts == 32 * 16);
   if (r.num_experts <= 32) return {8, 4};
   if (r.num_experts > 128) return {32, 16};
   // Fewer lanes are less work and a longer wait. The sum of up to eight chosen weights has the same bits either way.
   const bool takes_fewer = dtype != Dtype::kFp32 && r.num_tokens > 32 && r.renormalize && r.top_k <= 8;
   return takes_fewer ? TopkConfig{8, 16} : TopkConfig{16, 8};
+}
+
+constexpr TopkConfig choose_scored_topk(int num_experts) {
+  static_assert(kMaxRoutedExperts == 32 * 32);
+  return {32, num_experts > 512 ? 32 : 4 * ceil_div(num_experts, 128)};
 }
 
 }  // namespace pyops

@@ -2,8 +2,9 @@
 //
 //   logits[token, expert] = x[token] . weight[expert] + bias[expert], in fp32; then top-k and softmax (select.cuh)
 //
-// With a norm, x is first add_rms_norm's output. This file dispatches, and holds the kernel for any dtype, size and
-// strides. There a block owns four tokens, a warp four experts at a time, and a lane every 32nd column.
+// With a norm, x is first add_rms_norm's output. Unless the routing is plain, a second kernel selects (topk_scored.cu).
+// This file dispatches, and holds the kernel for any dtype, size and strides. There a block owns four tokens, a warp
+// four experts at a time, and a lane every 32nd column.
 
 #include "routing/route_rows.cuh"
 #include "routing/select.cuh"
@@ -54,8 +55,8 @@ PYOPS_DEVICE void add_and_normalize(const NormParams& p, int num_warps, int64_t 
 template <typename T>
 __global__ void __launch_bounds__(kThreads) route_strided_kernel(const __grid_constant__ RouteParams p, int norm_warps,
                                                                  const __grid_constant__ Sorting sorting) {
-  __shared__ float logits[kTokens][kMaxExperts];
-  __shared__ TokenSets sets;
+  __shared__ float logits[kTokens][kMaxPlainExperts];
+  __shared__ TokenSets<kMaxPlainExperts> sets;
   const Routing& r = p.routing;
   const int64_t first_token = int64_t{blockIdx.x} * kTokens;
   const int count = min(int64_t{kTokens}, r.num_tokens - first_token), lane = threadIdx.x % 32;
@@ -90,14 +91,16 @@ __global__ void __launch_bounds__(kThreads) route_strided_kernel(const __grid_co
       const float sum = warp_reduce_sum<32>(sums[i / kExperts][i % kExperts]);
       if (i == lane) own = sum;
     }
-    if (const int expert = first + lane % kExperts; lane < kTokens * kExperts && expert < r.num_experts) {
+    if (const int token = lane / kExperts, expert = first + lane % kExperts; token < count && expert < r.num_experts) {
       const uint32_t bias = p.bias ? load_bits(p.bias, p.bias_dtype, expert * p.bias_stride) : 0;
-      logits[lane / kExperts][expert] = own + bits_to_float(bias, p.bias_dtype);
+      float* row = p.logits ? p.logits + (first_token + token) * r.num_experts : logits[token];
+      row[expert] = own + bits_to_float(bias, p.bias_dtype);
     }
   }
+  if (p.logits) return;
   __syncthreads();
   if (const int token = threadIdx.x / 32; token < count)
-    select_token<kMaxExperts / 32>(r, logits[token], first_token + token, sorting.observer(sets));
+    select_token<kMaxPlainExperts / 32>(r, logits[token], first_token + token, sorting.observer(sets));
   sorting.finish_block(r, sets);
 }
 
@@ -119,18 +122,8 @@ bool is_aligned_16_bit(const RouteParams& p) {
   return p.dtype != Dtype::kFp32 && (p.norm.num_rows == 0 || is_aligned(p.norm));
 }
 
-}  // namespace
-
-Status launch_norm_then_route(const RouteParams& p, ScratchAllocator& scratch, Stream stream) {
-  PYOPS_TRY(launch_rms_norm(p.norm, stream));
-  RouteParams plain = p;
-  plain.x = as_matrix(p.norm.out), plain.norm = {};
-  return launch_route(plain, scratch, stream);
-}
-
-Status launch_route(const RouteParams& p, ScratchAllocator& scratch, Stream stream) {
+Status launch_router(const RouteParams& p, ScratchAllocator& scratch, Stream stream) {
   const Routing& r = p.routing;
-  if (r.num_tokens == 0) return launch_sort_routing(r, scratch, stream);
   const RouterCall call{r.num_tokens,        r.num_experts,        p.hidden,
                         p.norm.num_rows > 0, is_aligned_16_bit(p), p.batch_invariant};
   const RouterConfig config = choose_router(call, describe_gpu(stream.device));
@@ -147,6 +140,27 @@ Status launch_route(const RouteParams& p, ScratchAllocator& scratch, Stream stre
   if (config.kernel == Router::kStreaming) return launch_route_streaming(p, config, scratch, stream);
   if (config.kernel == Router::kSplitExperts) return launch_route_split_experts(p, config, scratch, stream);
   return launch_route_strided(p, scratch, stream);
+}
+
+}  // namespace
+
+Status launch_norm_then_route(const RouteParams& p, ScratchAllocator& scratch, Stream stream) {
+  PYOPS_TRY(launch_rms_norm(p.norm, stream));
+  RouteParams normed = p;
+  normed.x = as_matrix(p.norm.out), normed.norm = {};
+  return launch_router(normed, scratch, stream);
+}
+
+Status launch_route(const RouteParams& p, const Scoring& scoring, ScratchAllocator& scratch, Stream stream) {
+  const Routing& r = p.routing;
+  if (r.num_tokens == 0) return launch_sort_routing(r, scratch, stream);
+  if (is_plain(r, scoring)) return launch_router(p, scratch, stream);
+  RouteParams projection = p;  // It needs no scratch of its own, which would end the loan of this.
+  projection.logits = static_cast<float*>(scratch.allocate(sizeof(float) * r.num_tokens * r.num_experts));
+  projection.routing.expert_offsets = nullptr;
+  // With no selection to share its last block, a fused norm is slower than a launch of its own.
+  PYOPS_TRY((p.norm.num_rows > 0 ? launch_norm_then_route : launch_router)(projection, scratch, stream));
+  return launch_topk_scored({r, {projection.logits, r.num_experts, 1}, Dtype::kFp32}, scoring, scratch, stream);
 }
 
 }  // namespace pyops

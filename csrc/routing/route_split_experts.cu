@@ -26,17 +26,18 @@ struct SplitPlan {
   NormShape norm;
   Sorting sorting;
   uint32_t* counters;
-  float* logits;  // [num_tokens, num_experts]; null if a block has all the experts, or there is one token
+  float* logits;  // [num_tokens, num_experts]: the call's, if any; or scratch, if blocks split several tokens' experts
 };
 
 struct Shared {
   float parts[kWarps][kTokens][kExperts + 4];
-  float logits[kMaxExperts];
+  float logits[kMaxPlainExperts];
   WarpSums warp_sums[kTokens];
-  TokenSets sets;
+  TokenSets<kMaxPlainExperts> sets;
 };
 
-static_assert(kTokens * kExperts <= kMaxExperts && kMaxExperts <= kThreads && kMaxExperts <= kNumCounters);
+static_assert(kTokens * kExperts <= kMaxPlainExperts && kMaxPlainExperts <= kThreads &&
+              kMaxPlainExperts <= kNumCounters);
 static_assert(sizeof(Shared) + kRowBytes <= kPortableSharedBytes && 2 * kMaxNormHidden <= kRowBytes);
 
 template <typename T, bool kNorm>
@@ -145,6 +146,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     const int index = own_token * r.num_experts + first_expert + own_expert;
     mails ? post(plan.counters + index, logit) : void(logits[index] = logit);
   }
+  if (!kNorm && p.logits) return;
   if (mails) {
     if (blockIdx.x < gridDim.x - 1) return;
     if (threadIdx.x < r.num_experts) shared.logits[threadIdx.x] = collect(plan.counters + threadIdx.x);
@@ -166,7 +168,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     } else if (r.num_experts <= 128) {
       select_token<4>(r, row, first_token + token, observer);
     } else {
-      select_token<kMaxExperts / 32>(r, row, first_token + token, observer);
+      select_token<kMaxPlainExperts / 32>(r, row, first_token + token, observer);
     }
   }
   plan.sorting.finish_block(r, shared.sets);
@@ -181,6 +183,7 @@ Status launch_route_split_experts(const RouteParams& p, RouterConfig tile, Scrat
     for (int64_t first = 0; first < r.num_tokens; first += most) {
       RouteParams part = p;
       part.x.data = static_cast<const uint16_t*>(p.x.data) + first * p.x.row_stride;
+      if (p.logits) part.logits += first * r.num_experts;
       part.routing.weights += first * r.top_k, part.routing.ids += first * r.top_k;
       part.routing.num_tokens = std::min(most, r.num_tokens - first), part.routing.expert_offsets = nullptr;
       PYOPS_TRY(launch_route_split_experts(part, tile, scratch, stream));
@@ -191,10 +194,11 @@ Status launch_route_split_experts(const RouteParams& p, RouterConfig tile, Scrat
   const unsigned num_splits = ceil_div(r.num_experts, tile.experts),
                  num_tiles = ceil_div<int>(r.num_tokens, tile.tokens);
   SplitPlan plan{tile.tokens, tile.experts, NormShape(p.norm)};
+  plan.logits = p.logits;
   PYOPS_TRY(plan.sorting.prepare(r, num_tiles, stream));
   const LaunchShape shape{{num_splits, num_tiles}, kThreads, has_norm ? tile.tokens * row_pitch(p.hidden) : 0};
   if (num_splits > 1) {
-    if (r.num_tokens > 1)
+    if (r.num_tokens > 1 && !p.logits)
       plan.logits = static_cast<float*>(scratch.allocate(sizeof(float) * r.num_tokens * r.num_experts));
     PYOPS_TRY(find_counters(stream, &plan.counters));
   }

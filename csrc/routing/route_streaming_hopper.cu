@@ -112,7 +112,7 @@ __global__ void PYOPS_MAX_REGISTERS(kThreads, 112)
           target[token * pitch + expert] = sums[i / 4][i % 4];
       }
     };
-    gridDim.y == 1 ? store(logits, kPitch, true) : store(tile.logits(logits), tile.logits_pitch(kPitch), false);
+    tiling.logits ? store(tile.logits(logits), tile.logits_pitch(kPitch), false) : store(logits, kPitch, true);
   }
   tile.select(logits, kPitch);
 }

@@ -15,8 +15,8 @@ struct Tiling {
   int64_t first_token;  // of this launch
   int tokens;           // in a tile
   int experts_shift;    // a tile has 1 << experts_shift experts
-  uint32_t* counters;   // these two only if blocks divide the experts
-  float* logits;        // [num_tokens, num_experts]
+  uint32_t* counters;   // if blocks divide the experts, and select
+  float* logits;        // [num_tokens, num_experts]: the call's, if any; or scratch, if there are counters
 };
 
 // Calls `launch(T{}, grid, tiling)`: once, unless there are more tiles than counters.
@@ -25,12 +25,12 @@ Status launch_tiles(const RouteParams& p, RouterConfig size, ScratchAllocator& s
   const Routing& r = p.routing;
   const int64_t num_tiles = ceil_div<int64_t>(r.num_tokens, size.tokens);
   const unsigned num_splits = ceil_div(r.num_experts, size.experts);
-  Tiling tiling{.tokens = size.tokens, .experts_shift = std::countr_zero<unsigned>(size.experts)};
-  if (num_splits > 1) {
+  Tiling tiling{.tokens = size.tokens, .experts_shift = std::countr_zero<unsigned>(size.experts), .logits = p.logits};
+  if (num_splits > 1 && !p.logits) {
     tiling.logits = static_cast<float*>(scratch.allocate(sizeof(float) * r.num_tokens * r.num_experts));
     PYOPS_TRY(find_counters(stream, &tiling.counters));
   }
-  const int64_t most_tiles = num_splits > 1 ? kNumCounters : INT32_MAX;
+  const int64_t most_tiles = tiling.counters ? kNumCounters : INT32_MAX;
   for (int64_t tile = 0; tile < num_tiles; tile += most_tiles) {
     tiling.first_token = tile * size.tokens;
     const dim3 grid(std::min(most_tiles, num_tiles - tile), num_splits);
@@ -80,7 +80,7 @@ struct TileOfLogits {
     bias_bits = p.bias ? load_bits(p.bias, p.bias_dtype, expert * p.bias_stride) : 0;
   }
 
-  // Where the finished logits go: to `own` in shared memory, unless other blocks have some of the experts.
+  // Where the finished logits go: to `own` in shared memory, unless another block or kernel will select.
   PYOPS_DEVICE float* logits(float* own) const {
     return tiling.logits ? tiling.logits + first_token * p.routing.num_experts + first_expert : own;
   }
@@ -88,7 +88,7 @@ struct TileOfLogits {
 
   PYOPS_DEVICE void select(float* own, int own_pitch) const {
     const Routing& r = p.routing;
-    if (!block_arrives_last(tiling.counters + blockIdx.x, gridDim.y)) return;
+    if (p.logits || !block_arrives_last(tiling.counters + blockIdx.x, gridDim.y)) return;
     const float* logits = this->logits(own) - first_expert;
     const int pitch = logits_pitch(own_pitch);
     if (r.num_experts <= 32) {
@@ -100,7 +100,7 @@ struct TileOfLogits {
     } else if (r.num_experts <= 128) {
       select_tile<8, 16>(r, logits, pitch, first_token, count);
     } else {
-      select_tile<32, kMaxExperts / 32>(r, logits, pitch, first_token, count);
+      select_tile<32, kMaxPlainExperts / 32>(r, logits, pitch, first_token, count);
     }
   }
 };

@@ -8,7 +8,8 @@
 
 namespace pyops {
 
-constexpr int kMaxExperts = 512;
+constexpr int kMaxRoutedExperts = 1024;
+constexpr int kMaxExperts = 512;  // that the experts' kernels take
 constexpr int kMaxTopK = 16;
 constexpr int kMaxSlots = 1 << 30;  // a sort numbers them in 32 bits
 
@@ -22,6 +23,18 @@ struct Routing {
   int num_experts;
   int top_k;
   bool renormalize;
+  float scale;  // of the weights
+};
+
+// How logits become scores, and scores choices: see topk_scored.cu.
+struct Scoring {
+  bool is_sigmoid;
+  const float* bias;  // [num_experts], dense; or null
+  int num_groups;     // which divides num_experts
+  int top_groups;
+
+  // Keeping every group rules out no expert, and neither does choosing among groups of one.
+  constexpr bool has_groups(const Routing& r) const { return top_groups < num_groups && num_groups < r.num_experts; }
 };
 
 struct Matrix {
@@ -32,7 +45,7 @@ struct Matrix {
 
 struct TopkParams {
   Routing routing;
-  Matrix logits;  // [num_tokens, num_experts]
+  Matrix logits;  // [num_tokens, num_experts], with dense rows unless is_plain()
   Dtype dtype;
 };
 
@@ -47,11 +60,13 @@ struct RouteParams {
   Dtype bias_dtype;
   bool batch_invariant;
   NormParams norm;  // of x, with a residual; or of no rows, to route x itself
+  float* logits;    // [num_tokens, num_experts]. If given, with no norm, a router stores them and does not select.
 };
 
 // Sorts the ids, if the routing has a place for that.
 Status launch_sort_routing(const Routing& routing, ScratchAllocator& scratch, Stream stream);
-Status launch_topk_route(const TopkParams& params, ScratchAllocator& scratch, Stream stream);
-Status launch_route(const RouteParams& params, ScratchAllocator& scratch, Stream stream);
+Status launch_topk_route(const TopkParams& params, const Scoring& scoring, ScratchAllocator& scratch, Stream stream);
+Status launch_topk_scored(const TopkParams& params, const Scoring& scoring, ScratchAllocator& scratch, Stream stream);
+Status launch_route(const RouteParams& params, const Scoring& scoring, ScratchAllocator& scratch, Stream stream);
 
 }  // namespace pyops

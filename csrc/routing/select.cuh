@@ -15,18 +15,20 @@ template <typename T>
 struct Ranking {
   using Key = std::conditional_t<sizeof(T) == 2, uint32_t, unsigned long long>;
   static constexpr int kShift = sizeof(T) == 2 ? 0 : 30;
-  static constexpr uint32_t kIdMask = 2 * kMaxExperts - 1;
+  static constexpr uint32_t kIdMask = 2 * kMaxRoutedExperts - 1;
   static constexpr Key kAboveAll = sizeof(T) == 2 ? 0 : Key(1ull << 62);  // modulo the range
   static constexpr uint32_t kSign = 0x80000000;
 
-  // Never 0, which is left for places past the last expert.
-  static PYOPS_DEVICE Key key(float logit, int id) {
+  // A logit's level, which is 0 for NaN. -0 and +0 meet at kSign.
+  static PYOPS_DEVICE uint32_t ordered(float logit) {
     const uint32_t bits = __float_as_uint(logit);
-    const uint32_t ordered = isnan(logit) ? 0 : bits & kSign ? -bits : bits | kSign;  // -0 and +0 meet at kSign
-    return Key{ordered} << kShift | (kMaxExperts - id);
+    return isnan(logit) ? 0 : bits & kSign ? -bits : bits | kSign;
   }
 
-  static PYOPS_DEVICE int id(Key key) { return kMaxExperts - static_cast<int>(key & kIdMask); }
+  // Never 0, which is left for places past the last expert.
+  static PYOPS_DEVICE Key key(float logit, int id) { return Key{ordered(logit)} << kShift | (kMaxRoutedExperts - id); }
+
+  static PYOPS_DEVICE int id(Key key) { return kMaxRoutedExperts - static_cast<int>(key & kIdMask); }
   static PYOPS_DEVICE uint32_t level(Key key) { return static_cast<uint32_t>((key & ~Key{kIdMask}) >> kShift); }
   static PYOPS_DEVICE float logit(uint32_t level) { return __uint_as_float(level & kSign ? level ^ kSign : -level); }
 
@@ -114,7 +116,7 @@ PYOPS_DEVICE void select_experts(const Routing& r, const T (&logits)[kPerLane], 
 #pragma unroll
   for (int i = 0; i < kChoicesPerLane; ++i) {
     if (const int choice = i * kLanes + lane; choice < r.top_k && has_token) {
-      r.weights[token * r.top_k + choice] = p[i] * rcp_approx(total);
+      r.weights[token * r.top_k + choice] = p[i] * r.scale * rcp_approx(total);
       r.ids[token * r.top_k + choice] = Rank::id(chosen[i]);
       observe(token, choice, Rank::id(chosen[i]));
     }

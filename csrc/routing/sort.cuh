@@ -11,17 +11,20 @@
 namespace pyops {
 
 // In shared memory. The whole block makes each call but mark().
+template <int kExperts>
 class TokenSets {
+  static_assert(kExperts % 128 == 0 && kMaxFusedSortTokens * kExperts <= 1 << 16);
+
  public:
   // A barrier must come between this and mark().
   PYOPS_DEVICE void clear() {
 #pragma unroll 1
-    for (int expert = threadIdx.x; expert < kMaxExperts; expert += blockDim.x) sets_[expert] = 0;
+    for (int expert = threadIdx.x; expert < kExperts; expert += blockDim.x) sets_[expert] = 0;
   }
 
   PYOPS_DEVICE void mark(int token, int slot, int expert) {
     atomicOr(reinterpret_cast<uint32_t*>(sets_ + expert) + token / 32, 1u << token % 32);
-    choices_[slot] = token * kMaxExperts + expert;
+    choices_[slot] = token * kExperts + expert;
   }
 
   // Marks what other blocks chose.
@@ -49,7 +52,7 @@ class TokenSets {
     const int num_slots = static_cast<int>(r.num_tokens) * r.top_k;
 #pragma unroll 1
     for (int slot = threadIdx.x; slot < num_slots; slot += blockDim.x) {
-      const uint32_t token = choices_[slot] / kMaxExperts, expert = choices_[slot] % kMaxExperts;
+      const uint32_t token = choices_[slot] / kExperts, expert = choices_[slot] % kExperts;
       r.order[offsets_[expert] + __popcll(sets_[expert] & ((uint64_t{1} << token) - 1))] = slot;
     }
 #pragma unroll 1
@@ -58,8 +61,8 @@ class TokenSets {
   }
 
  private:
-  alignas(16) uint64_t sets_[kMaxExperts];
-  alignas(16) int offsets_[kMaxExperts];
+  alignas(16) uint64_t sets_[kExperts];
+  alignas(16) int offsets_[kExperts];
   uint16_t choices_[kMaxFusedSortTokens * kMaxTopK];  // by slot: the token and the expert
 };
 
@@ -78,14 +81,16 @@ struct Sorting {
   }
 
   // For select_experts(). A block on its own need not read its choices back.
-  PYOPS_DEVICE auto observer(TokenSets& sets) const {
+  template <int kExperts>
+  PYOPS_DEVICE auto observer(TokenSets<kExperts>& sets) const {
     return [this, &sets](int token, int choice, int expert) {
       if (num_blocks == 1) sets.mark(token, token * top_k.value + choice, expert);
     };
   }
 
   // Each of those blocks ends with this, and the last of them sorts.
-  PYOPS_DEVICE void finish_block(const Routing& r, TokenSets& sets) const {
+  template <int kExperts>
+  PYOPS_DEVICE void finish_block(const Routing& r, TokenSets<kExperts>& sets) const {
     if (!is_fused || !block_arrives_last(counter, num_blocks)) return;
     if (num_blocks > 1) sets.mark_all(r, top_k);
     sets.sort(r);

@@ -15,7 +15,7 @@ namespace {
 constexpr int kThreads = 1024;
 constexpr int kMostChunks = 64;  // each block reads all their counts
 constexpr int kSpans = 8;
-constexpr int kMaxBins = kMaxExperts + 1;
+constexpr int kBinThreads = kMaxRoutedExperts / 2 + 1;  // that own bins: one each, or two neighbours if there are more
 
 struct SortParams {
   Routing routing;
@@ -31,29 +31,41 @@ struct SortParams {
   PYOPS_DEVICE int chunk_end() const { return min(chunk_begin() + kSpans * span, num_slots); }
 };
 
+// Calls `visit(i, bin)` for the thread's bins.
+template <int kOwnBins, typename Visitor>
+PYOPS_DEVICE void for_own_bins(const SortParams& p, Visitor visit) {
+#pragma unroll
+  for (int i = 0; i < kOwnBins; ++i) {
+    if (const int bin = kOwnBins * threadIdx.x + i; bin < p.num_bins.value) visit(i, bin);
+  }
+}
+
+template <int kOwnBins>
 __global__ void __launch_bounds__(kThreads) count_kernel(const __grid_constant__ SortParams p) {
-  __shared__ int counts[kMaxBins];
+  __shared__ int counts[kOwnBins * kBinThreads];
   warm_up(p, p.routing.ids);
-  if (threadIdx.x < kMaxBins) counts[threadIdx.x] = 0;
+  for_own_bins<kOwnBins>(p, [&](int, int bin) { counts[bin] = 0; });
   __syncthreads();
   pdl_wait(), pdl_trigger();
 #pragma unroll 1
   for (int slot = p.chunk_begin() + threadIdx.x; slot < p.chunk_end(); slot += blockDim.x)
     atomicAdd(counts + p.bin_of(slot), 1);
   __syncthreads();
-  if (threadIdx.x < p.num_bins.value) p.chunk_counts[blockIdx.x * p.num_bins.value + threadIdx.x] = counts[threadIdx.x];
+  for_own_bins<kOwnBins>(p, [&](int, int bin) { p.chunk_counts[blockIdx.x * p.num_bins.value + bin] = counts[bin]; });
 }
 
+template <int kOwnBins>
 __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__ SortParams p) {
+  constexpr int kMaxBins = kOwnBins * kBinThreads;
   __shared__ int next[kSpans][kMaxBins];  // a span's next position in a bin, counted from the chunk's first there
   __shared__ int totals[kMaxBins], starts[kMaxBins], warp_totals[32];
   const int thread = threadIdx.x, lane = thread % 32, warp = thread / 32, num_bins = p.num_bins.value;
   const bool is_alone = gridDim.x == 1;
   warm_up(p, p.routing.ids);
-  if (thread < num_bins) {
-    for (int span = 0; span < kSpans; ++span) next[span][thread] = 0;
-    totals[thread] = starts[thread] = 0;
-  }
+  for_own_bins<kOwnBins>(p, [&](int, int bin) {
+    for (int span = 0; span < kSpans; ++span) next[span][bin] = 0;
+    totals[bin] = starts[bin] = 0;
+  });
   __syncthreads();
 
   // If there is a count_kernel, it has waited for the ids, and all this runs beside it: see load_early().
@@ -67,14 +79,14 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
   for (int slot = begin + 64 + lane; slot < end; slot += 32) atomicAdd(&next[warp][p.bin_of(slot)], 1);
   uint32_t alike = __match_any_sync(kAllLanes, bin);
   __syncthreads();
-  int total = 0;
-  if (thread < num_bins) {
+  int sizes[kOwnBins] = {};
+  for_own_bins<kOwnBins>(p, [&](int i, int bin) {
 #pragma unroll
     for (int span = 0; span < kSpans; ++span) {
-      const int count = next[span][thread];
-      next[span][thread] = total, total += count;
+      const int count = next[span][bin];
+      next[span][bin] = sizes[i], sizes[i] += count;
     }
-  }
+  });
 
   if (!is_alone) {
     pdl_wait(), pdl_trigger();
@@ -91,20 +103,23 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
       }
     }
     __syncthreads();
-    if (thread < num_bins) total = starts[thread] + totals[thread];
+    for_own_bins<kOwnBins>(p, [&](int i, int bin) { sizes[i] = starts[bin] + totals[bin]; });
   }
 
-  int offset = 0;
-  if (32 * warp < num_bins) {
+  int offset = 0, total = 0;
+  for (const int size : sizes) total += size;
+  const bool has_bins = kOwnBins * 32 * warp < num_bins;
+  if (has_bins) {
     offset = warp_inclusive_sum(total) - total;
     if (lane == 31) warp_totals[warp] = offset + total;
   }
   __syncthreads();
-  if (32 * warp < num_bins) offset += __reduce_add_sync(kAllLanes, lane < warp ? warp_totals[lane] : 0);
-  if (thread < num_bins) {
-    starts[thread] += offset;
-    if (blockIdx.x == 0) p.routing.expert_offsets[thread] = offset;
-  }
+  if (has_bins) offset += __reduce_add_sync(kAllLanes, lane < warp ? warp_totals[lane] : 0);
+  for_own_bins<kOwnBins>(p, [&](int i, int bin) {
+    starts[bin] += offset;
+    if (blockIdx.x == 0) p.routing.expert_offsets[bin] = offset;
+    offset += sizes[i];
+  });
   __syncthreads();
 
 #pragma unroll 1
@@ -119,20 +134,25 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
   }
 }
 
-}  // namespace
-
-Status launch_sort_routing(const Routing& r, ScratchAllocator& scratch, Stream stream) {
-  if (r.expert_offsets == nullptr) return cudaSuccess;
+template <int kOwnBins>
+Status launch(const Routing& r, ScratchAllocator& scratch, Stream stream) {
   const int num_slots = static_cast<int>(r.num_tokens) * r.top_k, num_bins = r.num_experts + 1;
   const int most_chunks = num_slots <= kThreads ? 1 : kMostChunks;
   const int span = std::max(1, ceil_div(num_slots, most_chunks * kSpans * 32)) * 32;
   const unsigned num_chunks = std::max(1, ceil_div(num_slots, kSpans * span));
   SortParams p{r, num_slots, span, FastDivmod(num_bins)};
-  const auto block = [&](int least_warps) { return 32u * std::max(least_warps, ceil_div(num_bins, 32)); };
-  if (num_chunks == 1) return launch_kernel<place_kernel>({1, block(kSpans)}, stream, p);
+  const auto block = [&](int least_warps) { return 32u * std::max(least_warps, ceil_div(num_bins, 32 * kOwnBins)); };
+  if (num_chunks == 1) return launch_kernel<place_kernel<kOwnBins>>({1, block(kSpans)}, stream, p);
   p.chunk_counts = static_cast<int*>(scratch.allocate(sizeof(int) * num_chunks * num_bins));
-  PYOPS_TRY(launch_kernel<count_kernel>({num_chunks, block(16)}, stream, p));
-  return launch_kernel<place_kernel>({num_chunks, block(num_bins > 64 ? 32 : 16)}, stream, p);
+  PYOPS_TRY(launch_kernel<count_kernel<kOwnBins>>({num_chunks, block(16)}, stream, p));
+  return launch_kernel<place_kernel<kOwnBins>>({num_chunks, block(num_bins > 64 ? 32 : 16)}, stream, p);
+}
+
+}  // namespace
+
+Status launch_sort_routing(const Routing& r, ScratchAllocator& scratch, Stream stream) {
+  if (r.expert_offsets == nullptr) return cudaSuccess;
+  return r.num_experts < kBinThreads ? launch<1>(r, scratch, stream) : launch<2>(r, scratch, stream);
 }
 
 }  // namespace pyops

@@ -1,4 +1,4 @@
-// Routing from logits that the caller has. kLanes neighbouring lanes own a token: see select.cuh.
+// Plain routing from logits that the caller has. kLanes neighbouring lanes own a token: see select.cuh.
 
 #include "routing/select.cuh"
 #include "routing/sort.cuh"
@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kMostThreads<kLanes, kSorts>, kSorts ? 1 : 0)
   };
 
   if constexpr (kSorts) {
-    __shared__ TokenSets sets;
+    __shared__ TokenSets<kMaxPlainExperts> sets;
     sets.clear();
     __syncthreads();
     pdl_wait(), pdl_trigger();
@@ -57,9 +57,10 @@ Status launch(const TopkParams& p, ScratchAllocator& scratch, Stream stream) {
 
 }  // namespace
 
-Status launch_topk_route(const TopkParams& params, ScratchAllocator& scratch, Stream stream) {
+Status launch_topk_route(const TopkParams& params, const Scoring& scoring, ScratchAllocator& scratch, Stream stream) {
   const Routing& r = params.routing;
   if (r.num_tokens == 0) return launch_sort_routing(r, scratch, stream);
+  if (!is_plain(r, scoring)) return launch_topk_scored(params, scoring, scratch, stream);
   const TopkConfig config = choose_topk(r, params.dtype);
   print_config("topk_route, ", r.num_tokens, " tokens, ", r.num_experts, " experts: ", config.lanes, " lanes a token");
   return visit_type(params.dtype, [&]<typename T>(T) {

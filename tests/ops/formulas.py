@@ -54,6 +54,52 @@ def topk_route(logits, top_k, renormalize=True):
     return Expected(weights, relative * weights + 2.0**-125), ids[:, :top_k].int()
 
 
+def scored_route(logits, top_k, *, renormalize, scoring, selection_bias, num_groups, top_groups, scale, error=0.0):
+    """Returns (weights, ids, which rows are clear), for logits that are within `error` of the op's.
+
+    In a clear row, no two values that decide it are so close that rounding could swap them. Exact ties are clear.
+    """
+    logits, huge = logits.double(), torch.finfo(torch.float64).max / 8
+    rows, experts = logits.shape
+    error = torch.as_tensor(error, dtype=torch.float64, device=logits.device)
+    if scoring == "sigmoid":
+        scores = (-logits).exp().add(1).reciprocal().nan_to_num(0.0)
+        relative = FP32_SLACK * (1 - logits.nan_to_num().clamp(-128, 0) / 4)
+    else:
+        (ranked, tolerance), ranking = topk_route(logits, experts, renormalize=False)
+        scores, tolerance = (torch.empty_like(logits).scatter(1, ranking.long(), part) for part in (ranked, tolerance))
+        relative = (tolerance / scores).nan_to_num(0.0, 0.0)
+    values, slack = logits, error.expand(rows, experts)
+    if selection_bias is not None:
+        values = torch.where(logits.isnan(), logits, scores + selection_bias.double())
+        slack = scores * (relative + (2 * error).expm1()) + 2.0**-23 * values.nan_to_num(0, 0, 0).abs() + 2.0**-125
+
+    def rank(values, slack, count):
+        """The best `count` indices, and whether each of those is clear of the next."""
+        ranked, indices = (values.nan_to_num(-2 * huge, huge, -huge) + 0.0).sort(descending=True, stable=True)
+        gaps, slack = -ranked[..., : count + 1].diff(), slack.gather(-1, indices)[..., : count + 1]
+        return indices[..., :count], ((gaps == 0) | (gaps > slack[..., 1:] + slack[..., :-1])).all(-1)
+
+    groups, group_slack = (part.unflatten(1, (num_groups, -1)) for part in (values, slack))
+    best, _ = rank(groups, group_slack, 1 if selection_bias is None else 2)
+    kept, groups_are_clear = rank(groups.gather(2, best).sum(2), 2 * group_slack.gather(2, best).sum(2), top_groups)
+    size = experts // num_groups
+    eligible = (kept.sort().values[..., None] * size + torch.arange(size, device=logits.device)).flatten(1)
+    places, is_clear = rank(values.gather(1, eligible), slack.gather(1, eligible), top_k)
+    ids = eligible.gather(1, places)
+
+    weights, relative = scores.gather(1, ids), relative.gather(1, ids)
+    tolerance = weights * relative + 2.0**-125
+    if renormalize and scoring == "sigmoid":
+        total = weights.sum(-1, keepdim=True).clamp(min=2.0**-126)
+        weights, tolerance = weights / total, (tolerance + weights / total * tolerance.sum(-1, keepdim=True)) / total
+    elif renormalize:
+        ranked, ranking = topk_route(logits.gather(1, ids), top_k)
+        weights, tolerance = (torch.empty_like(weights).scatter(1, ranking.long(), part) for part in ranked)
+    tolerance = tolerance + weights * (2 * error).expm1()
+    return Expected(scale * weights, abs(scale) * tolerance + 2.0**-125), ids.int(), is_clear & groups_are_clear
+
+
 def sort_routing(ids, num_experts):
     """Returns (order, expert_offsets)."""
     slots = [[] for _ in range(num_experts + 1)]

@@ -44,6 +44,7 @@ BAD_ROUTER = {
     "weight": "float32 float16 extra_dim missing_dim half_last",
     "bias": "float64 float16 int64 extra_dim missing_dim short_first",
 }
+BAD_SELECTION_BIAS = {"selection_bias": "float64 bfloat16 int64 extra_dim missing_dim short_first"}
 BAD_EXPERTS_CALL = {
     "x": "float64 int64 extra_dim missing_dim half_last",
     "weights": "float64 bfloat16 extra_dim missing_dim short_first short_second",
@@ -63,6 +64,9 @@ BAD_TENSORS = {
     },
     "topk_route": {"logits": "float64 int64 extra_dim missing_dim"},
     "sorted_topk_route": {"logits": "float64 int64 extra_dim missing_dim"},
+    "grouped_topk_route": BAD_SELECTION_BIAS,
+    "grouped_route": BAD_SELECTION_BIAS,
+    "grouped_add_norm_route": BAD_SELECTION_BIAS,
     "sort_routing": {
         "weights": "float64 bfloat16 extra_dim missing_dim short_first short_second",
         "ids": "int64 float32 extra_dim missing_dim",
@@ -144,12 +148,20 @@ BAD_TENSORS = {
 }
 BAD_SCALES = [0.0, -1.0, math.nan, math.inf, 1e-60, 1e60, "1"]
 BAD_TOP_K = [0, -1, 17, 2**32 + 4, 4.5, "4", None]
+BAD_SCORING = {
+    "scoring": ["tanh", "Sigmoid", None, 1],
+    "selection_bias": [[1.0], 1.0],
+    "num_groups": [0, -1, 7, 512, 2**32 + 8, 8.5, "8", None],
+    "top_groups": [0, -1, 9, 2**32 + 4, 4.5, None],
+    "scale": [math.nan, math.inf, 1e60, "1", None],
+}
 BAD_SCALARS = {
     "rms_norm": {"eps": [-1e-5, math.nan]},
     "add_rms_norm": {"eps": [-1e-5, math.nan]},
     "topk_route": {"top_k": [0, -1, 17, 2**32 + 4]},
     "sorted_topk_route": {"top_k": BAD_TOP_K},
-    "sort_routing": {"num_experts": [0, -1, 513, 2**32 + 4, 32.5, "32", None]},
+    **{f"grouped_{name}": BAD_SCORING for name in ("topk_route", "route", "add_norm_route")},
+    "sort_routing": {"num_experts": [0, -1, 1025, 2**32 + 4, 32.5, "32", None]},
     "sample": {
         "uniforms": [0.5, None],
         "temperature": [-0.1, math.nan, math.inf, "1", None],
@@ -271,17 +283,41 @@ def test_messages_say_what_was_expected_and_what_came(device):
     assert_refused(workload("topk_route", device).replace(top_k=19), "top_k", "16", "19")
 
 
-@grid("experts, top_k, argument", [(3, 4, "top_k"), (513, 4, "logits"), (0, 1, "(logits|top_k)")])
+@grid("experts, top_k, argument", [(3, 4, "top_k"), (1025, 4, "logits"), (0, 1, "(logits|top_k)")])
 def test_expert_count_limits(device, experts, top_k, argument):
     logits = torch.zeros(2, experts, device=device)
     assert_refused(workload("topk_route", device).replace(logits=logits, top_k=top_k), argument)
 
 
 @grid("name", ["route", "add_norm_route"])
-@grid("experts, argument", [(3, "top_k"), (513, "weight"), (0, "weight")])
+@grid("experts, argument", [(3, "top_k"), (1025, "weight"), (0, "weight")])
 def test_router_expert_count_limits(device, name, experts, argument):
     call = workload(name, device)
     assert_refused(call.replace(weight=call.tensors["weight"].new_zeros(experts, 2880), bias=None), argument)
+
+
+def test_a_biased_group_needs_two_experts(device):
+    assert_refused(workload("grouped_topk_route", device).replace(num_groups=256, top_groups=8), "num_groups", "two")
+
+
+def test_the_experts_take_fewer_than_the_routers(device):
+    case = Experts(tokens=2, experts=513, hidden=32, width=32)
+    x, weights, ids = case.inputs(device)
+    call = partial(pyops.mxfp4_experts, x, pyops.sort_routing(weights, ids, 513), **case.tensors(device))
+    assert_refused(call, "down_blocks", "1 to 512 experts", "513")
+
+
+def test_the_best_groups_must_hold_top_k_experts(device):
+    assert_refused(workload("grouped_topk_route", device).replace(num_groups=128, top_groups=3), "top_k", "6", "8")
+
+
+@grid("argument", ["residual", "out"])
+def test_add_norm_route_may_not_overwrite_its_selection_bias(device, argument):
+    call = with_out(workload("grouped_add_norm_route", device))
+    bias = call.tensors[argument][0].view(torch.float32)[:256]
+    assert_refused(
+        partial(call.op, **call.arguments | {"selection_bias": bias}), argument, "share memory with selection_bias"
+    )
 
 
 @grid("name", ["sort_routing", *KINDS])

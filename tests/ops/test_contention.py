@@ -75,6 +75,9 @@ def make_chain(case, seed, device="cuda"):
                 x = step(ops.linear, q.flatten(1), qkv[128:], batch_invariant=True)
             x, routing = step(pyops.add_norm_route, x, residual, gain, 1e-5, router, None, 4, sort=True)
             x = step(pyops.mxfp4_experts, x, routing, *weights)
+            scored = {"scoring": "sigmoid", "num_groups": 2, "sort": True}
+            x, routing = step(pyops.add_norm_route, x, residual, gain, 1e-5, router, None, 4, **scored)
+            x = step(pyops.mxfp4_experts, x, routing, *weights)
             routing = step(pyops.route, x, router, None, 4)
             x = step(pyops.mxfp4_experts, x, step(pyops.sort_routing, *routing[:2], case.experts), *weights)
             x = step(pyops.mxfp4_experts, x, step(pyops.topk_route, x[:, : case.experts], 4, sort=True), *weights)

@@ -41,6 +41,7 @@ def _spread(tensors, dim):
         ("generic_rms_norm", "x out", 1),
         ("topk_route", "logits", 0),
         ("topk_route", "logits", 1),
+        ("grouped_topk_route", "logits", 0),
         ("sample", "logits", 0),
         ("route", "x", 0),
         ("route", "weight", 0),

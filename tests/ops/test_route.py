@@ -222,7 +222,7 @@ def test_the_norm_rounds_once(device):
 
 def test_random_problems(device):
     layouts = st.sampled_from(LAYOUTS)
-    cases = st.integers(1, 512).flatmap(
+    cases = st.integers(1, 1024).flatmap(
         lambda experts: st.builds(
             Router,
             tokens=st.integers(1, 100),

@@ -3,6 +3,8 @@
 PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python -m pytest -m sanitizer tests/ops
 """
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -17,6 +19,7 @@ from .support import FLOAT_DTYPES, Random, assert_same_bits, assert_within, grid
 from .test_norm import Norm
 from .test_route import Router
 from .test_sample import OPTIONS, check_sample
+from .test_scored_routing import Scored
 from .test_topk_route import check_route, make_logits
 from .workloads import merge_arguments
 
@@ -46,7 +49,17 @@ def test_topk_route(experts, top_k):
         check_route(laid_out(make_logits(13, experts, dtype, "cpu"), layout), top_k, renormalize, "cuda")
 
 
-@grid("tokens, experts", [(0, 8), (3, 1), (200, 40), (700, 512)])
+@grid(
+    "experts, num_groups, top_groups", [(24, 1, 1), (160, 8, 3), (255, 5, 2), (384, 3, 2), (500, 50, 9), (1024, 512, 8)]
+)
+def test_scored_routing(experts, num_groups, top_groups):
+    case = Scored(13, experts, num_groups=num_groups, top_groups=top_groups)
+    case.check_topk("cuda", home="cpu")
+    for tokens in 1, 70:
+        replace(case, tokens=tokens).check_routers("cuda")
+
+
+@grid("tokens, experts", [(0, 8), (3, 1), (200, 40), (700, 512), (40, 1024), (700, 1024)])
 def test_sorts(tokens, experts):
     ids = make_ids(Random("cpu"), (tokens, 3), experts, "some_absent")
     routing = pyops.sort_routing(ids.float().cuda(), ids.cuda(), experts)

@@ -34,7 +34,7 @@ def test_by_hand(device):
     assert routing.expert_offsets.tolist() == [0, 2, 4, 4, 6]
 
 
-@grid("experts", [1, 32, 512])
+@grid("experts", [1, 32, 512, 1024])
 def test_absent_ids_sort_last_in_the_order_of_their_slots(device, experts):
     absent = absent_ids(experts)
     routing = check_sort(int32([[*absent, experts - 1, 0]], device), experts)
@@ -62,7 +62,10 @@ def test_strides(device):
         check_sort(view, 8)
 
 
-@grid("tokens, experts, top_k", [(0, 8, 2), (1, 1, 1), (64, 32, 4), (65, 24, 7), (1000, 128, 4), (131, 512, 16)])
+@grid(
+    "tokens, experts, top_k",
+    [(0, 8, 2), (1, 1, 1), (64, 32, 4), (65, 24, 7), (1000, 128, 4), (131, 512, 16), (64, 1024, 16), (300, 1024, 8)],
+)
 @grid("renormalize", [True, False])
 def test_topk_route_sorts_what_it_chose(device, tokens, experts, top_k, renormalize):
     logits = make_logits(tokens, experts, torch.bfloat16, device)
@@ -77,5 +80,5 @@ def test_random_problems(device):
         tokens, experts, top_k, pattern, seed = example
         check_sort(make_ids(Random(device, seed), (tokens, top_k), experts, pattern), experts)
 
-    sizes = st.integers(0, 300), st.integers(1, 512), st.integers(1, 16)
+    sizes = st.integers(0, 300), st.integers(1, 1024), st.integers(1, 16)
     for_examples(st.tuples(*sizes, st.sampled_from(PATTERNS), st.integers(0, 999)), check, device, 150)

@@ -24,7 +24,7 @@ from .support import (
 
 NAN, INF = math.nan, math.inf
 # Around every multiple of a warp at which a lane holds more logits, and real models' counts.
-EXPERTS = [1, 2, 3, 8, 16, 17, 24, 31, 32, 33, 40, 64, 65, 128, 129, 160, 256, 257, 384, 511, 512]
+EXPERTS = [1, 2, 3, 8, 16, 17, 24, 31, 32, 33, 40, 64, 65, 128, 129, 160, 256, 257, 384, 511, 512, 513, 1023, 1024]
 
 
 def make_logits(tokens, experts, dtype, device, seed=0):
@@ -124,7 +124,7 @@ def test_result_is_an_unsorted_routing(device):
 
 
 @grid("renormalize", [True, False])
-@grid("experts, top_k", [(32, 4), (40, 7), (128, 4), (512, 16)])
+@grid("experts, top_k", [(32, 4), (40, 7), (128, 4), (512, 16), (1000, 8)])
 def test_a_row_has_the_same_bits_in_any_batch(device, experts, top_k, renormalize):
     def route(logits):
         return pyops.topk_route(logits, top_k, renormalize=renormalize)[:2]
@@ -143,6 +143,6 @@ def test_random_problems(device):
         logits = laid_out(make_logits(tokens, experts, dtype, device, seed), layout)
         check_route(logits, min(top_k, experts), renormalize, device)
 
-    sizes = st.integers(1, 100), st.integers(1, 512), st.integers(1, 16)
+    sizes = st.integers(1, 100), st.integers(1, 1024), st.integers(1, 16)
     options = st.sampled_from(FLOAT_DTYPES), st.sampled_from(LAYOUTS), st.booleans(), st.integers(0, 999)
     for_examples(st.tuples(*sizes, *options), check, device, 200)

@@ -124,6 +124,14 @@ def workload(name, device, seed=0):
                 return Call(pyops.route, router)
             norm = {"residual": random.normal(x.shape, x.dtype), "norm_weight": random.normal((hidden,), x.dtype)}
             return Call(pyops.add_norm_route, router | norm | {"eps": 1e-5})
+        case "grouped_topk_route" | "grouped_route" | "grouped_add_norm_route":  # as DeepSeek-V3 routes
+            call = workload(name.removeprefix("grouped_"), device, seed)
+            argument, shape = ("logits", (33, 256)) if "topk" in name else ("weight", (256, 2880))
+            tensors = {argument: random.normal(shape, torch.bfloat16, 0.03)} | (
+                {} if "topk" in name else {"bias": None}
+            )
+            options = {"top_k": 8, "sort": True, "scoring": "sigmoid", "num_groups": 8, "top_groups": 4, "scale": 2.5}
+            return call.replace(**tensors, **options, selection_bias=random.normal((256,), torch.float32, 0.01))
         case "linear":
             x = random.normal((3, 272), torch.bfloat16)
             return Call(ops.linear, {"x": x, **projection(random, 301, 272, x.dtype), "batch_invariant": True})
@@ -186,6 +194,7 @@ ONE_PER_OP = ["rms_norm", "add_rms_norm", "topk_route", "dense_decode", "paged_m
 ONE_PER_OP += ["sorted_topk_route", "sort_routing", "plain_route", "route", "add_norm_route"]
 ONE_PER_OP += ["mxfp4_experts", "dense_experts", "experts_function", "append_kv", "sample", "linear", "add_norm_qkv"]
 ONE_PER_OP += ["packed", "merge_attention"]
+ONE_PER_OP += ["grouped_topk_route", "grouped_route", "grouped_add_norm_route"]
 DIFFERENTIABLE = ["rms_norm", "add_rms_norm", "dense_decode", "packed"]
 DIFFERENTIABLE += ["mxfp4_experts", "dense_experts", "experts_function"]
 FOR_INFERENCE = [name for name in ONE_PER_OP if name not in (*DIFFERENTIABLE, "sort_routing", "sample")]  # no floats
