@@ -16,15 +16,14 @@ Status launch_attention(const AttentionParams& p, ScratchAllocator& scratch, Str
           decode.tiling.rows, " rows, ", decode.tiling.stages, " stages of ", decode.tiling.step_keys, " keys");
     PYOPS_TRY(launch_decode(p, decode, scratch, stream));
   }
-  if (!config.prefills) return cudaSuccess;
+  const PrefillConfig& prefill = config.prefill;
+  if (prefill.num_blocks == 0) return cudaSuccess;
+  print(prefill.saved_per_head ? "split-KV " : "", prefill.is_hopper ? "Hopper" : "portable", " prefill, ",
+        prefill.num_blocks, " blocks of ", prefill.rows, " rows, steps of ", prefill.step_keys, " keys");
   if constexpr (kHasHopperKernels) {
-    if (config.hopper_step_keys > 0) {
-      print("Hopper prefill, steps of ", config.hopper_step_keys, " keys");
-      return launch_prefill_hopper(p, config, stream);
-    }
+    if (prefill.is_hopper) return launch_prefill_hopper(p, config, scratch, stream);
   }
-  print("portable prefill");
-  return launch_prefill(p, config, stream);
+  return launch_prefill(p, config, scratch, stream);
 }
 
 }  // namespace pyops

@@ -54,7 +54,7 @@ struct AttentionParams {
   FastDivmod group_size;  // query heads per KV head
   int window;             // kMaxLength for none
   float scale;
-  bool causal;
+  int causal;  // 1 or 0
   bool batch_invariant;
   TreeMask tree;
 };

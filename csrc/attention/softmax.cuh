@@ -59,9 +59,10 @@ struct SoftmaxFragment {
   PYOPS_DEVICE float whole_sum(int row) const { return warp_reduce_sum<kLanes, kSpacing>(row_sum[row]); }
 
   // Looks at the scores from accumulator `from` on. Before the first keys there are no sums to rescale.
+  // `rows` has a bit for each row that may change.
   template <int kCount>
   PYOPS_DEVICE void update_row_max(const float (&scores)[kCount][4], float scale = 1, bool is_first = false,
-                                   int from = 0) {
+                                   int from = 0, int rows = 0b11) {
     float step_max[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -69,7 +70,7 @@ struct SoftmaxFragment {
 #pragma unroll
       for (int i = from + 1; i < kCount; ++i)
         even = fmaxf(even, scores[i][element(row, 0)]), odd = fmaxf(odd, scores[i][element(row, 1)]);
-      step_max[row] = fmaxf(even, odd) * scale;
+      step_max[row] = rows >> row & 1 ? fmaxf(even, odd) * scale : -INFINITY;
     }
     const auto whole_max = [&](int row) { return warp_reduce_max<kLanes, kSpacing>(step_max[row]); };
     const auto has_risen = [&](int row, float score) { return score > row_max[row] + kRescaleThreshold; };
@@ -94,7 +95,7 @@ struct Normalizer {
   float lse;
 
   PYOPS_DEVICE Normalizer(float row_max, float row_sum, float sink) {
-    const float sink_score = sink * kLog2e;
+    const float sink_score = __fmul_rn(sink, kLog2e);  // never fused, so that every caller gets the same bits
     const bool sink_leads = sink_score > row_max;
     const float lesser = ex2_approx(-fabsf(sink_score - row_max));
     const float total = sink_leads ? fmaf(row_sum, lesser, 1.f) : row_sum + lesser;

@@ -6,10 +6,9 @@
 
 #include "attention/attention.h"
 #include "attention/mask.cuh"
+#include "attention/softmax.cuh"
 
 namespace pyops {
-
-PYOPS_DEVICE int clamp(int value, int low, int high) { return min(max(value, low), high); }
 
 PYOPS_DEVICE int load_int(const char* address) { return *reinterpret_cast<const int32_t*>(address); }
 
@@ -65,7 +64,7 @@ struct alignas(16) Tile {
   int sequence;
   int kv_head;
   int q_begin;
-  int first_position;  // the key that the sequence's first query sits on
+  int first_position;  // the key that the sequence's first query sits on; past the last one without causality
   int first_row;
   int num_rows;   // 0 for no tile, and then the rest means nothing
   KeyRange keys;  // that any row sees
@@ -75,7 +74,7 @@ struct alignas(16) Tile {
       : sequence(s.index),
         kv_head(kv_head),
         q_begin(s.q_begin),
-        first_position(s.kv_end - s.q_len),
+        first_position(s.kv_end - p.causal * s.q_len),
         first_row(first_row),
         num_rows(clamp(s.q_len * p.group_size.value - first_row, 0, max_rows)),
         keys{s.kv_begin, s.kv_end} {
@@ -96,6 +95,37 @@ struct alignas(16) Tile {
   // The keys that every row sees, counted from `origin`.
   PYOPS_DEVICE KeyRange unmasked(const AttentionParams& p, int origin = 0) const {
     return Mask{p.window}.seen_by_all(last_key(p, 0) - origin, keys.end - 1 - origin);
+  }
+
+  // Any row of a tree may see any node, and be as shallow as the root. The next three need this to have been called.
+  PYOPS_DEVICE void span_tree(const AttentionParams& p, const Sequence& s) {
+    keys = {max(Mask{p.window}.first_key(first_position), 0), s.kv_end};
+  }
+
+  PYOPS_DEVICE int num_nodes() const { return keys.end - first_position; }
+
+  PYOPS_DEVICE KeyRange unmasked_in_tree(const AttentionParams& p) const {
+    return Mask{p.window}.seen_by_all(first_position - 1, keys.end - 1);
+  }
+
+  PYOPS_DEVICE TreeNode tree_node(const AttentionParams& p, int row) const {
+    const int count = min(num_nodes(), p.max_q_len);
+    const auto marks_of = [&](int token) {
+      const char* mark = p.tree.data + (q_begin + token) * p.tree.token_stride + count * p.tree.node_stride;
+      uint64_t marks = 0;
+#pragma unroll 4
+      for (int i = 0; i < count; ++i) marks = marks * 2 + (*(mark -= p.tree.node_stride) != 0);
+      return marks;
+    };
+    const auto depth_of = [](uint64_t marks) { return max(__popcll(marks) - 1, 0); };
+
+    uint64_t marks = marks_of(query(p, row).token);
+    const int least_depth = Mask{p.window}.first_key(depth_of(marks));
+    if (p.window < count) {
+#pragma unroll 1
+      for (int node = 0; node < count; ++node) marks &= ~(uint64_t{depth_of(marks_of(node)) < least_depth} << node);
+    }
+    return {marks, first_position, max(first_position + least_depth, 0)};
   }
 
   PYOPS_DEVICE char* address(const HeadTensor& q_or_out, Query query) const {
@@ -120,6 +150,13 @@ struct alignas(16) RowTarget {
     out = row < tile.num_rows ? tile.address(p.out, query) : nullptr;
     lse_index = token * p.group_size.value * p.cache.num_heads + query.head;
     sink = p.sinks ? bits_to_float(sink_bits, p.sinks_dtype) : -INFINITY;
+  }
+
+  // Returns the factor for the row's `out`. One of the threads that share the row stores its lse.
+  PYOPS_DEVICE float finish(float row_max, float row_sum, bool stores_lse, float* lse) const {
+    const Normalizer normalizer(row_max, row_sum, sink);
+    if (out && lse && stores_lse) lse[lse_index] = normalizer.lse;
+    return normalizer.factor;
   }
 };
 

@@ -9,7 +9,6 @@
 namespace pyops {
 
 inline Status launch(const AttentionParams& params, CudaCall& call) {
-  if (!params.causal || params.tree) refuse("causal=False and tree_mask have no GPU kernels");
   return launch_attention(params, call, call.stream());
 }
 

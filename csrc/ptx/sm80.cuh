@@ -92,6 +92,23 @@ PYOPS_DEVICE void warm_up(const Params& params, const void* address) {
   if (mixed == 0x9e3779b9) prefetch_l2(address);
 }
 
+// ---- Barriers ----
+
+// bar.sync among `num_threads` of a block. Barrier 0 is __syncthreads().
+PYOPS_DEVICE void named_barrier_sync(int barrier, int num_threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(num_threads) : "memory");
+}
+
+// bar.red.or: the same, and tells them all whether any has `value`.
+PYOPS_DEVICE bool named_barrier_or(int barrier, int num_threads, bool value) {
+  int any = value;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p; }"
+               : "+r"(any)
+               : "r"(barrier), "r"(num_threads)
+               : "memory");
+  return any;
+}
+
 // ---- Memory ----
 
 PYOPS_DEVICE uint32_t shared_address(const void* pointer) {
@@ -257,6 +274,13 @@ PYOPS_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32
 PYOPS_DEVICE uint32_t prmt(uint32_t bytes, uint32_t selector) {
   asm("prmt.b32 %0, %0, 0, %1;" : "+r"(bytes) : "r"(selector));
   return bytes;
+}
+
+// mov: the upper 16 bits. Unlike a shift, this folds into the cvt that takes them.
+PYOPS_DEVICE uint16_t high_half(uint32_t word) {
+  uint16_t high;
+  asm("mov.b32 {_, %0}, %1;" : "=h"(high) : "r"(word));
+  return high;
 }
 
 // lop3: the bits of `set` where the mask has ones, and of `clear` elsewhere. The compiler would rewrite it as more.

@@ -18,11 +18,6 @@ PYOPS_DEVICE void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// bar.sync among `num_threads` of a block. Barrier 0 is __syncthreads().
-PYOPS_DEVICE void named_barrier_sync(int barrier, int num_threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(num_threads) : "memory");
-}
-
 // stmatrix: the reverse of ldmatrix_x4.
 PYOPS_DEVICE void stmatrix_x4(uint32_t row_address, const uint32_t (&m)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address), "r"(m[0]),

@@ -35,6 +35,8 @@ struct GmmaDesc {
 
   PYOPS_DEVICE static GmmaDesc at(uint32_t address) { return {(address & 0x3ffff) >> 4}; }
   PYOPS_DEVICE GmmaDesc operator+(int bytes) const { return {low + (bytes >> 4)}; }
+  // For a matrix whose rows run over K and are wider than one swizzle atom.
+  PYOPS_DEVICE GmmaDesc with_atoms_apart(int bytes) const { return {low + (bytes >> 4 << 16)}; }
   PYOPS_DEVICE uint64_t descriptor() const { return low | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62; }
 };
 
@@ -97,11 +99,12 @@ PYOPS_DEVICE void wgmma(float (*c)[4], const uint32_t (&a)[4], GmmaDesc b) {
 // c += a * b, with a in shared memory too.
 template <typename T, int kN>
 PYOPS_DEVICE void wgmma(float (*c)[4], GmmaDesc a, GmmaDesc b) {
-  static_assert(kN == 16 || kN == 32 || kN == 64 || kN == 128);
+  static_assert(kN == 16 || kN == 32 || kN == 64 || kN == 96 || kN == 128);
 #define PYOPS_INPUTS "l"(a.descriptor()), "l"(b.descriptor())
   PYOPS_WIDTH(16, "%8, %9, 1, 1, 1, 0, 0;");
   PYOPS_WIDTH(32, "%16, %17, 1, 1, 1, 0, 0;");
   PYOPS_WIDTH(64, "%32, %33, 1, 1, 1, 0, 0;");
+  PYOPS_WIDTH(96, "%48, %49, 1, 1, 1, 0, 0;");
   PYOPS_WIDTH(128, "%64, %65, 1, 1, 1, 0, 0;");
 #undef PYOPS_INPUTS
 }

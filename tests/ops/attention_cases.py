@@ -98,6 +98,13 @@ class Dense(_Case):
     op = staticmethod(pyops.sink_attention)
     formula = staticmethod(formulas.sink_attention)
 
+    def check(self, device, arguments=None):
+        """On few keys a GPU gives a small batch to the decode kernel. Batch invariance gives it to prefill."""
+        arguments = arguments or self.build(device)
+        super().check(device, arguments)
+        if device == "cuda" and self.q_len * self.group > 32 and not self.batch_invariant:
+            super().check(device, arguments | {"batch_invariant": True})
+
     def _arrange(self, tensor):
         if self.layout == "transformers":
             return tensor.transpose(1, 2).contiguous().transpose(1, 2)
@@ -144,6 +151,15 @@ class Paged(_Case):
     def __repr__(self):
         fields = (f"{name}={value!r:.240}" for name, value in vars(self).items())
         return f"Paged({', '.join(fields)})"
+
+    def check(self, device, arguments=None):
+        """On few keys a GPU gives a small batch to the decode kernel, so this also adds 300 idle sequences."""
+        arguments = arguments or self.build(device)
+        super().check(device, arguments)
+        if device == "cuda" and self.q_lens and max(self.q_lens) * self.group > 32:
+            names = "page_table", "kv_lens", "q_offsets"
+            idle = {name: torch.cat([arguments[name], *[arguments[name][-1:]] * 300]) for name in names}
+            super().check(device, arguments | idle)
 
     def _allocate(self, q_lens):
         """Gives shuffled pages to the keys that some query sees. Returns (pages, page table, those keys' slots)."""
@@ -214,8 +230,9 @@ def paged_cases_by_kernel(**options):
     shapes = [
         (None, [1, 17, 0, 255]),  # decode, a block to a sequence
         (None, [1700, 3, 0, 600]),  # decode, with keys split among blocks
-        ([4, 7, 1], [1300, 7, 90]),  # decode of more than one tile of rows
-        ([50, 1, 0, 20], [500, 70, 0, 9]),  # prefill
-        ([1, 50, 4, 5], [1500, 200, 700, 3]),  # a decode launch and a prefill launch, which needs tiles for many SMs
+        ([4, 7, 1], [300, 7, 90]),  # decode of more than one tile of rows
+        ([4, 2, 1], [1300, 7, 90]),  # decode of several queries, with keys split
+        ([50, 1, 0, 20], [600, 70, 0, 9]),  # prefill
+        ([1, 50, 4, 5], [1500, 200, 700, 3]),  # prefill with splits; in FP8 or without Hopper, after a decode launch
     ]
     return [Paged(q_lens, kv_lens, kv_heads=3, group=8, **options) for q_lens, kv_lens in shapes]

@@ -328,6 +328,8 @@ def paged_sink_attention(
     def sequences():
         for b, kv_len in enumerate(kv_lens.clamp(0, page_table.shape[1] * page_size).tolist()):
             begin, end = offsets[b], offsets[b + 1]
+            if begin == end:
+                continue
             positions = torch.arange(first_key_seen(end - begin, kv_len, window), kv_len, device=q.device)
             slots = page_table[b, positions // page_size].long(), positions % page_size
             yield begin, end, k_cache[slots].double() * k_scale, v_cache[slots].double() * v_scale

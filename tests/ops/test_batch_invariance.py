@@ -10,7 +10,7 @@ import torch
 import pyops
 
 from . import formulas
-from .attention_cases import VARIANTS, Paged, paged_cases_by_kernel
+from .attention_cases import VARIANTS, Dense, Paged, paged_cases_by_kernel
 from .expert_cases import KINDS, Experts
 from .support import Random, assert_same_bits, assert_sorted, assert_within, grid, int32
 
@@ -32,10 +32,11 @@ def attend_to_runs(arguments, runs, **changes):
 
 
 @grid("fp8", [None, "per_head"])
-@grid("window, context", [(None, 0), (None, 2500), (128, 0), (17, 333), (1100, 2500)])
-@grid("dtype, dim, group", [(*VARIANTS[0], 8), (*VARIANTS[3], 3)])
-def test_prefill_chunks_and_decodes_agree(device, dtype, dim, group, window, context, fp8):
-    options = {"dtype": dtype, "dim": dim, "group": group, "window": window, "fp8": fp8}
+@grid("window, context", [(None, 0), (None, 2500), (128, 0), (17, 333), (1100, 2500), (2100, 6100)])
+@grid("dtype, dim, group, q_std", [(*VARIANTS[0], 8, 1.5), (*VARIANTS[1], 1, 8.0), (*VARIANTS[3], 3, 4.0)])
+def test_prefill_chunks_and_decodes_agree(device, dtype, dim, group, q_std, window, context, fp8):
+    """With large queries, some rows' maxima jump while their neighbours' stay."""
+    options = {"q_std": q_std, "dtype": dtype, "dim": dim, "group": group, "window": window, "fp8": fp8}
     case = Paged([PROMPT], [context + PROMPT], batch_invariant=True, **options)
     arguments = case.build(device)
     want = case.op(**arguments, return_lse=True)
@@ -55,6 +56,23 @@ def test_prefill_chunks_and_decodes_agree(device, dtype, dim, group, window, con
     for label, (runs, changes) in arrangements.items():
         rows, *got = attend_to_runs(arguments, runs, **changes)
         assert_same_bits(got, [part[rows] for part in want], f"{label} of {case}")
+
+
+@grid("window", [None, 100, 2100])
+@grid("dtype, dim", [VARIANTS[0], VARIANTS[3]])
+def test_dense_keys_give_the_same_bits_wherever_they_lie(device, dtype, dim, window):
+    case = Dense(60, 4200, batch=1, dtype=dtype, dim=dim, window=window, q_std=4.0, batch_invariant=True)
+    arguments = case.build(device)
+    want = case.op(**arguments, return_lse=True)
+    case.verify(arguments, *want)
+
+    padded = {name: torch.nn.functional.pad(arguments[name], (0, 0, 0, 0, 37, 500)) for name in "kv"}
+    for batch, first, last in (1, 59, 60), (3, 10, 45), (40, 20, 21):
+        changes = {name: each.expand(batch, -1, -1, -1) for name, each in padded.items()}
+        changes["q"] = arguments["q"][:, first:last].expand(batch, -1, -1, -1)
+        changes |= {"kv_starts": int32([37] * batch, device), "kv_ends": int32([37 + 4140 + last] * batch, device)}
+        got = case.op(**arguments | changes, return_lse=True)
+        assert_same_bits([part[-1] for part in got], [part[0, first:last] for part in want], f"{batch} of {case}")
 
 
 @grid("dtype, dim", VARIANTS)

@@ -124,10 +124,9 @@ def test_experts_with_a_made_up_sort(tokens):
 
 @both_dims
 @both_caches
-@grid("q_len", [1, 5])
-@grid("kv_len", [500, 3100])
+@grid("q_len, kv_len", [(1, 500), (5, 500), (1, 3100), (4, 3100)])
 def test_decode(kv_len, q_len, fp8, dtype, dim):
-    """The small tile of rows, and several large ones; a block to a sequence, and blocks that share the keys."""
+    """The small tile of rows, and large ones; a block to a sequence, and blocks that share the keys."""
     check(Paged([q_len, 1, 1], [kv_len, 37, 0], kv_heads=1, group=8, spare_rows=1, fp8=fp8, dtype=dtype, dim=dim))
 
 
@@ -145,14 +144,32 @@ def test_decode_with_too_many_heads_to_share_keys():
     check(Paged(None, [40], kv_heads=150, group=1, min_table_width=64))
 
 
-def test_few_prefill_tiles_on_many_keys_go_to_the_decode_kernel():
-    check(Paged([12], [1100], kv_heads=1, group=8))
+@both_caches
+def test_prefill_splits_few_tiles_on_many_keys(fp8):
+    check(Paged([27, 5], [1300, 9], kv_heads=1, group=8, fp8=fp8))
+
+
+@both_caches
+@grid("group", [8, 7])
+def test_prefill_tiles_of_one_step(group, fp8):
+    check(Paged([50, 1], [300, 140], kv_heads=1, group=group, window=128, fp8=fp8))
+
+
+@grid("q_lens", [[3, 1], [30, 5]])
+def test_trees(q_lens):
+    check(Paged(q_lens, [200, 5], kv_heads=1, group=8, window=9, tree="shuffled"))
+
+
+@grid("kv_heads", [1, 140])
+def test_batch_invariant_segments(kv_heads):
+    """Shared among blocks if the tiles are few, and otherwise taken in turn."""
+    check(Paged(None, [2060], kv_heads=kv_heads, group=1, batch_invariant=True))
 
 
 @both_caches
 @grid("q_lens", [[25, 25, 25], [25, 1, 4]])
 def test_prefill_on_a_wide_table(q_lens, fp8):
-    """One launch if the shapes show that no sequence is a decode, and otherwise two."""
+    """In FP8 or without Hopper, two launches unless the shapes show that no sequence is a decode."""
     check(Paged(q_lens, [30, 600, 40], kv_heads=8, group=8, min_table_width=128, fp8=fp8))
 
 
@@ -166,7 +183,6 @@ def test_persistent_blocks_wrap_their_pipelines(dtype, dim):
 @both_dims
 @both_caches
 def test_batch_invariant(fp8, dtype, dim):
-    """Also the portable prefill kernel, on any GPU."""
     options = {"kv_heads": 1, "group": 3, "window": 200, "fp8": fp8, "dtype": dtype, "dim": dim}
     check(Paged([50, 1, 0], [400, 70, 0], spare_rows=1, batch_invariant=True, **options))
 

@@ -186,3 +186,10 @@ def dense_cases(draw):
 
 def test_random_problems(device):
     for_examples(dense_cases(), lambda case: case.check(device), device, 120)
+
+
+@pytest.mark.cuda
+@grid("group, window", [(8, 106), (8, 107), (8, 128), (8, 130), (8, 131), (8, 137), (7, 128), (16, 134), (8, 256)])
+def test_windows_around_one_prefill_step(group, window):
+    ranges = {"starts": [0, 3, 250, 0], "ends": [400, 399, 400, 100]}
+    Dense(301, 400, batch=4, group=group, window=window, **ranges).check("cuda")

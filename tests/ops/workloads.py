@@ -158,14 +158,14 @@ def workload(name, device, seed=0):
         case "dense_decode":
             return _attention(Dense(1, 6000, starts=[0, 900], ends=[6000, 5000], seed=seed), device)
         case "dense_prefill":
-            return _attention(Dense(150, 200, seed=seed), device)
+            return _attention(Dense(150, 520, seed=seed), device)
         case "window_prefill":
-            return _attention(Dense(150, 200, window=128, seed=seed), device)
+            return _attention(Dense(550, 600, window=128, seed=seed), device)
         case "packed":
             return _attention(Packed([70, 0, 3, 130], window=128, seed=seed), device)
         case "paged_decode":
             return _attention(Paged(None, [9000, 40, 5000], seed=seed), device)
-        case "paged_mixed" | "fp8_mixed" | "batch_invariant":  # with enough tiles for a decode and a prefill launch
+        case "paged_mixed" | "fp8_mixed" | "batch_invariant":
             options = {"fp8": "per_head" if name == "fp8_mixed" else None, "batch_invariant": name == "batch_invariant"}
             case = Paged([1, 70, 0, 3], [3000, 200, 0, 1500], kv_heads=3, group=8, spare_rows=2, seed=seed, **options)
             return _attention(case, device)

@@ -7,7 +7,7 @@ namespace pyops {
 
 // A tile whose keys several blocks share. Each leaves its state in global memory, and the last to do so merges them
 // all, in the order of their keys whoever it is. So there is no second kernel to combine them.
-struct Split {
+struct DecodeSplit {
   int index = 0;
   int num_splits = 1;
   void* states;  // [num_splits][rows] of SoftmaxState
@@ -32,7 +32,7 @@ PYOPS_DEVICE void decode_tile(const AttentionParams& p, const Tile& tile, int be
                                   warp * (Shape::kPipelines > 1 ? pipeline_bytes : Shape::kWarpRows * sizeof(Row)));
   };
 
-  Split split;
+  DecodeSplit split;
   float v_scale;
   uint32_t sink_bits;
   Warp own;
@@ -43,6 +43,7 @@ PYOPS_DEVICE void decode_tile(const AttentionParams& p, const Tile& tile, int be
   const auto while_loading = [&] {
     split = find_split();
     if (threadIdx.x < Shape::kRows) targets[threadIdx.x] = RowTarget(p, tile, threadIdx.x, sink_bits);
+    if (Warp::has_tree(p) && threadIdx.x < Shape::kRows) Warp::nodes()[threadIdx.x] = tile.tree_node(p, threadIdx.x);
   };
   const uint32_t stages = shared_address(shared + warp % Shape::kPipelines * pipeline_bytes);
   own.mainloop(p, tile, begin, end, warp, stages, load_scalars, while_loading);
@@ -55,12 +56,10 @@ PYOPS_DEVICE void decode_tile(const AttentionParams& p, const Tile& tile, int be
   Row* const states = static_cast<Row*>(split.states);
   const auto finish = [&](int row, const Slice& slice) {
     const RowTarget target = targets[row];
-    const Normalizer normalizer(slice.row_max, slice.row_sum, target.sink);
-    const float factor = normalizer.factor * v_scale;
+    const float factor = target.finish(slice.row_max, slice.row_sum, index == 0, p.lse) * v_scale;
     const uint2 rounded{pack<T>(slice.out[0] * factor, slice.out[1] * factor),
                         pack<T>(slice.out[2] * factor, slice.out[3] * factor)};
     if (target.out) st_global(target.out + index * sizeof(rounded), rounded);
-    if (target.out && p.lse && index == 0) p.lse[target.lse_index] = normalizer.lse;
   };
 
 #pragma unroll

@@ -17,9 +17,6 @@ namespace {
 
 constexpr int kMinShareUnits = 2;  // below this, merging costs more than sharing saves
 
-// For prefetch_keys(). With more, memory is busy anyway, and the guesses only delay the blocks.
-constexpr int kMaxPrefetchBatch = 4, kMaxPrefetchKeys = 4096;
-
 struct Schedule {
   FastDivmod num_head_tiles;
   FastDivmod num_kv_heads;
@@ -101,7 +98,7 @@ struct DecodeTileScheduler {
 
   // For the sequence that has the units first..last, when each block has `share`. Its states lie from slot
   // 2 * first_block on, short of the next split sequence's, which starts at this one's last block or later.
-  PYOPS_DEVICE Split split_of(unsigned first, unsigned last, unsigned share) const {
+  PYOPS_DEVICE DecodeSplit split_of(unsigned first, unsigned last, unsigned share) const {
     const int first_block = first / share, last_block = last / share;
     const int slot = head_tile * schedule.blocks_per_tile.value + first_block;
     return {.index = index - first_block,
@@ -122,9 +119,11 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
 
   const Padding padding(p);
   const Sequence sequence(p, source);
-  const Tile tile = scheduler.tile_of(sequence);
+  Tile tile = scheduler.tile_of(sequence);
+  if (DecodeWarp<T, Shape>::has_tree(p)) tile.span_tree(p, sequence);
   if (tile.num_rows > 0) {
-    decode_tile<T, Shape, 1>(p, tile, tile.keys.begin, tile.keys.end, schedule.pipeline_bytes, [] { return Split{}; });
+    decode_tile<T, Shape, 1>(p, tile, tile.keys.begin, tile.keys.end, schedule.pipeline_bytes,
+                             [] { return DecodeSplit{}; });
   } else {
     scheduler.poison_if_too_long(sequence);
   }
@@ -187,16 +186,15 @@ __global__ void __launch_bounds__(Shape::kThreads, kOccupancy)
 // Goes through all that decode_tiling() can give, and launches the instance that the config has.
 template <typename T, int kHeadDim, bool kFp8, int kIndex = 0>
 Status launch(const AttentionParams& p, const DecodeConfig& config, ScratchAllocator& scratch, Stream stream) {
-  constexpr int kRows[] = {8, 32, 64};
-  constexpr DecodeTiling k = decode_tiling(kHeadDim, kFp8, kRows[kIndex / 3], SplitKv{kIndex % 3});
-  if constexpr (kIndex < 8) {
+  constexpr DecodeTiling k = decode_tiling(kHeadDim, kFp8, kIndex < 3 ? 8 : 32, SplitKv{kIndex % 3});
+  if constexpr (kIndex < 5) {
     if (config.tiling != k) return launch<T, kHeadDim, kFp8, kIndex + 1>(p, config, scratch, stream);
   }
   using Shape = DecodeShape<kHeadDim, kFp8, k.rows, k.blocks_per_sm != 0, k.warps, k.step_keys, k.stages>;
   constexpr int kStateBytes = k.rows * sizeof(SoftmaxState<kHeadDim>);
   constexpr int kMinPipelineBytes = ceil_div(kStateBytes, kAtomRowBytes) * kAtomRowBytes;
   constexpr int kMaxSharedBytes = Shape::kPipelines * std::max(k.stages * Shape::kStepBytes, kMinPipelineBytes);
-  static_assert(kMaxSharedBytes + k.rows * sizeof(RowTarget) <= kPortableSharedBytes);
+  static_assert(kMaxSharedBytes + k.rows * (sizeof(RowTarget) + sizeof(TreeNode)) <= kPortableSharedBytes);
 
   if (int64_t{config.blocks_per_tile} * config.num_head_tiles > INT32_MAX) return cudaErrorInvalidConfiguration;
   const unsigned num_blocks = config.blocks_per_tile * config.num_head_tiles;
@@ -206,7 +204,7 @@ Status launch(const AttentionParams& p, const DecodeConfig& config, ScratchAlloc
                     .blocks_per_tile = FastDivmod(config.blocks_per_tile),
                     .max_q_len = config.max_q_len,
                     .pipeline_bytes = std::max(stages * Shape::kStepBytes, kMinPipelineBytes),
-                    .prefetches = p.page_table && p.batch <= kMaxPrefetchBatch && config.max_keys <= kMaxPrefetchKeys};
+                    .prefetches = config.prefetches};
   const LaunchShape shape{num_blocks, Shape::kThreads, Shape::kPipelines * schedule.pipeline_bytes};
   if constexpr (Shape::kSplitKv) {
     schedule.states = scratch.allocate(size_t{num_blocks} * 2 * kStateBytes);

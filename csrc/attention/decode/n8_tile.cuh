@@ -15,7 +15,7 @@ namespace pyops {
 // Reads 16 keys from a shared tile as left operands, a slice of 16 columns at a time, given their fragment_address().
 template <typename T, int kHeadDim, bool kFp8, int kAtomBytes>
 struct KvFragments {
-  using ValueType = std::conditional_t<kFp8, __half, T>;  // e4m3 widens to fp16 in one instruction
+  using Value = ValueType<T, kFp8>;
   static constexpr int kSlices = kHeadDim / 16;
 
   // ldmatrix gives a lane four neighbouring FP8 columns where the mma expects two and two. A dot product does not
@@ -32,8 +32,8 @@ struct KvFragments {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const uint32_t early = m[i * 2], late = m[i * 2 + 1];
-          const uint32_t k[4] = {widen_fp8<T>(early), widen_fp8<T>(late), widen_fp8<T>(early >> 16),
-                                 widen_fp8<T>(late >> 16)};
+          const uint32_t k[4] = {widen_fp8<T>(early), widen_fp8<T>(late), widen_fp8<T>(high_half(early)),
+                                 widen_fp8<T>(high_half(late))};
           use(slice + i, k);
         }
       } else {
@@ -57,8 +57,8 @@ struct KvFragments {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const uint32_t early = __byte_perm(m[i * 2], 0, 0x3120), late = __byte_perm(m[i * 2 + 1], 0, 0x3120);
-          const uint32_t v[4] = {widen_fp8<__half>(early), widen_fp8<__half>(early >> 16), widen_fp8<__half>(late),
-                                 widen_fp8<__half>(late >> 16)};
+          const uint32_t v[4] = {widen_fp8<__half>(early), widen_fp8<__half>(high_half(early)), widen_fp8<__half>(late),
+                                 widen_fp8<__half>(high_half(late))};
           use(slice + i, v);
         }
       } else {
@@ -98,6 +98,17 @@ struct N8Tile : SoftmaxFragment<Fragments::kSlices, true> {
     }
   }
 
+  // The same for a tree, given these rows' nodes.
+  template <int kCount>
+  static PYOPS_DEVICE void hide(float (&scores)[kCount][4], int step_key, const TreeNode* nodes) {
+#pragma unroll
+    for (int i = 0; i < kCount * 2; ++i) {
+      const uint32_t seen = nodes[lane_id() % 4 * 2 + i % 2].seen_from(step_key + i / 2 * 16 + lane_id() / 4);
+      if (!(seen & 1)) scores[i / 2][i % 2] = -INFINITY;
+      if (!(seen >> 8 & 1)) scores[i / 2][i % 2 + 2] = -INFINITY;
+    }
+  }
+
   // Turns one group's scores into p, the right operand of the product with V.
   PYOPS_DEVICE void exponentiate(const float (&scores)[4], uint32_t (&p_frag)[2]) {
 #pragma unroll
@@ -105,7 +116,7 @@ struct N8Tile : SoftmaxFragment<Fragments::kSlices, true> {
       const float even = ex2_approx(scores[half * 2] - this->row_max[0]);
       const float odd = ex2_approx(scores[half * 2 + 1] - this->row_max[1]);
       this->row_sum[0] += even, this->row_sum[1] += odd;
-      p_frag[half] = movmatrix_trans(pack<typename Fragments::ValueType>(even, odd));
+      p_frag[half] = movmatrix_trans(pack<typename Fragments::Value>(even, odd));
     }
   }
 

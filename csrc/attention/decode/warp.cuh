@@ -40,6 +40,15 @@ class DecodeWarp {
 
   static PYOPS_DEVICE void sync_pipeline() { Shape::kPipelines > 1 ? __syncwarp() : __syncthreads(); }
 
+  // Trees would slow the other shapes, so config.h sends them only here.
+  static PYOPS_DEVICE bool has_tree(const AttentionParams& p) {
+    return Shape::kPipelines == 1 && !Shape::kSplitKv && p.tree;
+  }
+  static PYOPS_DEVICE TreeNode* nodes() {
+    __shared__ TreeNode nodes[Shape::kRows];
+    return nodes;
+  }
+
   // Attends to this warp's part of the keys begin..end. `load_scalars()` may add small loads to the first ones, and
   // `while_loading()` runs once all those are on their way.
   template <typename LoadScalars, typename WhileLoading>
@@ -54,8 +63,7 @@ class DecodeWarp {
     };
     const auto load = [&](const Loader& loader, int steps_ahead, int stage, auto between) {
       const uint32_t destination = stages + stage * Shape::kStepBytes;
-      if (exists(steps_ahead))
-        kFp8 ? loader.template load_fp8<false>(p, tile, destination) : loader.load_k(p, tile, destination);
+      if (exists(steps_ahead)) kFp8 ? loader.load_fp8(p, tile, destination) : loader.load_k(p, tile, destination);
       if (kWaitsPerStep == 2) cp_async_commit();
       between();
       if (exists(steps_ahead) && !kFp8) loader.load_v(p, tile, destination);
@@ -88,9 +96,9 @@ class DecodeWarp {
 
       const uint32_t fragment = fragment_address(stages + stage * Shape::kStepBytes);
       if (Shape::kPipelines == 1 && divides_keys(tile)) {
-        attend<1>(p, tile, key + warp * 16, fragment + warp * kGroupBytes);
+        attend<1>(p, tile, first_row, key + warp * 16, fragment + warp * kGroupBytes);
       } else if (kWaitsPerStep == 2 || first_row < tile.num_rows) {  // attend() may have a barrier
-        attend<kGroups>(p, tile, key, fragment);
+        attend<kGroups>(p, tile, first_row, key, fragment);
       }
 
       if (exists(kStages)) sync_pipeline();  // everyone has read the stage
@@ -113,7 +121,8 @@ class DecodeWarp {
 
   // One step of the online softmax, over kCount groups of 16 keys: scores = Q K^T, the mask, p, and out += p V.
   template <int kCount>
-  PYOPS_DEVICE void attend(const AttentionParams& p, const Tile& tile, int first_key, uint32_t fragment) {
+  PYOPS_DEVICE void attend(const AttentionParams& p, const Tile& tile, int first_row, int first_key,
+                           uint32_t fragment) {
     float scores[kN8Tiles][kCount][4] = {};
 #pragma unroll
     for (int group = 0; group < kCount; ++group) {
@@ -123,9 +132,13 @@ class DecodeWarp {
 #pragma unroll
       for (int i = 0; i < kN8Tiles * 4; ++i) scores[i / 4][group][i % 4] *= scale_;
     }
-    Mask{p.window}.apply<kCount>(tile.unmasked(p, first_key), [&](int group, auto is_hidden) {
-      for_each_n8_tile([&](int i) { rows_[i].hide(scores[i][group], first_key, group, is_hidden); });
-    });
+    if (!has_tree(p)) {
+      Mask{p.window}.apply<kCount>(tile.unmasked(p, first_key), [&](int group, auto is_hidden) {
+        for_each_n8_tile([&](int i) { rows_[i].hide(scores[i][group], first_key, group, is_hidden); });
+      });
+    } else if (!tile.unmasked_in_tree(p).holds(first_key, kCount * 16)) {
+      for_each_n8_tile([&](int i) { rows_[i].hide(scores[i], first_key, nodes() + first_row + i * 8); });
+    }
     for_each_n8_tile([&](int i) { rows_[i].update_row_max(scores[i]); });
 
     uint32_t p_frag[kCount][kN8Tiles][2];
@@ -141,7 +154,7 @@ class DecodeWarp {
     for (int group = 0; group < kCount; ++group) {
       Fragments::for_each_v(fragment + group * kGroupBytes, [&](int slice, const uint32_t (&v)[4]) {
         for_each_n8_tile([&](int i) {
-          mma<typename Fragments::ValueType>(rows_[i].out[slice], v, p_frag[group][i][0], p_frag[group][i][1]);
+          mma<typename Fragments::Value>(rows_[i].out[slice], v, p_frag[group][i][0], p_frag[group][i][1]);
         });
       });
     }

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "attention/copy.cuh"
-#include "attention/prefill/tile_scheduler.cuh"
+#include "attention/prefill/tile_plan.cuh"
 #include "attention/softmax.cuh"
 #include "ptx/sm90.cuh"
 
@@ -14,23 +14,45 @@ namespace pyops {
 
 // `staging` is the address of the rows in a shared tile whose atoms lie kAtomBytes apart: Q on the way in, and the
 // result on the way out.
-template <typename T, int kHeadDim, int kAtomBytes>
+template <typename T, bool kFp8, int kHeadDim, int kAtomBytes, int kQSlices = kHeadDim / 16>
 struct M16Tile : SoftmaxFragment<kHeadDim / 8, false> {
-  uint32_t q[kHeadDim / 16][4];
+  uint32_t q[kQSlices][4];  // its first slices of 16 columns
 
-  PYOPS_DEVICE void load_q(uint32_t staging, bool negate) {
+  PYOPS_DEVICE void load_q(uint32_t staging) {
 #pragma unroll
-    for (int slice = 0; slice < kHeadDim / 16; ++slice)
+    for (int slice = 0; slice < kQSlices; ++slice)
       ldmatrix_x4(q[slice], slice_address(fragment_address(staging), slice, kAtomBytes));
-    if (!negate) return;
-#pragma unroll
-    for (int i = 0; i < kHeadDim / 4; ++i) q[i / 4][i % 4] ^= 0x80008000;
   }
 
-  template <int kN8Tiles>
-  static PYOPS_DEVICE void apply_mask(float (&scores)[kN8Tiles][4], Mask mask, const int* last_keys, int step_key) {
-    const KeyRange unmasked = mask.seen_by_all(last_keys[0] - step_key, last_keys[15] - step_key);
+  template <int kN8Tiles, int kRows>
+  static PYOPS_DEVICE void apply_mask(float (&scores)[kN8Tiles][4], const AttentionParams& p, const TilePlan& plan,
+                                      const RowTable<kRows>& table, int first_row, int step_key) {
+    if (plan.unmasked.holds(step_key, kN8Tiles * 8)) return;
+    if (plan.negates) {
+#pragma unroll
+      for (int i = 0; i < kN8Tiles * 4; ++i) scores[i / 4][i % 4] = -scores[i / 4][i % 4];
+    }
+
     const int lane_key = step_key + lane_id() % 4 * 2;
+    if (p.tree) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const TreeNode node = table.nodes[first_row + lane_id() / 4 + half * 8];
+#pragma unroll
+        for (int group = 0; group < kN8Tiles / 2; ++group) {
+          const uint32_t seen = node.seen_from(lane_key + group * 16);
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            if (!(seen >> (i / 2 * 8 + i % 2) & 1)) scores[group * 2 + i / 2][half * 2 + i % 2] = -INFINITY;
+          }
+        }
+      }
+      return;
+    }
+
+    const Mask mask{p.window};
+    const int* last_keys = table.last_keys + first_row;
+    const KeyRange unmasked = mask.seen_by_all(last_keys[0] - step_key, last_keys[15] - step_key);
     const int last[2] = {last_keys[lane_id() / 4] - lane_key, last_keys[lane_id() / 4 + 8] - lane_key};
     mask.apply<kN8Tiles / 2>(unmasked, [&](int group, auto is_hidden) {
 #pragma unroll
@@ -50,8 +72,33 @@ struct M16Tile : SoftmaxFragment<kHeadDim / 8, false> {
       const float first = ex2_approx(fmaf(pair[0], scale, -this->row_max[i % 2]));
       const float second = ex2_approx(fmaf(pair[1], scale, -this->row_max[i % 2]));
       step_sum[i % 2] += first + second;
-      p_frag[i] = pack<T>(first, second);
+      p_frag[i] = pack<ValueType<T, kFp8>>(first, second);
     }
+  }
+
+  // Ends one of a tile's several runs of keys. Returns true if the state is now that of them all, or else saves it.
+  template <int kRows>
+  PYOPS_DEVICE bool join_run(const SplitMemory& memory, const Work& work, int first_row) {
+    using Saved = SavedRows<kHeadDim>;
+    using State = Saved::State;
+    const Split& split = work.split;
+    Saved* saved = static_cast<Saved*>(memory.own_states) + blockIdx.x * (kRows / 8);
+    if (split.num_splits > 1)
+      saved = static_cast<Saved*>(memory.states) + split.first_saved + split.index * ceil_div(work.tile.num_rows, 8);
+    saved += first_row / 8;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (first_row + half * 8 >= work.tile.num_rows) break;
+      State state{.row_max = this->row_max[half], .row_sum = this->row_sum[half]};
+#pragma unroll
+      for (int i = 0; i < kHeadDim / 4; ++i) state.out[i] = this->out[i / 2][half * 2 + i % 2];
+      if (split.resumes()) state = State::merge({saved[half].load(), state});
+      if (split.saves()) saved[half].store(state);
+#pragma unroll
+      for (int i = 0; i < kHeadDim / 4; ++i) this->out[i / 2][half * 2 + i % 2] = state.out[i];
+      this->row_max[half] = state.row_max, this->row_sum[half] = state.row_sum;
+    }
+    return !split.saves();
   }
 
   // Goes through shared memory, so that each store is a whole row. GPUs without stmatrix get there word by word.
@@ -61,9 +108,7 @@ struct M16Tile : SoftmaxFragment<kHeadDim / 8, false> {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const RowTarget& target = targets[lane_id() / 4 + half * 8];
-      const Normalizer normalizer(this->row_max[half], this->whole_sum(half), target.sink);
-      factors[half] = normalizer.factor * v_scale;
-      if (lse && lane_id() % 4 == 0 && target.out) lse[target.lse_index] = normalizer.lse;
+      factors[half] = target.finish(this->row_max[half], this->whole_sum(half), lane_id() % 4 == 0, lse) * v_scale;
     }
 #pragma unroll
     for (int slice = 0; slice < kHeadDim / 16; ++slice) {

@@ -1,8 +1,8 @@
-// Prefill attention for sm_80 and later: out = softmax(scale * Q K^T, sink) V, causal, within a window.
+// Prefill attention for sm_80 and later: out = softmax(scale * Q K^T, sink) V, under the mask.
 //
-// A block owns one tile, and each of its four warps 32 rows of it (16 at head dim 128). The block walks the tile's keys
-// a step at a time through a pipeline in shared memory, with one barrier a step. It starts at the first key that the
-// tile can see, so a window's cost does not depend on the context.
+// Two blocks stay on each SM and take tiles from the scheduler. Each of a block's four warps owns 32 rows of the tile
+// (16 at head dim 128). The block walks the keys a step at a time through a pipeline in shared memory, with one barrier
+// a step. It starts at the first key that the tile can see, so a window's cost does not depend on the context.
 
 #include "attention/kernels.cuh"
 #include "attention/prefill/m16_tile.cuh"
@@ -11,52 +11,44 @@ namespace pyops {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kKeys = 48;  // in a step. Three steps cover what a tile sees through a window of 128.
+constexpr int kKeys = kPortableStepKeys;
 constexpr int kStages = 3;
 
-template <int kHeadDim>
-struct Shape {
-  static constexpr int kM16Tiles = 128 / kHeadDim;  // in a warp
-  static constexpr int kWarpRows = 16 * kM16Tiles;
-  static constexpr int kRows = kWarpRows * kThreads / 32;
-  using Loader = KvLoader<kHeadDim, kKeys, kThreads>;
+// A block's shared memory.
+template <int kHeadDim_, bool kFp8_>
+struct Shared {
+  static constexpr int kHeadDim = kHeadDim_, kRows = portable_tile_rows(kHeadDim);
+  static constexpr bool kFp8 = kFp8_;
+  static constexpr int kWarpRows = kRows / (kThreads / 32), kM16Tiles = kWarpRows / 16;
+  using Loader = KvLoader<kHeadDim, kKeys, kThreads, kFp8>;
   static constexpr int kStageBytes = 2 * Loader::kTileBytes;
-  static constexpr int kWarpQBytes = kWarpRows * kHeadDim * 2;
-  static constexpr int kSharedBytes = kStages * kStageBytes + kThreads / 32 * kWarpQBytes;
-  static_assert(kSharedBytes + sizeof(RowTable<kRows>) <= kPortableSharedBytes);
+
+  char kv[kStages][kStageBytes];
+  char q[kThreads / 32][kWarpRows * kHeadDim * 2];  // later the result
+  RowTable<kRows> table;
+  PrefillTileScheduler<kHeadDim, kRows, kKeys> scheduler;
 };
 
-template <typename T, int kHeadDim, bool kFp8, typename S = Shape<kHeadDim>>
-__global__ void __launch_bounds__(kThreads, 2)
-    prefill_kernel(const __grid_constant__ AttentionParams p,
-                   const __grid_constant__ PrefillTileScheduler<S::kRows> scheduler) {
+// `near_end()` is called once, before the last step.
+template <typename T, typename S, typename NearEnd>
+PYOPS_DEVICE void attend(const AttentionParams& p, const SplitMemory& memory, const Work& work, S& shared,
+                         NearEnd near_end) {
+  constexpr int kHeadDim = S::kHeadDim;
+  constexpr bool kFp8 = S::kFp8;
   using Loader = typename S::Loader;
-  using Rows = M16Tile<T, kHeadDim, S::kWarpRows * kAtomRowBytes>;
-  extern __shared__ __align__(128) char shared[];
-  const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
-  const int first_row = warp * S::kWarpRows;
-  const uint32_t stages = shared_address(shared);
-  const uint32_t staging = stages + kStages * S::kStageBytes + warp * S::kWarpQBytes;
+  using Rows = M16Tile<T, kFp8, kHeadDim, S::kWarpRows * kAtomRowBytes>;
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), first_row = warp * S::kWarpRows;
+  const uint32_t stages = shared_address(shared.kv), staging = shared_address(shared.q[warp]);
 
-  warm_up(p, p.q.data);
-  pdl_wait(), pdl_trigger();
-  const Padding padding(p);
-  const Tile tile = blockIdx.x < scheduler.count ? scheduler(p, blockIdx.x) : Tile{};
-  padding.clear<kHeadDim>(p, kThreads);
-  if (tile.num_rows == 0) return;
-
-  // Steps at fixed distances from the sequence's own first key make a row's sums independent of which rows share its
-  // tile, and of where its keys are stored.
-  int first_key = tile.keys.begin;
-  if (p.batch_invariant) first_key -= (first_key - Sequence(p, tile.sequence).kv_begin) % kKeys;
-  const int num_steps = tile.keys.end > tile.keys.begin ? ceil_div(tile.keys.end - first_key, kKeys) : 0;
+  const Tile tile = work.tile;
+  const int first_key = work.keys.begin, num_steps = ceil_div(max(work.keys.end - first_key, 0), kKeys);
+  if (num_steps == 0) near_end();
   const auto look_up = [&](Loader& loader, int step) {
     if (step < num_steps) loader.look_up(p, tile, first_key + step * kKeys);
   };
   const auto load = [&](const Loader& loader, int step, int stage) {
     const uint32_t destination = stages + stage * S::kStageBytes;
-    if (step < num_steps && kFp8) loader.template load_fp8<true>(p, tile, destination);
-    if (step < num_steps && !kFp8) loader.load_k(p, tile, destination), loader.load_v(p, tile, destination);
+    if (step < num_steps) loader.load_k(p, tile, destination), loader.load_v(p, tile, destination);
     cp_async_commit();
   };
 
@@ -70,14 +62,15 @@ __global__ void __launch_bounds__(kThreads, 2)
   for (int step = 0; step < kStages - 1; ++step) load(loaders[step], step, step);
   Loader& loader = loaders[kStages - 1];
 
-  __shared__ RowTable<S::kRows> table;
-  if (lane < S::kWarpRows) table.describe(p, tile, first_row + lane);
+  RowTable<S::kRows>& table = shared.table;
+  if (lane_id() < S::kWarpRows) table.describe(p, tile, first_row + lane_id());
+  if (p.tree) table.template describe_nodes<S::kWarpRows>(p, tile, first_row);
   const TilePlan plan(p, tile);
   Rows rows[S::kM16Tiles];
   cp_async_wait<kStages - 1>();
   __syncwarp();
 #pragma unroll
-  for (int m = 0; m < S::kM16Tiles; ++m) rows[m].load_q(staging + m * kGroupBytes, plan.negate_q);
+  for (int m = 0; m < S::kM16Tiles; ++m) rows[m].load_q(staging + m * kGroupBytes);
 
   int stage = 0;
 #pragma unroll 1
@@ -89,6 +82,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     load(loader, step + kStages - 1, stage == 0 ? kStages - 1 : stage - 1);
     look_up(loader, step + kStages);
     stage = stage == kStages - 1 ? 0 : stage + 1;
+    if (step == num_steps - 1) near_end();
     if (first_row >= tile.num_rows) continue;
 
     // scores = Q K^T. One ldmatrix brings 16 keys by 16 columns.
@@ -108,11 +102,9 @@ __global__ void __launch_bounds__(kThreads, 2)
       }
     }
 
-    if (const int key = first_key + step * kKeys; plan.needs_mask(key, kKeys)) {
 #pragma unroll
-      for (int m = 0; m < S::kM16Tiles; ++m)
-        Rows::apply_mask(scores[m], {p.window}, table.last_keys + first_row + m * 16, key);
-    }
+    for (int m = 0; m < S::kM16Tiles; ++m)
+      Rows::apply_mask(scores[m], p, plan, table, first_row + m * 16, first_key + step * kKeys);
 #pragma unroll
     for (int m = 0; m < S::kM16Tiles; ++m) rows[m].update_row_max(scores[m], plan.scale, step == 0);
 
@@ -130,8 +122,8 @@ __global__ void __launch_bounds__(kThreads, 2)
             v, slice_address(fragment, slice, Loader::kAtomBytes) + group * kGroupBytes + Loader::kTileBytes);
 #pragma unroll
         for (int m = 0; m < S::kM16Tiles; ++m) {
-          mma<T>(rows[m].out[slice * 2], p_frag[m], v[0], v[1]);
-          mma<T>(rows[m].out[slice * 2 + 1], p_frag[m], v[2], v[3]);
+          mma<ValueType<T, kFp8>>(rows[m].out[slice * 2], p_frag[m], v[0], v[1]);
+          mma<ValueType<T, kFp8>>(rows[m].out[slice * 2 + 1], p_frag[m], v[2], v[3]);
         }
       }
     }
@@ -139,18 +131,48 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   __syncwarp();
 #pragma unroll
-  for (int m = 0; m < S::kM16Tiles; ++m)
-    rows[m].template store<false>(table.targets + first_row + m * 16, plan.v_scale, p.lse, staging + m * kGroupBytes);
+  for (int m = 0; m < S::kM16Tiles; ++m) {
+    const int row = first_row + m * 16;
+    if (work.split.is_whole() || rows[m].template join_run<S::kRows>(memory, work, row))
+      rows[m].template store<false>(table.targets + row, plan.v_scale, p.lse, staging + m * kGroupBytes);
+  }
+  if (work.split.num_splits > 1)
+    merge_splits<T, kHeadDim, kThreads>(memory, work.split, tile.num_rows, table.targets, plan.v_scale, p.lse);
+}
+
+template <typename T, typename S>
+__global__ void __launch_bounds__(kThreads, 2)
+    prefill_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ PrefillSchedule schedule) {
+  extern __shared__ __align__(128) char memory[];
+  S& shared = *reinterpret_cast<S*>(memory);
+  warm_up(p, p.q.data), warm_up(schedule, p.q.data);
+  pdl_wait(), pdl_trigger();
+  const Padding padding(p);
+  if (threadIdx.x < 32) shared.scheduler.init(p, schedule);
+  padding.clear<S::kHeadDim>(p, kThreads);
+
+  for (int ticket = blockIdx.x - gridDim.x, count = 0;; ++count) {
+    if (threadIdx.x < 32) shared.scheduler.find(p, schedule, ticket, count);
+    __syncthreads();  // and the rest of shared memory is free again
+    const Work& work = shared.scheduler.work(count);
+    if (work.tile.num_rows == 0) return;
+    attend<T>(p, schedule.memory, work, shared, [&] {
+      if (threadIdx.x < 32) shared.scheduler.draw(schedule, work, ticket);
+    });
+  }
 }
 
 }  // namespace
 
-Status launch_prefill(const AttentionParams& p, const AttentionConfig& config, Stream stream) {
-  return visit_head_type(p, [&]<typename T>(T, auto head_dim, auto is_fp8) {
-    using S = Shape<head_dim>;
-    const PrefillTileScheduler<S::kRows> scheduler(p, config.decode.max_q_len);
-    const LaunchShape shape{static_cast<unsigned>(std::max(scheduler.count, 1)), kThreads, S::kSharedBytes};
-    return launch_kernel<prefill_kernel<T, head_dim, is_fp8>, S::kSharedBytes>(shape, stream, p, scheduler);
+Status launch_prefill(const AttentionParams& p, const AttentionConfig& config, ScratchAllocator& scratch,
+                      Stream stream) {
+  return visit_head_type(p, [&]<typename T>(T, auto head_dim, auto is_fp8) -> Status {
+    using S = Shared<head_dim, is_fp8>;
+    static_assert(sizeof(S) <= kPortableSharedBytes);
+    PrefillSchedule schedule;
+    PYOPS_TRY(make_schedule<head_dim>(p, config, scratch, stream, &schedule));
+    const LaunchShape shape{static_cast<unsigned>(config.prefill.num_blocks), kThreads, sizeof(S)};
+    return launch_kernel<prefill_kernel<T, S>, sizeof(S)>(shape, stream, p, schedule);
   });
 }
 

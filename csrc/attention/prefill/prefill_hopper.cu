@@ -7,7 +7,6 @@
 
 #include "attention/kernels.cuh"
 #include "attention/prefill/m16_tile.cuh"
-#include "common/counters.h"
 #include "common/pipeline.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -17,106 +16,130 @@ namespace {
 constexpr int kConsumerThreads = 3 * kWarpgroupThreads;
 constexpr int kThreads = kConsumerThreads + kWarpgroupThreads;
 constexpr int kRows = kHopperTileRows;
-constexpr int kProducerBarrier = 1;
+constexpr int kProducerBarrier = 2, kWarpgroupBarriers = 3;  // merge_splits() has 1
 static_assert(kRows == kConsumerThreads / 32 * 16);
 
 // While a lane's p of a row add up to no more than this, they are safe in fp16 and row_max can stay as it is.
 constexpr float kMaxStepSum = 512;
 
-// A block's shared memory, for steps of kKeys keys.
-template <int kHeadDim_, int kKeys_>
+// A block's shared memory, for steps of kKeys keys. If kSeenKeys is fewer, a tile is one step.
+template <int kHeadDim_, bool kFp8_, int kKeys_, int kSeenKeys_ = kKeys_>
 struct Shared {
-  static constexpr int kHeadDim = kHeadDim_, kKeys = kKeys_;
-  using Loader = KvLoader<kHeadDim, kKeys, kWarpgroupThreads>;
+  static constexpr int kHeadDim = kHeadDim_, kKeys = kKeys_, kSeenKeys = kSeenKeys_;
+  static constexpr bool kFp8 = kFp8_;
+  static constexpr bool kLong = kKeys != 160;  // whether tiles can be
+  using Loader = KvLoader<kHeadDim, kKeys, kWarpgroupThreads, kFp8>;
   static constexpr int kQStages = kHeadDim == 64 ? 3 : 2;
-  static constexpr int kKvStages = kHeadDim == 64 && kKeys == 128 ? 4 : 3;
+  static constexpr int kKvStages = (kHeadDim == 64 ? 128 : 96) * 1024 / (2 * Loader::kTileBytes);
+
+  // Long runs of keys take a step's p in halves, and keep as much of Q in registers as then fits into the 128 that
+  // wgmma can have. It reads the rest from shared memory. Short ones load Q anew for each step.
+  static constexpr int kParts = kLong ? 2 : 1;
+  static constexpr int kQSlices = kLong ? (128 - kHeadDim / 2 - kKeys / 2 - kKeys / 8) / 4 : kHeadDim / 16;
 
   char q[kQStages][kRows * kHeadDim * 2];  // a stage later holds its tile's result
   char kv[kKvStages][2 * Loader::kTileBytes];
   RowTable<kRows> tables[kQStages];
   TilePlan plans[kQStages];
+  PrefillTileScheduler<kHeadDim, kRows, kKeys, kLong> scheduler;
   Pipeline<kQStages> q_pipeline;
   Pipeline<kKvStages> kv_pipeline;
-  int next_index[2];
+
+  // Each work takes one stage, and the scheduler finds one more before a stage is free for it.
+  static_assert(kQStages < decltype(scheduler)::kWorks);
+  static PYOPS_DEVICE PipelineState<kQStages> q_state(unsigned count) {
+    return {static_cast<int>(count % kQStages), count / kQStages % 2};
+  }
 };
 
-template <typename S>
-PYOPS_DEVICE void produce(const AttentionParams& p, const PrefillTileScheduler<kRows>& scheduler, uint32_t* counter,
-                          S& shared) {
-  const int thread = threadIdx.x % kWarpgroupThreads;
-  PipelineState<S::kQStages> q_state;
+// Only the warpgroups that have some of a tile's rows work on it.
+PYOPS_DEVICE bool warpgroup_has_rows(int row, int num_rows) { return row / 64 * 64 < num_rows; }
+
+template <typename T, typename S>
+PYOPS_DEVICE void produce(const AttentionParams& p, const PrefillSchedule& schedule, S& shared) {
+  // Warps 0 and 1 have more rows to describe, so the others take the odd jobs.
+  constexpr int kPlanner = 2, kScheduler = 3;
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32 % 4, 0);
   PipelineState<S::kKvStages> kv_state;
-  const auto announce = [&](const TilePlan& plan) {
-    if (thread == 0) shared.plans[q_state.stage] = plan;
-    shared.q_pipeline.producer_commit(q_state);
-    shared.q_pipeline.producer_commit_cp_async(q_state);
-    q_state.advance();
+
+  // A stage of FP8 is widened in place, while the next loads are in flight.
+  bool is_narrow = false;
+  const auto widen_last_stage = [&](auto newer_groups) {
+    if (!is_narrow) return;
+    const int stage = (kv_state.stage == 0 ? S::kKvStages : kv_state.stage) - 1;
+    cp_async_wait<newer_groups>();
+    S::Loader::template widen<T>(shared_address(shared.kv[stage]));
+    shared.kv_pipeline.producer_commit({stage});
+    is_narrow = false;
   };
 
-  for (int index = blockIdx.x, turn = 0; index < scheduler.count; turn ^= 1) {
-    const Tile tile = scheduler(p, index);
-    const int key_end = tile.num_rows > 0 ? tile.keys.end : tile.keys.begin;
+  if (warp == kScheduler) shared.scheduler.init(p, schedule);
+  for (int ticket = blockIdx.x - gridDim.x, count = 0;; ++count) {
+    if (warp == kScheduler) shared.scheduler.find(p, schedule, ticket, count);
+    widen_last_stage(std::integral_constant<int, 0>{});
+    named_barrier_sync(kProducerBarrier, kWarpgroupThreads);
+    const Work work = shared.scheduler.work(count);
+    const Tile& tile = work.tile;
+    const bool exists = tile.num_rows > 0;
 
-    // Each tile draws the index of another, along with its last step: late, so that blocks which are free sooner come
-    // first, yet soon enough to hide the latency.
-    typename S::Loader loader;
-    uint32_t ticket;
+    typename S::Loader loader{};
     const auto look_up = [&](int key) {
-      if (key < key_end) loader.look_up(p, tile, key);
-      if (thread == 0 && key_end - key <= S::kKeys) ticket = atom_inc(counter, scheduler.count);
+      if (key < work.keys.end) loader.look_up(p, tile, key);
+      if (warp == kScheduler && work.keys.end - key <= S::kKeys) shared.scheduler.draw(schedule, work, ticket);
     };
-    look_up(tile.keys.begin);
+    if (exists) look_up(work.keys.begin);
 
-    if (tile.num_rows > 0) {
-      shared.q_pipeline.producer_acquire(q_state);
+    const auto q_state = S::q_state(count);
+    shared.q_pipeline.producer_acquire(q_state);
+    if (exists) {
 #pragma unroll 1
-      for (int row = thread; row < kRows; row += kWarpgroupThreads) shared.tables[q_state.stage].describe(p, tile, row);
-      const TilePlan plan(p, tile);
+      for (int row = warp * 32; warpgroup_has_rows(row, tile.num_rows); row += kWarpgroupThreads)
+        shared.tables[q_state.stage].describe(p, tile, row + lane_id());
+      if (warp == kPlanner) store_once(shared.plans[q_state.stage], TilePlan(p, tile));
       load_queries<S::kHeadDim, kRows, kWarpgroupThreads>(p, tile, 0, shared_address(shared.q[q_state.stage]));
-      announce(plan);
     }
+    shared.q_pipeline.producer_commit(q_state);
+    shared.q_pipeline.producer_commit_cp_async(q_state);
+    if (!exists) break;
+
 #pragma unroll 1
-    for (int key = tile.keys.begin; key < key_end; kv_state.advance()) {
+    for (int key = work.keys.begin; key < work.keys.end; kv_state.advance()) {
       shared.kv_pipeline.producer_acquire(kv_state);
       const uint32_t stage = shared_address(shared.kv[kv_state.stage]);
       loader.load_k(p, tile, stage), loader.load_v(p, tile, stage);
-      shared.kv_pipeline.producer_commit_cp_async(kv_state);
-      if ((key += S::kKeys) < key_end) look_up(key);
+      S::kFp8 ? cp_async_commit() : shared.kv_pipeline.producer_commit_cp_async(kv_state);
+      if ((key += S::kKeys) < work.keys.end) look_up(key);
+      widen_last_stage(std::integral_constant<int, 1>{});
+      is_narrow = S::kFp8;
     }
-
-    if (thread == 0) shared.next_index[turn] = gridDim.x + ticket;
-    named_barrier_sync(kProducerBarrier, kWarpgroupThreads);
-    index = shared.next_index[turn];
   }
 
-  shared.q_pipeline.producer_acquire(q_state);
-  announce(TilePlan{});  // of no tile: the end
   cp_async_commit();
   cp_async_wait<0>();
 }
 
 // A consumer warp's rows, and the two products of its warpgroup.
 template <typename T, typename S>
-struct Consumer : M16Tile<T, S::kHeadDim, kRows * kAtomRowBytes> {
-  using Scores = float[S::kKeys / 8][4];
+struct Consumer : M16Tile<T, S::kFp8, S::kHeadDim, kRows * kAtomRowBytes, S::kQSlices> {
+  using Scores = float[S::kSeenKeys / 8][4];
   static constexpr int kAtomBytes = S::Loader::kAtomBytes;
+  static constexpr int kGroups = S::kSeenKeys / 16 / S::kParts;
 
-  // Finding the largest score is a sixth of a step's instructions, and it seldom moves row_max. So long runs of keys
-  // skip it, and go back only if p turns out large. That keeps the scores alive, so 128 go in halves.
-  static constexpr bool kOptimistic = S::kKeys != 160;
-  static constexpr int kParts = S::kKeys == 128 ? 2 : 1;
-  static constexpr int kGroups = S::kKeys / 16 / kParts;
-
-  PYOPS_DEVICE void multiply_keys(GmmaDesc keys, Scores& scores) {
-    constexpr int kColumns = S::kKeys == 160 ? 80 : S::kKeys;  // of one wgmma
+  PYOPS_DEVICE void multiply_keys(GmmaDesc queries, GmmaDesc keys, Scores& scores) {
+    constexpr int kColumns = S::kSeenKeys == 160 ? 80 : S::kSeenKeys;  // of one wgmma
     wgmma_fence();
 #pragma unroll
-    for (int first = 0; first < S::kKeys; first += kColumns) {
+    for (int first = 0; first < S::kSeenKeys; first += kColumns) {
       const GmmaDesc part = keys + first * kAtomRowBytes;
       wgmma<T, kColumns, false, false>(&scores[first / 8], this->q[0], part);
 #pragma unroll
       for (int i = 1; i < S::kHeadDim / 16; ++i) {
-        wgmma<T, kColumns, true, false>(&scores[first / 8], this->q[i], part + (i % 4 * 32 + i / 4 * kAtomBytes));
+        const GmmaDesc slice = part + (i % 4 * 32 + i / 4 * kAtomBytes);
+        if (i < S::kQSlices) {
+          wgmma<T, kColumns, true, false>(&scores[first / 8], this->q[i], slice);
+        } else if constexpr (S::kHeadDim > 64) {
+          wgmma<T, kColumns>(&scores[first / 8], queries + (i % 4 * 32 + i / 4 * kRows * kAtomRowBytes), slice);
+        }
       }
     }
     wgmma_commit();
@@ -129,7 +152,8 @@ struct Consumer : M16Tile<T, S::kHeadDim, kRows * kAtomRowBytes> {
     fence_operand(this->out);
   }
 
-  // Starts out += p V for one part of a step.
+  // Starts out += p V for one part of a step. Finding the largest score is a sixth of a step's instructions, and it
+  // seldom moves row_max. So long runs of keys skip that, and go back here only if p turns out large.
   template <int kPart>
   PYOPS_DEVICE void multiply_values(GmmaDesc values, const Scores& scores, float scale) {
     uint32_t p_frag[kGroups][4];
@@ -141,8 +165,10 @@ struct Consumer : M16Tile<T, S::kHeadDim, kRows * kAtomRowBytes> {
     };
     exponentiate();
     if (kPart > 0) fence_operand(p_frag), wait_for_out();  // not in the branch: a whole warpgroup must wait alike
-    if (kOptimistic && __any_sync(kAllLanes, fmaxf(step_sum[0], step_sum[1]) > kMaxStepSum)) {
-      this->update_row_max(scores, scale, false, kPart * kGroups * 2);
+    if (S::kLong && __any_sync(kAllLanes, fmaxf(step_sum[0], step_sum[1]) > kMaxStepSum)) {
+      // Only the rows that ask for it change, so that a row's bits owe nothing to its neighbours.
+      const auto asks = [&](int row) { return (warp_reduce_max<4>(step_sum[row]) > kMaxStepSum) << row; };
+      this->update_row_max(scores, scale, false, kPart * kGroups * 2, asks(0) | asks(1));
       exponentiate();
     }
     this->row_sum[0] += step_sum[0], this->row_sum[1] += step_sum[1];
@@ -153,117 +179,129 @@ struct Consumer : M16Tile<T, S::kHeadDim, kRows * kAtomRowBytes> {
 #pragma unroll
     for (int i = 0; i < kGroups; ++i) {
       const GmmaDesc group = values + (kPart * kGroups + i) * kGroupBytes;
-#pragma unroll
-      for (int atom = 0; atom < S::kHeadDim / 64; ++atom) {
-        wgmma<T, 64, true, true>(&this->out[atom * 8], p_frag[i], group + atom * kAtomBytes);
-      }
+      wgmma<ValueType<T, S::kFp8>, S::kHeadDim, true, true>(this->out, p_frag[i], group.with_atoms_apart(kAtomBytes));
     }
     wgmma_commit();
   }
 };
 
 template <typename T, typename S>
-PYOPS_DEVICE void consume(const AttentionParams& p, S& shared) {
+PYOPS_DEVICE void consume(const AttentionParams& p, const SplitMemory& memory, S& shared) {
   using Rows = Consumer<T, S>;
-  constexpr bool kQStays = S::kKeys / 2 + S::kHeadDim * 3 / 4 <= 112;  // if it fits beside both accumulators
-  const int first_row = __shfl_sync(kAllLanes, threadIdx.x / 32, 0) * 16;
+  const int first_row = __shfl_sync(kAllLanes, threadIdx.x / 32, 0) * 16, warpgroup = first_row / 64;
   PipelineState<S::kKvStages> kv_state;
 
-  for (PipelineState<S::kQStages> q_state;; q_state.advance()) {
+  for (int count = 0;; ++count) {
+    // All that the tile needs from shared memory is read at once, since a chain of such loads shows in the time.
+    const auto q_state = S::q_state(count);
     shared.q_pipeline.consumer_wait(q_state);
+    const Work& work = shared.scheduler.work(count);
+    RowTable<kRows>& table = shared.tables[q_state.stage];
     const TilePlan plan = shared.plans[q_state.stage];
-    if (!plan.exists) return;
-    const RowTable<kRows>& table = shared.tables[q_state.stage];
-    const uint32_t staging = shared_address(shared.q[q_state.stage]) + first_row * kAtomRowBytes;
-    Rows rows;
-    if constexpr (kQStays) rows.load_q(staging, plan.negate_q);
+    const KeyRange keys = work.keys;
+    const int num_rows = work.tile.num_rows, top_last_key = table.last_keys[warpgroup * 64];
+    const bool is_whole = !S::kLong || work.split.is_whole();
+    if (num_rows == 0) return;
+
+    if (warpgroup_has_rows(first_row, num_rows)) {
+      const uint32_t queries = shared_address(shared.q[q_state.stage]), staging = queries + first_row * kAtomRowBytes;
+      const int skipped =
+          clamp(Mask{p.window}.first_key(top_last_key) - keys.begin, 0, S::kKeys - S::kSeenKeys) / 8 * 8;
+      if (p.tree) table.describe_nodes<16>(p, work.tile, first_row);  // the producer has too few registers
+      Rows rows;
+      if constexpr (S::kLong) rows.load_q(staging);
 
 #pragma unroll 1
-    for (int key = plan.keys.begin; key < plan.keys.end; key += S::kKeys, kv_state.advance()) {
-      const GmmaDesc keys = GmmaDesc::at(shared_address(shared.kv[kv_state.stage]));
-      const GmmaDesc values = keys + S::Loader::kTileBytes;
-      const bool is_first = key == plan.keys.begin, needs_mask = plan.needs_mask(key, S::kKeys);
-      if constexpr (!kQStays) rows.load_q(staging, plan.negate_q), fence_operand(rows.q);
-      shared.kv_pipeline.consumer_wait(kv_state);
-      fence_proxy_async();
+      for (int key = keys.begin; key < keys.end; key += S::kKeys, kv_state.advance()) {
+        const GmmaDesc stage = GmmaDesc::at(shared_address(shared.kv[kv_state.stage]) + skipped * kAtomRowBytes);
+        const bool is_first = S::kSeenKeys < S::kKeys || key == keys.begin;
+        if constexpr (!S::kLong) rows.load_q(staging), fence_operand(rows.q);
+        shared.kv_pipeline.consumer_wait(kv_state);
+        fence_proxy_async();
 
-      typename Rows::Scores scores;
-      rows.multiply_keys(keys, scores);
-      if (!Rows::kOptimistic || is_first || needs_mask) {
-        if (needs_mask) Rows::apply_mask(scores, {p.window}, table.last_keys + first_row, key);
-        rows.update_row_max(scores, plan.scale, is_first);
+        typename Rows::Scores scores;
+        rows.multiply_keys(GmmaDesc::at(queries + warpgroup * 64 * kAtomRowBytes), stage, scores);
+        Rows::apply_mask(scores, p, plan, table, first_row, key + skipped);
+        if (!S::kLong || is_first) rows.update_row_max(scores, plan.scale, is_first);
+        rows.template multiply_values<0>(stage + S::Loader::kTileBytes, scores, plan.scale);
+        if constexpr (S::kParts == 2)
+          rows.template multiply_values<1>(stage + S::Loader::kTileBytes, scores, plan.scale);
+        rows.wait_for_out();
+        shared.kv_pipeline.consumer_release(kv_state);
       }
-      rows.template multiply_values<0>(values, scores, plan.scale);
-      if constexpr (Rows::kParts == 2) rows.template multiply_values<1>(values, scores, plan.scale);
-      rows.wait_for_out();
-      shared.kv_pipeline.consumer_release(kv_state);
-    }
 
-    __syncwarp();
-    rows.template store<true>(table.targets + first_row, shared.plans[q_state.stage].v_scale, p.lse, staging);
+      // The result replaces Q, which the whole warpgroup's products may read.
+      S::kQSlices < S::kHeadDim / 16 ? named_barrier_sync(kWarpgroupBarriers + warpgroup, kWarpgroupThreads)
+                                     : __syncwarp();
+      bool stores = true;
+      if (!is_whole) stores = rows.template join_run<kRows>(memory, work, first_row);
+      if (stores) rows.template store<true>(table.targets + first_row, plan.v_scale, p.lse, staging);
+    } else {
+      for (int key = keys.begin; key < keys.end; key += S::kKeys, kv_state.advance())
+        shared.kv_pipeline.consumer_wait(kv_state), shared.kv_pipeline.consumer_release(kv_state);
+    }
+    if (!is_whole && work.split.num_splits > 1)
+      merge_splits<T, S::kHeadDim, kConsumerThreads>(memory, work.split, num_rows, table.targets, plan.v_scale, p.lse);
     shared.q_pipeline.consumer_release(q_state);
   }
 }
 
-// A block's first tile takes two dependent loads to find. Meanwhile, this brings in the queries that it has if the
-// batch's last sequence fills the first wave, and otherwise most likely a neighbour's.
+// A block's first tile takes a load to find. Meanwhile, this brings in the queries that it has if the batch's last
+// sequence fills the first wave, and otherwise most likely a neighbour's.
 template <int kHeadDim>
-PYOPS_DEVICE void prefetch_queries(const AttentionParams& p, const PrefillTileScheduler<kRows>& scheduler) {
-  const int number = scheduler.number_of(blockIdx.x);
-  const int sequence = p.q_offsets ? 0 : scheduler.tiles_per_sequence.quotient(number);
-  const int within = number - (p.q_offsets ? p.batch - 1 : sequence * scheduler.tiles_per_sequence.value);
-  const int row = within * kRows + threadIdx.x;
-  if (threadIdx.x >= kRows || row < 0 || row >= (p.q_offsets ? p.num_tokens : p.q_len) * p.group_size.value) return;
-  const int head = scheduler.num_kv_heads.remainder(blockIdx.x) * p.group_size.value + p.group_size.remainder(row);
-  const char* query = p.q.at(sequence, p.group_size.quotient(row), head);
+PYOPS_DEVICE void prefetch_queries(const AttentionParams& p, const PrefillSchedule& schedule) {
+  const int num_rows = (p.q_offsets ? p.num_tokens : p.q_len) * p.group_size.value;
+  const int row = (ceil_div(num_rows, kRows) - 1 - schedule.num_kv_heads.quotient(blockIdx.x)) * kRows + threadIdx.x;
+  if (threadIdx.x >= kRows || row < 0 || row >= num_rows) return;
+  const int head = schedule.num_kv_heads.remainder(blockIdx.x) * p.group_size.value + p.group_size.remainder(row);
+  const char* query = p.q.at(p.q_offsets ? 0 : p.batch - 1, p.group_size.quotient(row), head);
 #pragma unroll
   for (int offset = 0; offset < kHeadDim * 2; offset += 64) prefetch_l2(query + offset);
 }
 
 template <typename T, typename S>
 __global__ void __launch_bounds__(kThreads, 1)
-    prefill_hopper_kernel(const __grid_constant__ AttentionParams p,
-                          const __grid_constant__ PrefillTileScheduler<kRows> scheduler, uint32_t* counter) {
+    prefill_hopper_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ PrefillSchedule schedule) {
   extern __shared__ __align__(1024) char memory[];
   S& shared = *reinterpret_cast<S*>(memory);
   if (threadIdx.x == 0) {
     shared.q_pipeline.init(2 * kWarpgroupThreads, kConsumerThreads);  // a thread's copies, and its part of the table
     shared.kv_pipeline.init(kWarpgroupThreads, kConsumerThreads);
   }
-  prefetch_queries<S::kHeadDim>(p, scheduler);
-  warm_up(p, p.q.data);
+  prefetch_queries<S::kHeadDim>(p, schedule);
+  warm_up(p, p.q.data), warm_up(schedule, p.q.data);
   __syncthreads();
   pdl_wait(), pdl_trigger();
 
   if (__shfl_sync(kAllLanes, threadIdx.x, 0) >= kConsumerThreads) {
     setmaxnreg_dec<32>();
-    produce(p, scheduler, counter, shared);
+    produce<T>(p, schedule, shared);
   } else {
     setmaxnreg_inc<160>();
     Padding(p).clear<S::kHeadDim>(p, kConsumerThreads);
-    consume<T>(p, shared);
+    consume<T>(p, schedule.memory, shared);
   }
 }
 
 template <typename T, typename S>
-Status launch(const AttentionParams& params, int decoded_q_len, Stream stream) {
+Status launch(const AttentionParams& p, const AttentionConfig& config, ScratchAllocator& scratch, Stream stream) {
   static_assert(sizeof(S) <= kHopperSharedBytes);
-  uint32_t* counter;
-  PYOPS_TRY(find_counters(stream, &counter));
-  const PrefillTileScheduler<kRows> scheduler(params, decoded_q_len);
-  const unsigned num_blocks =
-      std::min(scheduler.count, device_attribute<cudaDevAttrMultiProcessorCount>(stream.device));
-  return launch_kernel<prefill_hopper_kernel<T, S>, sizeof(S)>({num_blocks, kThreads, sizeof(S)}, stream, params,
-                                                               scheduler, counter);
+  PrefillSchedule schedule;
+  PYOPS_TRY(make_schedule<S::kHeadDim>(p, config, scratch, stream, &schedule));
+  const LaunchShape shape{static_cast<unsigned>(config.prefill.num_blocks), kThreads, sizeof(S)};
+  return launch_kernel<prefill_hopper_kernel<T, S>, sizeof(S)>(shape, stream, p, schedule);
 }
 
 }  // namespace
 
-Status launch_prefill_hopper(const AttentionParams& p, const AttentionConfig& config, Stream stream) {
-  return visit_16_bit_type(p.dtype, [&]<typename T>(T) {
-    if (config.hopper_step_keys == 64) return launch<T, Shared<128, 64>>(p, config.decode.max_q_len, stream);
-    if (config.hopper_step_keys == 128) return launch<T, Shared<64, 128>>(p, config.decode.max_q_len, stream);
-    return launch<T, Shared<64, 160>>(p, config.decode.max_q_len, stream);
+Status launch_prefill_hopper(const AttentionParams& p, const AttentionConfig& config, ScratchAllocator& scratch,
+                             Stream stream) {
+  return visit_head_type(p, [&]<typename T>(T, auto head_dim, auto is_fp8) {
+    if constexpr (head_dim == 64) {
+      if (config.prefill.seen_keys == 144) return launch<T, Shared<64, is_fp8, 160, 144>>(p, config, scratch, stream);
+      if (config.prefill.seen_keys == 160) return launch<T, Shared<64, is_fp8, 160>>(p, config, scratch, stream);
+    }
+    return launch<T, Shared<head_dim, is_fp8, hopper_step_keys(head_dim, is_fp8)>>(p, config, scratch, stream);
   });
 }
 
