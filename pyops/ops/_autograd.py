@@ -70,10 +70,11 @@ def _define(name: str, op: Any, names: list[str], written: list[int]) -> Any:
 def _register_backward(
     op: Any, names: list[str], result_names: tuple[str, ...], backward: Callable[..., Gradients]
 ) -> None:
-    kept = inspect.getfullargspec(backward).kwonlyargs
+    parameters = inspect.getfullargspec(backward)
+    kept, defaults = parameters.kwonlyargs, parameters.kwonlydefaults or {}
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        values = dict(zip((*names, *result_names), (*inputs, *as_tuple(output)), strict=True))
+        values = defaults | dict(zip((*names, *result_names), (*inputs, *as_tuple(output)), strict=True))
         values["needs"] = {key for key in names if isinstance(values[key], Tensor) and values[key].requires_grad}
         ctx.tensor_names = [key for key in kept if isinstance(values[key], Tensor)]
         ctx.others = {key: values[key] for key in kept if key not in ctx.tensor_names}

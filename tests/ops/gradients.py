@@ -27,6 +27,20 @@ def add_rms_norm(dtype, x, residual, weight, eps, round_first=False):
     return [*rms_norm(dtype, total, weight, eps, round_first), total]
 
 
+def topk_route(ids, logits, renormalize=True, scoring="softmax", scale=1.0, **_choosing):
+    scores = (logits.sigmoid() if scoring == "sigmoid" else logits.softmax(-1)).gather(1, ids.long())
+    return [scale * (scores / scores.sum(-1, keepdim=True) if renormalize else scores)]
+
+
+def route(ids, x, weight, bias, **options):
+    return topk_route(ids, x @ weight.T + (0 if bias is None else bias), **options)
+
+
+def add_norm_route(dtype, ids, x, residual, norm_weight, eps, **router):
+    normed, total = add_rms_norm(dtype, x, residual, norm_weight, eps)
+    return [normed, *route(ids, rounded(normed, dtype), **router), total]
+
+
 def experts(case, x, weights, ids, **tensors):
     def project(rows, name, expert):
         if name in tensors:

@@ -6,8 +6,9 @@ from torch.utils.checkpoint import checkpoint
 
 import pyops
 
+from .expert_cases import Experts
 from .gradients import gradients, learning, needs_a_kernel
-from .support import assert_same_bits, grid
+from .support import Random, assert_same_bits, grid
 from .test_arguments import BAD_TENSORS, FAULTS, assert_refused
 from .test_compile import INDUCTOR_OPTIONS, _fresh_compiler, compiled  # noqa: F401
 from .workloads import DIFFERENTIABLE, Call, workload
@@ -72,6 +73,30 @@ def test_compiled(device, name):
         torch.testing.assert_close(gradients(results, leaves), gradients(call(), leaves))
 
 
+def test_inductor_with_dynamic_shapes():
+    def layer(x, residual, norm_weight, weight, bias, sinks, experts):
+        heads = pyops.rms_norm(x, norm_weight, 1e-5).unflatten(1, (-1, 64))
+        attended = pyops.sink_attention(*heads[None].split([2, 1, 1], 2), sinks, window=5).flatten(2)[0].repeat(1, 2)
+        residual = residual.clone()
+        normed, routing = pyops.add_norm_route(attended, residual, norm_weight, 1e-5, weight, bias, 2, out=attended)
+        return [experts(normed, routing), residual]
+
+    case = Experts(hidden=256, dtype=torch.float32)
+    experts, fast = (
+        case.module(case.tensors("cpu")),
+        compiled(layer, backend="inductor", options=INDUCTOR_OPTIONS, dynamic=True),
+    )
+    for n, stance in (11, "default"), (19, "fail_on_recompile"):
+        shapes = (n, 256), (n, 256), (256,), (case.experts, 256), (case.experts,), (2,)
+        leaves = {
+            index: Random("cpu", index).normal(shape, case.dtype, 0.3).requires_grad_()
+            for index, shape in enumerate(shapes)
+        }
+        with torch.compiler.set_stance(stance):
+            got = gradients(fast(*leaves.values(), experts), leaves)
+        torch.testing.assert_close(got, gradients(layer(*leaves.values(), experts), leaves), rtol=1e-4, atol=1e-3)
+
+
 @every_op
 def test_opcheck(name):
     """Of the differentiable overload, and of any op that its backward pass calls."""
@@ -90,7 +115,7 @@ def test_opcheck(name):
         assert set(torch.library.opcheck(op, args, test_utils=tests).values()) == {"SUCCESS"}
 
 
-@grid("name", ["rms_norm", "add_rms_norm", "dense_decode", "experts_function"])
+@grid("name", ["rms_norm", "add_rms_norm", "add_norm_route", "dense_decode", "experts_function"])
 @grid("compiles", [False, True])
 def test_out_may_be_the_input(device, name, compiles):
     call, leaves = learner(name, device)
@@ -132,7 +157,7 @@ def test_a_refused_write_changes_nothing(device, leaf):
     assert_same_bits(call.tensors.values(), before)
 
 
-@grid("name", ["add_rms_norm", "dense_decode", "packed"])
+@grid("name", ["add_rms_norm", "add_norm_route", "dense_decode", "packed"])
 def test_bad_arguments_are_refused_by_name(device, name):
     call, _ = learning(workload(name, device))
     call = call.replace(**{key: call.tensors[key].detach() for key in call.updated})

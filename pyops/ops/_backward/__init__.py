@@ -1,3 +1,3 @@
 """The ops' backward passes, a module for each family. Importing one attaches its gradients."""
 
-from pyops.ops._backward import attention, experts, norm  # noqa: F401
+from pyops.ops._backward import attention, experts, norm, routing  # noqa: F401
