@@ -79,8 +79,8 @@ def test_ordinary_calls_afterwards():
     expected = model(ids, mask).logits
     run_batch(model)
     assert torch.equal(model(ids, mask).logits, expected)
-    with pytest.raises(ValueError, match="packed sequences"):
-        model(ids, position_ids=torch.tensor([[0, 1, 2, 0, 1, 2]]), use_cache=False)
+    packed = model(ids, position_ids=torch.tensor([[0, 1, 2, 0, 1, 2]]), use_cache=False).logits
+    torch.testing.assert_close(packed[:, 3:], model(ids[:, 3:]).logits)
 
 
 def test_unpatched_models_are_still_switched():

@@ -10,7 +10,6 @@ from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
 import pyops
 from tests.integrations.tiny_models import (
     FAMILIES,
-    GRANITE_MOE,
     HAS_GRANITE,
     needs_granite,
     padding_mask,
@@ -20,7 +19,6 @@ from tests.integrations.tiny_models import (
 
 IDS = random_ids(2, 6)
 HOLES = torch.tensor([[1, 1, 1, 1, 1, 1], [0, 1, 0, 1, 1, 1]])
-PACKED_POSITIONS = torch.tensor([[0, 1, 2, 0, 1, 2]])
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -116,9 +114,8 @@ def test_mask_that_leaves_out_the_cache(patched, static):
         ({"attention_mask": torch.zeros(2, 1, 6, 6)}, "4D"),
         ({"attention_mask": torch.ones(2, 1, 6, 6, dtype=torch.int32).tril()}, "4D"),
         ({"output_attentions": True}, "output_attentions"),
-        ({"cu_seq_lens_q": torch.tensor([0, 3, 6])}, "packed sequences"),
     ],
-    ids=["holes", "batch", "4d_float", "4d_int32", "output_attentions", "cu_seq_lens"],
+    ids=["holes", "batch", "4d_float", "4d_int32", "output_attentions"],
 )
 def test_unsupported_call(patched, options, match):
     with pytest.raises(ValueError, match=match):
@@ -146,16 +143,9 @@ def test_a_bidirectional_window():
         pyops.patch_transformers(tiny_model("gpt_oss"))(IDS, is_causal=False)
 
 
-@pytest.mark.parametrize("family", [GRANITE_MOE, "llama"])
-def test_packed_position_ids(family):
-    model = pyops.patch_transformers(tiny_model(family))
-    with pytest.raises(ValueError, match=r"position_ids restart.*packed sequences"):
-        model(IDS, position_ids=PACKED_POSITIONS, use_cache=False)
-
-
 @pytest.mark.parametrize(
     ("options", "match"),
-    [({"attention_mask": HOLES}, "holes"), ({"position_ids": PACKED_POSITIONS}, "packed sequences")],
+    [({"attention_mask": HOLES}, "holes"), ({"cu_seq_lens_q": torch.tensor([2, 12])}, "must ascend from 0")],
     ids=["holes", "packed"],
 )
 @torch.no_grad()

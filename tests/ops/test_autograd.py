@@ -64,10 +64,11 @@ def test_checkpointing(device, name):
 
 
 @every_op
-def test_compiled(device, name):
+@grid("checkpoints", [False, True])
+def test_compiled(device, name, checkpoints):
     call, leaves = learner(name, device)
     with torch.autocast(device, torch.bfloat16):
-        results = compiled(lambda: call())()
+        results = compiled(lambda: checkpoint(lambda: call(), use_reentrant=False) if checkpoints else call())()
     assert_same_bits(results, call())
     with backward_of(name, device):
         torch.testing.assert_close(gradients(results, leaves), gradients(call(), leaves))

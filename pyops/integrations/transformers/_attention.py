@@ -12,34 +12,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.utils.import_utils import is_tracing
 
 from pyops.integrations.transformers._batching import admit, attend_continuous_batch, is_continuous_batch
+from pyops.integrations.transformers._checks import require
+from pyops.integrations.transformers._packing import attend_documents
 from pyops.ops import sink_attention
 
 IMPLEMENTATION = "pyops"
-
-_PACKED = "pyops attention does not support packed sequences: put each sequence in its own padded row"
-
-
-def _require(condition: Tensor | bool, message: str) -> None:
-    """Raises unless `condition` holds. A graph cannot read it on the host, so there the device asserts it."""
-    if isinstance(condition, Tensor) and is_tracing(condition):
-        torch._assert_async(condition, message)
-    elif not condition:
-        raise ValueError(message)
 
 
 def _real_tokens(padding_mask: Tensor, num_tokens: int | Tensor) -> Tensor:
     """Where each row's real tokens start and end, as `[2, batch]`, from a boolean `[batch, tokens]` mask."""
     runs = padding_mask[:, :1].sum(dim=1) + (padding_mask[:, 1:] & ~padding_mask[:, :-1]).sum(dim=1)
-    _require(
+    require(
         (runs <= 1).all(),
         "attention_mask has holes: pyops attention needs each row's tokens to be contiguous. "
         "Pad on the left to generate, and pad a conversation as a whole, not turn by turn",
     )
     too_short = "attention_mask is too short: it must cover the cached tokens as well as the new ones"
-    _require(num_tokens <= padding_mask.shape[1], too_short)
+    require(num_tokens <= padding_mask.shape[1], too_short)
     counts = padding_mask.cumsum(dim=1)
     firsts = (counts == 0).sum(dim=1)
     return torch.stack([firsts, firsts + counts[:, -1]])
@@ -71,8 +62,9 @@ def _key_ranges(
         # transformers has added to the causal rule. Where it packed two sequences, a token cannot see the one before.
         rows = torch.arange(batch_size, device=device)[:, None]
         queries = torch.arange(1, q_length, device=device)[None] + q_offset
-        _require(
-            mask_function(rows, rows.new_zeros(()), queries, queries - 1).all(), f"position_ids restart: {_PACKED}"
+        require(
+            mask_function(rows, rows.new_zeros(()), queries, queries - 1).all(),
+            "position_ids restart: in a CUDA graph or a direct call of `forward`, packed sequences need cu_seq_lens_q",
         )
 
     num_tokens = q_offset + q_length
@@ -106,19 +98,29 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """Takes `[batch, heads, tokens, dim]` and returns `[batch, tokens, heads, dim]`, as transformers expects."""
     if dropout:
-        raise ValueError(f"pyops attention is for inference and has no dropout, got {dropout}: call model.eval()")
+        raise ValueError(
+            f"pyops attention has no dropout, got {dropout}: set attention_dropout=0, or call model.eval()"
+        )
     if kwargs.get("output_attentions"):
         raise ValueError("output_attentions is not supported: pyops attention never forms the attention weights")
     causal = bool(module.is_causal if is_causal is None else is_causal)
-    if not causal and (sliding_window or is_continuous_batch(kwargs)):
+    if not causal and (sliding_window or kwargs.get("cu_seq_lens_q") is not None):
         raise ValueError(
-            "pyops attention does not support is_causal=False with a sliding window or continuous batching"
+            "pyops attention does not support is_causal=False with a sliding window, packed sequences or "
+            "continuous batching"
         )
+    if is_continuous_batch(kwargs):
+        out = attend_continuous_batch(module.layer_idx, query, key, value, s_aux, sliding_window, scaling, kwargs)
+        return out, None
+
+    # Under autocast, RoPE leaves queries and keys in fp32.
+    if torch.is_autocast_enabled(query.device.type):
+        dtype = torch.get_autocast_dtype(query.device.type)
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if kwargs.get("cu_seq_lens_q") is not None:
-        if is_continuous_batch(kwargs):
-            out = attend_continuous_batch(module.layer_idx, query, key, value, s_aux, sliding_window, scaling, kwargs)
-            return out, None
-        raise ValueError(f"got cu_seq_lens_q: {_PACKED}")
+        return attend_documents(q, k, v, attention_mask, s_aux, sliding_window, scaling, kwargs), None
 
     starts = ends = None
     if attention_mask is not None:
@@ -129,13 +131,6 @@ def _attention(
             )
         starts, causal_ends, real_ends = attention_mask.view(3, -1).unbind()
         ends = causal_ends if causal else real_ends
-
-    # Under autocast, RoPE leaves queries and keys in fp32.
-    if torch.is_autocast_enabled(query.device.type):
-        dtype = torch.get_autocast_dtype(query.device.type)
-        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     out = sink_attention(
         q, k, v, s_aux, window=sliding_window, scale=scaling, kv_starts=starts, kv_ends=ends, causal=causal
     )

@@ -12,6 +12,7 @@ from pyops.integrations.transformers._attention import IMPLEMENTATION
 from pyops.integrations.transformers._batching import skip_masks
 from pyops.integrations.transformers._experts import adopt
 from pyops.integrations.transformers._modules import REPLACEMENTS
+from pyops.integrations.transformers._packing import find_documents
 from pyops.integrations.transformers._support import check_model
 
 _Model = TypeVar("_Model", bound=PreTrainedModel)
@@ -22,11 +23,11 @@ def patch_transformers(model: _Model) -> _Model:
 
     Experts that transformers loaded in MXFP4 stay packed, run on `mxfp4_experts`, and take their released names in the
     `state_dict`. The rest of it is unchanged, and so is every other model: `model.config` becomes a private copy.
-    Patching twice is harmless. The patched model is for inference, and on a GPU it needs bf16 or fp16.
+    Patching twice is harmless. On a GPU the patched model needs bf16 or fp16, and it trains only on the CPU.
 
     Batches may be padded on the left, or on the right for a single forward pass. Outputs at padded positions are
-    finite but meaningless. A mask with holes, a 4D mask, packed sequences and `output_attentions` raise ValueError
-    when the model is called.
+    finite but meaningless. Rows may be packed, by `position_ids` or `cu_seq_lens_q`. A mask with holes, a 4D mask and
+    `output_attentions` raise ValueError when the model is called.
 
     Returns:
         `model`.
@@ -49,6 +50,7 @@ def patch_transformers(model: _Model) -> _Model:
             if isinstance(module, stock):
                 _replace_class(module, replacement)
     skip_masks(model)
+    find_documents(model)
     _adopt_mxfp4_experts(model)
     return model
 
