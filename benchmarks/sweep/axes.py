@@ -43,6 +43,8 @@ _ATTENTION = [
     *_attention("invariant", batch_invariant=True),
     *_attention("head128", head_dim=128),
     Axis("narrow table decode 16xN", _up_to(8192, 16), lambda n: attention([1] * 16, [n] * 16, is_table_wide=False)),
+    Axis("non-causal 1x16384 qN", _up_to(512), lambda n: attention([n], [16384], causal=False)),
+    Axis("tree 16x4096 qN", _up_to(64), lambda n: attention([n] * 16, [4096] * 16, is_tree=True)),
     Axis("full Nx4096 q4", _up_to(128), lambda n: attention([4] * n, [4096] * n)),
     Axis("full Nx4096 q16", _up_to(64), lambda n: attention([16] * n, [4096] * n)),
     Axis("full prefill Nx512", _up_to(32), lambda n: attention([512] * n, [512] * n)),

@@ -80,6 +80,7 @@ def attention(
     kind: type[Attention] = Attention,
     head_dim: int = 64,
     is_table_wide: bool = True,
+    is_tree: bool = False,
     **options: Any,
 ) -> Job:
     """The caches are the pool's halves, in which each sequence of each set has shuffled pages."""
@@ -100,6 +101,9 @@ def attention(
             "max_q_len": max(q_lens),
             "window": window,
         }
+        if is_tree:  # one without branches
+            nodes = torch.cat([torch.arange(q_len) for q_len in q_lens])
+            shared["tree_mask"] = (torch.arange(max(q_lens)) <= nodes[:, None]).to(pool.device)
         return lambda i: pyops.paged_sink_attention(q[i], k, v, tables[i], **shared, **options)
 
     return _job(case, bind)

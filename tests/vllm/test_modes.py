@@ -75,7 +75,8 @@ def test_cross_attention(tmp_path):
         for sound, length in zip(sounds, (60, 5), strict=True)
     ]
     options = {"max_model_len": 448, "max_num_batched_tokens": 448, "skip_tokenizer_init": False, "enforce_eager": True}
-    result = run_engine(tmp_path, folder, rounds=[prompts], attention_backend="CUSTOM", **options)
+    backends = {"attention_backend": "CUSTOM", "mm_encoder_attn_backend": "TORCH_SDPA"}
+    result = run_engine(tmp_path, folder, rounds=[prompts], **backends, **options)
     assert result["attention"] == ["CrossAttentionImpl", "PyopsImpl"]
     for sound, reply in zip(sounds, result["replies"], strict=True):
         heard = features(sound, sampling_rate=16000, return_tensors="pt").input_features
