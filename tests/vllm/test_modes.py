@@ -35,9 +35,9 @@ def test_cascade_attention(tmp_path):
         weights["model.layers.1.self_attn.v_proj.bias"] *= 8
 
     packed, dense = (write_checkpoint(tmp_path / kind, kind, edit=raise_sinks) for kind in ("mxfp4", "dense"))
-    prefix = random_ids(1920)
-    rounds = [[prefix], [prefix + random_ids(1 + 3 * seed, seed) for seed in range(20)]]
-    sizes = {"max_num_seqs": 20, "max_num_batched_tokens": 256}
+    prefix = random_ids(1984)
+    rounds = [[prefix], [prefix + random_ids(1 + seed, seed) for seed in range(36)]]
+    sizes = {"max_num_seqs": 36, "max_num_batched_tokens": 256}
     result = run_engine(
         tmp_path, packed, rounds=rounds, quantization="pyops", disable_cascade_attn=False, **sizes, **QUICK
     )

@@ -27,7 +27,7 @@ _NAME = "pyops' attention"
 _WITHOUT_CACHE = AttentionType.ENCODER, AttentionType.ENCODER_ONLY
 # Cascade attention spares a request its own pass over the common prefix, and costs two more launches.
 _MAX_SHARING_ROWS = 64  # With more rows for a KV head, a request's pass is mostly arithmetic, which stays.
-_MIN_SPARED_KEYS = 32768
+_MIN_SPARED_KEYS = 65536
 
 
 @dataclass
