@@ -1,8 +1,10 @@
 """What `paged_sink_attention`'s options cost or save. `pyops` has the option, and its peers are pyops without it."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from benchmarks.attention import WINDOW, Attention, Inputs, paged
 from benchmarks.cases import Contenders
@@ -32,6 +34,18 @@ class BatchInvariant(Attention):
         return {"default": partial(paged, inputs), "pyops": partial(paged, inputs, batch_invariant=True)}
 
 
+def chains(q_lens: Sequence[int], device: torch.device) -> Tensor:
+    """The mask of trees without branches, which is causal."""
+    depths = torch.cat([torch.arange(q_len) for q_len in q_lens])
+    return (torch.arange(max(q_lens)) <= depths[:, None]).to(device)
+
+
+class Tree(Attention):
+    def contenders(self, inputs: Inputs) -> Contenders:
+        tree_mask = chains(self.q_lens, inputs.device)
+        return {"causal": partial(paged, inputs), "pyops": partial(paged, inputs, tree_mask=tree_mask)}
+
+
 def _decodes(option: type[Attention], prefix: str, *sizes: tuple[int, int]) -> list[Attention]:
     return [option(f"{prefix} full decode {batch}x{n}", [1] * batch, [n] * batch) for batch, n in sizes]
 
@@ -44,4 +58,6 @@ OPTIONS = [
     *_decodes(BatchInvariant, "invariant", (1, 32768), (64, 4096)),
     BatchInvariant("invariant window prefill 1x8192", [8192], [8192], WINDOW),
     BatchInvariant("invariant full prefill 1x8192", [8192], [8192]),
+    *(Tree(f"tree full 16x4096 q{q_len}", [q_len] * 16, [4096] * 16) for q_len in (8, 64)),
+    Tree("tree window 16 q16", [16] * 16, [1000] * 16, WINDOW),
 ]

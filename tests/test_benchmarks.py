@@ -23,7 +23,7 @@ from benchmarks.linear import Linear
 from benchmarks.measure import TOLERANCE, GpuFault, GraphTimer, measure
 from benchmarks.merge import MergeAttention
 from benchmarks.norm import AddRmsNorm, RmsNorm
-from benchmarks.options import BatchInvariant, Fp8
+from benchmarks.options import BatchInvariant, Fp8, Tree
 from benchmarks.page import Page
 from benchmarks.results import Results, Row, merge
 from benchmarks.rope import RopeAppendKv
@@ -108,8 +108,9 @@ def test_the_check_notices_wrong_attention(monkeypatch, mistake):
     [
         (Fp8, lambda k_cache, options: k_cache.dtype == torch.float8_e4m3fn),
         (BatchInvariant, lambda k_cache, options: options.get("batch_invariant", False)),
+        (Tree, lambda k_cache, options: "tree_mask" in options),
     ],
-    ids=["fp8", "batch invariant"],
+    ids=["fp8", "batch invariant", "tree"],
 )
 def test_only_pyops_has_the_option_and_all_pass_the_check(monkeypatch, option, has_option):
     spy = mock.Mock(wraps=pyops.paged_sink_attention)

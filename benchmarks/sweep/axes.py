@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from benchmarks.attention import WINDOW
 from benchmarks.linear import LINEAR
 from benchmarks.options import Fp8
-from benchmarks.sweep.inputs import Job, attention, experts, linear, norm, route, topk
+from benchmarks.sweep.inputs import Job, attention, experts, linear, norm, route, sigmoid_topk, topk
 
 
 class Axis(NamedTuple):
@@ -71,7 +71,7 @@ def _experts(count: int) -> list[Axis]:
 def _routing(name: str, job: Callable[[int, int], Job]) -> list[Axis]:
     return [
         *(Axis(f"{name} E{count} N", _up_to(16384), partial(job, count)) for count in (32, 128)),
-        *(Axis(f"{name} EN {tokens}", _up_to(512, 8), partial(job, num_tokens=tokens)) for tokens in (16, 2048)),
+        *(Axis(f"{name} EN {tokens}", _up_to(1024, 8), partial(job, num_tokens=tokens)) for tokens in (16, 2048)),
     ]
 
 
@@ -87,6 +87,8 @@ FAMILIES = {
     "routing": [
         *_routing("topk", topk),
         *_routing("topk sort", partial(topk, sort=True)),
+        Axis("topk grouped E256 N", _up_to(16384), partial(sigmoid_topk, 256, num_groups=8, top_groups=4)),
+        Axis("topk sigmoid EN 64", _up_to(1024, 8), partial(sigmoid_topk, num_tokens=64)),
         *_routing("route", route),
         *_routing("add_norm_route", partial(route, with_norm=True)),
     ],

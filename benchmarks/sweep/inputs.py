@@ -16,9 +16,10 @@ from benchmarks.cases import DTYPE, Call, Case
 from benchmarks.experts import Experts, shared_weights
 from benchmarks.linear import Linear
 from benchmarks.norm import EPS, AddRmsNorm, RmsNorm
+from benchmarks.options import chains
 from benchmarks.results import Row
 from benchmarks.router import AddNormRoute, Route, SortedTopk
-from benchmarks.routing import TopkRoute
+from benchmarks.routing import SigmoidTopk, TopkRoute
 from benchmarks.sweep.timer import MAX_CALLS, count_calls
 from pyops import ops
 
@@ -101,9 +102,8 @@ def attention(
             "max_q_len": max(q_lens),
             "window": window,
         }
-        if is_tree:  # one without branches
-            nodes = torch.cat([torch.arange(q_len) for q_len in q_lens])
-            shared["tree_mask"] = (torch.arange(max(q_lens)) <= nodes[:, None]).to(pool.device)
+        if is_tree:
+            shared["tree_mask"] = chains(q_lens, pool.device)
         return lambda i: pyops.paged_sink_attention(q[i], k, v, tables[i], **shared, **options)
 
     return _job(case, bind)
@@ -116,7 +116,7 @@ def _rankings(num_experts: int) -> Tensor:
     return torch.rand(MAX_CALLS, _MAX_EXPERT_TOKENS, num_experts, generator=generator).topk(Experts.top_k).indices.int()
 
 
-def experts(num_experts: int, num_tokens: int, num_crowded: int = 0, **options: Any) -> Job:
+def experts(num_experts: int, num_tokens: int, num_crowded: int = 0) -> Job:
     """The first `num_crowded` tokens all choose the same experts."""
     case, ids = Experts(num_experts, num_tokens), _rankings(num_experts)[:, :num_tokens].clone()
     ids[:, :num_crowded] = ids[:, :1].clone()
@@ -126,18 +126,29 @@ def experts(num_experts: int, num_tokens: int, num_crowded: int = 0, **options: 
         weights = torch.full(ids.shape[1:], 1 / case.top_k, device=pool.device)
         routings = [pyops.sort_routing(weights, each, num_experts) for each in ids[:num_sets].to(pool.device)]
         x = pool.sets(num_sets, num_tokens, case.hidden)
-        return lambda i: layer(x[i], routings[i], **options)
+        return lambda i: layer(x[i], routings[i])
 
     num_sets = Job(case.nbytes_for(ids), case.flops, bind).num_calls
     return Job(case.nbytes_for(ids[:num_sets]), case.flops, bind)
 
 
-def topk(num_experts: int, num_tokens: int, sort: bool = False, **options: Any) -> Job:
+def topk(num_experts: int, num_tokens: int, sort: bool = False) -> Job:
     case = (SortedTopk if sort else TopkRoute)(num_experts, num_tokens)
 
     def bind(pool: Pool, num_sets: int) -> Call:
         logits = pool.sets(num_sets, num_tokens, num_experts)
-        return lambda i: pyops.topk_route(logits[i], case.top_k, sort=sort, **options)
+        return lambda i: pyops.topk_route(logits[i], case.top_k, sort=sort)
+
+    return _job(case, bind)
+
+
+def sigmoid_topk(num_experts: int, num_tokens: int, **groups: int) -> Job:
+    case = SigmoidTopk(num_tokens, num_experts)
+
+    def bind(pool: Pool, num_sets: int) -> Call:
+        logits = [each.float() for each in pool.sets(num_sets, num_tokens, num_experts)]
+        bias = pool.take(num_experts).float() / 10
+        return lambda i: pyops.topk_route(logits[i], case.top_k, scoring="sigmoid", selection_bias=bias, **groups)
 
     return _job(case, bind)
 
