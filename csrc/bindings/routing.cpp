@@ -61,12 +61,10 @@ Routing add_routing(Results& results, const Argument& input, const Argument& exp
   return routing;
 }
 
-// It also sets the routing's scale.
-Scoring describe_scoring(Routing& r, const Argument& input, Copies& copies, bool sigmoid = false,
+Scoring describe_scoring(const Routing& r, const Argument& input, Copies& copies, bool sigmoid = false,
                          const OptionalTensor& bias_tensor = {}, int64_t num_groups = 1, int64_t top_groups = 1,
                          double scale = 1) {
-  r.scale = static_cast<float>(scale);
-  if (!std::isfinite(r.scale)) refuse("scale must be finite, got ", scale);
+  if (!std::isfinite(static_cast<float>(scale))) refuse("scale must be finite, got ", scale);
   if (num_groups < 1 || r.num_experts % num_groups != 0)
     refuse("num_groups must be a positive divisor of the ", r.num_experts, " experts, got ", num_groups);
   if (top_groups < 1 || top_groups > num_groups)
@@ -76,7 +74,8 @@ Scoring describe_scoring(Routing& r, const Argument& input, Copies& copies, bool
     refuse("top_k must be at most ", top_groups * group_size, " with top_groups=", top_groups,
            " of num_groups=", num_groups, " over ", r.num_experts, " experts, got ", r.top_k);
   }
-  Scoring scoring{sigmoid, nullptr, static_cast<int>(num_groups), static_cast<int>(top_groups)};
+  Scoring scoring{sigmoid, nullptr, static_cast<int>(num_groups), static_cast<int>(top_groups),
+                  static_cast<float>(scale)};
   if (const auto bias = optional_argument("selection_bias", bias_tensor)) {
     bias->expect_device_of(input);
     bias->expect_dtype({ScalarType::Float});
@@ -100,7 +99,7 @@ RoutingCall<TopkParams> describe_topk_route(Results& results, const Tensor& logi
   RoutingCall<TopkParams> call{{.routing = add_routing(results, logits, logits, 1, top_k, renormalize, sort),
                                 .logits = as_matrix(logits),
                                 .dtype = logits.dtype()}};
-  Routing& routing = call.params.routing;
+  const Routing& routing = call.params.routing;
   call.scoring = describe_scoring(routing, logits, call.copies, scoring...);
   if (logits.strides[1] != 1 && !is_plain(routing, call.scoring))
     call.params.logits = {call.copies.contiguous<void>(logits), routing.num_experts, 1};

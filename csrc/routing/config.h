@@ -19,7 +19,8 @@ constexpr int kMaxCluster = 8;           // blocks
 // Plain routing is the top-k of the logits themselves, and a softmax. Any router does that as it ends (select.cuh). For
 // anything else it stores its logits, and topk_scored.cu selects.
 constexpr bool is_plain(const Routing& r, const Scoring& scoring) {
-  return !scoring.is_sigmoid && !scoring.bias && !scoring.has_groups(r) && r.num_experts <= kMaxPlainExperts;
+  return !scoring.is_sigmoid && !scoring.bias && !scoring.has_groups(r) && scoring.scale == 1 &&
+         r.num_experts <= kMaxPlainExperts;
 }
 
 enum class Router { kStrided, kSplitExperts, kStreaming, kStreamingHopper, kCluster, kNormThenRoute };

@@ -23,7 +23,6 @@ struct Routing {
   int num_experts;
   int top_k;
   bool renormalize;
-  float scale;  // of the weights
 };
 
 // How logits become scores, and scores choices: see topk_scored.cu.
@@ -32,6 +31,7 @@ struct Scoring {
   const float* bias;  // [num_experts], dense; or null
   int num_groups;     // which divides num_experts
   int top_groups;
+  float scale;  // of the weights
 
   // Keeping every group rules out no expert, and neither does choosing among groups of one.
   constexpr bool has_groups(const Routing& r) const { return top_groups < num_groups && num_groups < r.num_experts; }

@@ -116,7 +116,7 @@ PYOPS_DEVICE void select_experts(const Routing& r, const T (&logits)[kPerLane], 
 #pragma unroll
   for (int i = 0; i < kChoicesPerLane; ++i) {
     if (const int choice = i * kLanes + lane; choice < r.top_k && has_token) {
-      r.weights[token * r.top_k + choice] = p[i] * r.scale * rcp_approx(total);
+      r.weights[token * r.top_k + choice] = p[i] * rcp_approx(total);
       r.ids[token * r.top_k + choice] = Rank::id(chosen[i]);
       observe(token, choice, Rank::id(chosen[i]));
     }

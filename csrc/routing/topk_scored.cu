@@ -223,6 +223,7 @@ template <int kPerLane>
 struct ScoredParams {
   TopkParams topk;
   const float* bias;
+  float scale;
   bool is_sigmoid;
   bool has_groups;
   Groups<kPerLane> groups;
@@ -271,7 +272,7 @@ PYOPS_DEVICE void route_token(const ScoredParams<kPerLane>& p, int64_t token, in
     weight = isnan(softmax.best) ? rcp_approx(r.renormalize ? r.top_k : r.num_experts) : fmaxf(softmax(own), 0);
   }
   if (place < r.top_k) {
-    r.weights[token * r.top_k + place] = weight * r.scale;
+    r.weights[token * r.top_k + place] = weight * p.scale;
     r.ids[token * r.top_k + place] = expert;
     observe(token, place, expert);
   }
@@ -306,7 +307,7 @@ Status launch(const TopkParams& params, const Scoring& scoring, ScratchAllocator
   const Routing& r = params.routing;
   const auto num_blocks = static_cast<unsigned>(ceil_div<int64_t>(r.num_tokens, kTokens));
   const Groups<kPerLane> groups{scoring.num_groups, scoring.top_groups, FastDivmod(r.num_experts / scoring.num_groups)};
-  ScoredParams<kPerLane> p{params, scoring.bias, scoring.is_sigmoid, scoring.has_groups(r), groups};
+  ScoredParams<kPerLane> p{params, scoring.bias, scoring.scale, scoring.is_sigmoid, scoring.has_groups(r), groups};
   PYOPS_TRY(p.sorting.prepare(r, num_blocks, stream));
   const LaunchShape shape{num_blocks, p.sorting.is_fused ? kSortingThreads : 32u * kTokens,
                           p.has_groups ? kTokens * groups.warp_bytes() : 0};

@@ -56,14 +56,15 @@ static_assert(topk(32, 128) == TopkConfig{16, 8} && topk(33, 128) == TopkConfig{
 static_assert(topk(33, 128, 8).lanes == 8 && topk(33, 128, 9).lanes == 16);
 static_assert(topk(33, 128, 4, false).lanes == 16 && topk(33, 128, 4, true, Dtype::kFp32).lanes == 16);
 
-constexpr bool plain(int experts, Scoring scoring = {false, nullptr, 1, 1}) {
+constexpr bool plain(int experts, Scoring scoring = {false, nullptr, 1, 1, 1}) {
   return is_plain({.num_experts = experts}, scoring);
 }
 
 constexpr float kBias[1] = {};
-static_assert(plain(512) && !plain(513) && !plain(1, {true, nullptr, 1, 1}) && !plain(1, {false, kBias, 1, 1}));
-static_assert(!plain(32, {false, nullptr, 4, 3}) && plain(32, {false, nullptr, 4, 4}));
-static_assert(!plain(32, {false, nullptr, 16, 4}) && plain(32, {false, nullptr, 32, 4}));
+static_assert(plain(512) && !plain(513) && !plain(1, {true, nullptr, 1, 1, 1}) && !plain(1, {false, kBias, 1, 1, 1}));
+static_assert(!plain(1, {false, nullptr, 1, 1, 2}));
+static_assert(!plain(32, {false, nullptr, 4, 3, 1}) && plain(32, {false, nullptr, 4, 4, 1}));
+static_assert(!plain(32, {false, nullptr, 16, 4, 1}) && plain(32, {false, nullptr, 32, 4, 1}));
 
 constexpr int per_lane(int experts) { return choose_scored_topk(experts).logits_per_lane; }
 static_assert(per_lane(1) == 4 && per_lane(128) == 4 && per_lane(129) == 8 && per_lane(256) == 8);
