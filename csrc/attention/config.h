@@ -44,6 +44,7 @@ constexpr DecodeTiling decode_tiling(int head_dim, bool is_fp8, int max_rows, Sp
   }
   // 144 keys cover a window of 128: in one step, unless widening needs the registers.
   if (split == SplitKv::kOff) return {32, 4, is_fp8 ? 48 : 144, is_fp8 ? 3 : 1};
+  if (head_dim == 64 && max_rows > 32) return {64, 4, 128, 2, few_tiles ? 1 : 2, 2};
   if (head_dim == 64 && !few_tiles) return {32, 4, 64, is_fp8 ? 4 : 2, 2, 4};
   return {32, 4, 8192 / head_dim, is_fp8 ? 4 : 2, 1, 2};
 }
@@ -170,13 +171,14 @@ constexpr AttentionConfig choose_attention(const AttentionParams& p, Gpu gpu) {
   const int max_rows = p.max_q_len * p.group_size.value;
   const bool is_short = max_visible_keys(p, p.max_q_len) <= kMaxUnsplitKeys;
   const int64_t decode_tiles = int64_t{ceil_div(max_rows, 32)} * p.batch * p.cache.num_heads;
-  const bool is_small = p.max_q_len == 1 || max_rows <= 32;
+  const bool is_small = p.max_q_len == 1 || max_rows <= (gpu.is_hopper ? 32 : 64);
   if (is_short ? is_small || decode_tiles <= 2 * gpu.num_sms : is_small && !p.tree)
     return {.decode = choose_decode(p, p.max_q_len, gpu)};
 
-  // Hopper prefill reads a 16-bit cache as fast as decode does. Otherwise, decode takes the sequences of up to 8 rows.
+  // Hopper prefill reads a 16-bit cache as fast as decode does. Otherwise, decode takes the sequences that it is faster
+  // at.
   AttentionConfig config{.prefill = choose_prefill(p, gpu)};
-  const int short_q_len = std::max(1, 8 / p.group_size.value);
+  const int short_q_len = std::max(1, (gpu.is_hopper ? 8 : 32) / p.group_size.value);
   const int64_t shortest_q_len = p.num_tokens - int64_t{p.batch - 1} * p.max_q_len;  // if no row is padding
   if ((!gpu.is_hopper || p.cache.is_fp8) && !p.tree && may_be_long(p) && shortest_q_len <= short_q_len)
     config.decode = choose_decode(p, short_q_len, gpu);

@@ -39,9 +39,9 @@ static_assert(only_prefills({.invariant = true}) && only_prefills({.batch = 0, .
 static_assert(only_prefills({.keys = 513, .tree = true}));
 static_assert(tiling({.keys = 512, .tree = true}) == tiling({.q_len = 4, .keys = 512}));
 
-// Beside a prefill in FP8 or without Hopper, it takes sequences of up to 8 rows, if one can be there and be long.
+// Beside a prefill it takes sequences of up to 8 rows in FP8, or 32 without Hopper, if one can be there and be long.
 constexpr Call kMixed{.batch = 2, .q_len = 500, .tokens = 501};
-static_assert(only_prefills(kMixed) && choose(kMixed, kA100).decode.max_q_len == 1 &&
+static_assert(only_prefills(kMixed) && choose(kMixed, kA100).decode.max_q_len == 4 &&
               prefill(kMixed, kA100).num_blocks);
 static_assert(choose({.batch = 2, .q_len = 500, .group = 2, .tokens = 504, .fp8 = true}).decode.max_q_len == 4);
 static_assert(only_prefills({.batch = 2, .q_len = 500, .tokens = 502, .fp8 = true}));
@@ -87,7 +87,10 @@ static_assert(tiling({.kv_heads = 132}).blocks_per_sm == 1 && tiling({.kv_heads 
 static_assert(tiling({.batch = 127, .keys = kMaxLength}).blocks_per_sm == 2);
 static_assert(tiling({.batch = 128, .keys = kMaxLength}).blocks_per_sm == 0);
 
-// Decode's rows.
+// Decode's rows. Without Hopper it takes up to 64, in one tile under split-KV at a head dim of 64.
+static_assert(choose({.q_len = 8}, kA100).decode.tiling.rows == 64 &&
+              choose({.q_len = 9}, kA100).decode.max_q_len == 0);
+static_assert(choose({.q_len = 8, .head_dim = 128}, kA100).decode.tiling.rows == 32);
 static_assert(tiling({}).rows == 8 && tiling({.group = 9}).rows == 32 && tiling({.q_len = 5, .keys = 512}).rows == 32);
 
 // Many tiles get two blocks on an SM.

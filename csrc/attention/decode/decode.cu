@@ -186,8 +186,9 @@ __global__ void __launch_bounds__(Shape::kThreads, kOccupancy)
 // Goes through all that decode_tiling() can give, and launches the instance that the config has.
 template <typename T, int kHeadDim, bool kFp8, int kIndex = 0>
 Status launch(const AttentionParams& p, const DecodeConfig& config, ScratchAllocator& scratch, Stream stream) {
-  constexpr DecodeTiling k = decode_tiling(kHeadDim, kFp8, kIndex < 3 ? 8 : 32, SplitKv{kIndex % 3});
-  if constexpr (kIndex < 5) {
+  constexpr int kRows[] = {8, 32, 64};
+  constexpr DecodeTiling k = decode_tiling(kHeadDim, kFp8, kRows[kIndex / 3], SplitKv{kIndex % 3});
+  if constexpr (kIndex < 8) {
     if (config.tiling != k) return launch<T, kHeadDim, kFp8, kIndex + 1>(p, config, scratch, stream);
   }
   using Shape = DecodeShape<kHeadDim, kFp8, k.rows, k.blocks_per_sm != 0, k.warps, k.step_keys, k.stages>;

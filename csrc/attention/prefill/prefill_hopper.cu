@@ -27,7 +27,7 @@ template <int kHeadDim_, bool kFp8_, int kKeys_, int kSeenKeys_ = kKeys_>
 struct Shared {
   static constexpr int kHeadDim = kHeadDim_, kKeys = kKeys_, kSeenKeys = kSeenKeys_;
   static constexpr bool kFp8 = kFp8_;
-  static constexpr bool kLong = kKeys != 160;  // whether tiles can be
+  static constexpr bool kLong = kKeys == hopper_step_keys(kHeadDim, kFp8);  // whether tiles can be
   using Loader = KvLoader<kHeadDim, kKeys, kWarpgroupThreads, kFp8>;
   static constexpr int kQStages = kHeadDim == 64 ? 3 : 2;
   static constexpr int kKvStages = (kHeadDim == 64 ? 128 : 96) * 1024 / (2 * Loader::kTileBytes);
@@ -188,7 +188,7 @@ struct Consumer : M16Tile<T, S::kFp8, S::kHeadDim, kRows * kAtomRowBytes, S::kQS
 template <typename T, typename S>
 PYOPS_DEVICE void consume(const AttentionParams& p, const SplitMemory& memory, S& shared) {
   using Rows = Consumer<T, S>;
-  const int first_row = __shfl_sync(kAllLanes, threadIdx.x / 32, 0) * 16, warpgroup = first_row / 64;
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
   PipelineState<S::kKvStages> kv_state;
 
   for (int count = 0;; ++count) {
@@ -199,8 +199,11 @@ PYOPS_DEVICE void consume(const AttentionParams& p, const SplitMemory& memory, S
     RowTable<kRows>& table = shared.tables[q_state.stage];
     const TilePlan plan = shared.plans[q_state.stage];
     const KeyRange keys = work.keys;
-    const int num_rows = work.tile.num_rows, top_last_key = table.last_keys[warpgroup * 64];
+    const int num_rows = work.tile.num_rows;
     const bool is_whole = !S::kLong || work.split.is_whole();
+    // The warpgroups take turns at the first rows, so that small tiles overlap. A tile's runs stay with the same ones.
+    const int warpgroup = (warp / 4 + (is_whole ? count : 0u)) % 3, first_row = warpgroup * 64 + warp % 4 * 16;
+    const int top_last_key = table.last_keys[warpgroup * 64];
     if (num_rows == 0) return;
 
     if (warpgroup_has_rows(first_row, num_rows)) {
@@ -210,6 +213,8 @@ PYOPS_DEVICE void consume(const AttentionParams& p, const SplitMemory& memory, S
       if (p.tree) table.describe_nodes<16>(p, work.tile, first_row);  // the producer has too few registers
       Rows rows;
       if constexpr (S::kLong) rows.load_q(staging);
+      const KeyRange plain{max(plan.unmasked.begin, keys.begin + 1),
+                           plan.unmasked.end};  // of steps without a mask or a maximum
 
 #pragma unroll 1
       for (int key = keys.begin; key < keys.end; key += S::kKeys, kv_state.advance()) {
@@ -221,8 +226,10 @@ PYOPS_DEVICE void consume(const AttentionParams& p, const SplitMemory& memory, S
 
         typename Rows::Scores scores;
         rows.multiply_keys(GmmaDesc::at(queries + warpgroup * 64 * kAtomRowBytes), stage, scores);
-        Rows::apply_mask(scores, p, plan, table, first_row, key + skipped);
-        if (!S::kLong || is_first) rows.update_row_max(scores, plan.scale, is_first);
+        if (!S::kLong || !plain.holds(key, S::kKeys)) {
+          Rows::apply_mask(scores, p, plan, table, first_row, key + skipped);
+          if (!S::kLong || is_first) rows.update_row_max(scores, plan.scale, is_first);
+        }
         rows.template multiply_values<0>(stage + S::Loader::kTileBytes, scores, plan.scale);
         if constexpr (S::kParts == 2)
           rows.template multiply_values<1>(stage + S::Loader::kTileBytes, scores, plan.scale);
@@ -231,7 +238,7 @@ PYOPS_DEVICE void consume(const AttentionParams& p, const SplitMemory& memory, S
       }
 
       // The result replaces Q, which the whole warpgroup's products may read.
-      S::kQSlices < S::kHeadDim / 16 ? named_barrier_sync(kWarpgroupBarriers + warpgroup, kWarpgroupThreads)
+      S::kQSlices < S::kHeadDim / 16 ? named_barrier_sync(kWarpgroupBarriers + warp / 4, kWarpgroupThreads)
                                      : __syncwarp();
       bool stores = true;
       if (!is_whole) stores = rows.template join_run<kRows>(memory, work, first_row);
@@ -263,7 +270,8 @@ template <typename T, typename S>
 __global__ void __launch_bounds__(kThreads, 1)
     prefill_hopper_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ PrefillSchedule schedule) {
   extern __shared__ __align__(1024) char memory[];
-  S& shared = *reinterpret_cast<S*>(memory);
+  // The shuffle keeps the compiler from reading the address from a special register again in every step.
+  S& shared = *static_cast<S*>(__cvta_shared_to_generic(__shfl_sync(kAllLanes, shared_address(memory), 0)));
   if (threadIdx.x == 0) {
     shared.q_pipeline.init(2 * kWarpgroupThreads, kConsumerThreads);  // a thread's copies, and its part of the table
     shared.kv_pipeline.init(kWarpgroupThreads, kConsumerThreads);

@@ -167,6 +167,7 @@ class PrefillTileScheduler {
     }
     entry.num_splits = num_splits;
     entry.end_number = take(cursor_.numbers, tiles * num_splits) + tiles * num_splits;
+    __syncwarp();
     return true;
   }
 
