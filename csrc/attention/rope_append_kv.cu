@@ -2,7 +2,7 @@
 //
 //   (a, b) = a head's two halves   ->   (a cos - b sin, b cos + a sin), in fp32 and rounded once
 //
-// A token's heads are numbered through Q, then K, then V. A thread owns eight columns of each half of one head.
+// A thread owns eight columns of each half of one head.
 // append_kv is the same kernel with no Q and no rotation.
 
 #include "attention/kernels.cuh"
@@ -28,10 +28,9 @@ __global__ void __launch_bounds__(kThreads)
     rope_append_kv_kernel(const __grid_constant__ RopeParams p, FastDivmod num_heads) {
   constexpr int kChunks = kHeadDim / 16;  // in half a head
   const int row = blockIdx.x * (kThreads / kChunks) + threadIdx.x / kChunks, chunk = threadIdx.x % kChunks;
-  const int token = num_heads.quotient(row), number = num_heads.remainder(row);
-  const bool is_q = number < p.num_q_heads, is_v = number >= p.num_q_heads + p.cache.num_heads;
-  const int head = is_q ? number : number - p.num_q_heads - (is_v ? p.cache.num_heads : 0);
-  char* source = (is_q ? p.q : is_v ? p.v : p.k).at(0, token, head);
+  const int token = num_heads.quotient(row);
+  const QkvHead head = p.head(num_heads.remainder(row));
+  char* source = (head.is_q ? p.q : head.is_v ? p.v : p.k).at(0, token, head.index);
   pdl_wait(), pdl_trigger();
   if (token >= p.num_tokens) return;
 
@@ -39,12 +38,11 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t position = kRotates ? p.positions[token] : 0, slot = p.slots[token];
   const Values a = load_vector(reinterpret_cast<const Values*>(source) + chunk);
   const Values b = load_vector(reinterpret_cast<const Values*>(source) + chunk + kChunks);
-  const int page_size = p.cache.page_size.value;
-  if (slot < 0 || slot >= int64_t{p.cache.num_pages} * page_size) return;
+  if (!p.has_slot(slot)) return;
 
   Vector<float, 8> cos = {}, sin = {};
   if constexpr (kRotates) {
-    if (position < 0 || position >= p.num_positions) return;
+    if (!p.has_position(position)) return;
     const auto* angles = reinterpret_cast<const Vector<float, 8>*>(p.cos_sin + position * p.cos_sin_stride);
     cos = load_vector(angles + chunk), sin = load_vector(angles + chunk + kChunks);
   }
@@ -52,18 +50,17 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     const float x = a.values[i], y = b.values[i];
-    halves[0][i] = is_v || !kRotates ? x : fmaf(x, cos.values[i], -y * sin.values[i]);
-    halves[1][i] = is_v || !kRotates ? y : fmaf(y, cos.values[i], x * sin.values[i]);
+    halves[0][i] = head.is_v || !kRotates ? x : fmaf(x, cos.values[i], -y * sin.values[i]);
+    halves[1][i] = head.is_v || !kRotates ? y : fmaf(y, cos.values[i], x * sin.values[i]);
   }
 
-  char* target = is_q ? source : (is_v ? p.cache.v : p.cache.k).at(slot / page_size, slot % page_size, head);
+  char* target = head.is_q ? source : p.in_cache(head, slot);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    if (is_q || !p.cache.is_fp8) {
+    if (head.is_q || !p.cache.is_fp8) {
       store_vector(reinterpret_cast<Values*>(target) + chunk + half * kChunks, round_to<T>(halves[half]));
     } else {
-      const float scale = (is_v ? p.cache.v_scale : p.cache.k_scale)[head];
-      reinterpret_cast<uint2*>(target)[chunk + half * kChunks] = quantize(halves[half], scale);
+      reinterpret_cast<uint2*>(target)[chunk + half * kChunks] = quantize(halves[half], p.scale(head));
     }
   }
 }

@@ -18,6 +18,13 @@ struct IndexVector {
   }
 };
 
+// One of a token's heads, which are numbered through Q, then K, then V.
+struct QkvHead {
+  bool is_q;
+  bool is_v;
+  int index;  // among its kind
+};
+
 struct RopeParams {
   HeadTensor q;  // each a single run of num_tokens
   HeadTensor k;
@@ -32,6 +39,22 @@ struct RopeParams {
   int num_q_heads;
   Dtype dtype;
   bool rotates;  // if not, there is no q, positions or cos_sin
+
+  constexpr QkvHead head(int number) const {
+    const bool is_q = number < num_q_heads, is_v = number >= num_q_heads + cache.num_heads;
+    return {is_q, is_v, is_q ? number : number - num_q_heads - (is_v ? cache.num_heads : 0)};
+  }
+
+  constexpr bool has_position(int64_t position) const { return position >= 0 && position < num_positions; }
+  constexpr bool has_slot(int64_t slot) const {
+    return slot >= 0 && slot < int64_t{cache.num_pages} * cache.page_size.value;
+  }
+
+  // These two are for a head of K or V.
+  constexpr float scale(QkvHead head) const { return (head.is_v ? cache.v_scale : cache.k_scale)[head.index]; }
+  constexpr char* in_cache(QkvHead head, int64_t slot) const {
+    return (head.is_v ? cache.v : cache.k).at(slot / cache.page_size.value, slot % cache.page_size.value, head.index);
+  }
 };
 
 Status launch_rope_append_kv(const RopeParams& params, Stream stream);

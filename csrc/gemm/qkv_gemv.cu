@@ -56,22 +56,17 @@ class QkvEnds {
   // As in rope_append_kv, a token that is out of range keeps its q as it is, and writes nothing to the cache.
   PYOPS_DEVICE void prepare(int row) {
     const RopeParams& r = plan_.rope;
-    const int number = row >> (r.cache.head_dim == 64 ? 6 : 7), column = row & (r.cache.head_dim - 1);
-    const bool is_q = number < r.num_q_heads, is_v = number >= r.num_q_heads + r.cache.num_heads;
-    const int head = is_q ? number : number - r.num_q_heads - (is_v ? r.cache.num_heads : 0);
-    const int page_size = r.cache.page_size.value;
-    const bool is_live =
-        position_ >= 0 && position_ < r.num_positions && slot_ >= 0 && slot_ < int64_t{r.cache.num_pages} * page_size;
+    const QkvHead head = r.head(row >> (r.cache.head_dim == 64 ? 6 : 7));
+    const int column = row & (r.cache.head_dim - 1);
+    const bool is_live = r.has_position(position_) && r.has_slot(slot_);
 
-    turns_ = is_live && !is_v, is_fp8_ = !is_q && r.cache.is_fp8;
+    turns_ = is_live && !head.is_v, is_fp8_ = !head.is_q && r.cache.is_fp8;
     if (turns_) {
       const float* angles = r.cos_sin + position_ * r.cos_sin_stride + column;
       cos_ = angles[0], sin_ = angles[r.cache.head_dim / 2];
     }
-    if (is_fp8_) scale_ = (is_v ? r.cache.v_scale : r.cache.k_scale)[head];
-    target_ = is_q      ? r.q.at(0, token_, head)
-              : is_live ? (is_v ? r.cache.v : r.cache.k).at(slot_ / page_size, slot_ % page_size, head)
-                        : nullptr;
+    if (is_fp8_) scale_ = r.scale(head);
+    target_ = head.is_q ? r.q.at(0, token_, head.index) : is_live ? r.in_cache(head, slot_) : nullptr;
     if (target_) target_ += column * (is_fp8_ ? 1 : 2);
   }
 
