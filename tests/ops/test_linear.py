@@ -53,7 +53,7 @@ def test_sizes(device, rows, columns, dtype, fp8):
     """Odd rows, rows that end within a step, several tiles to a block, and tokens that outgrow shared memory."""
     random = Random(device)
     arguments = projection(random, rows, columns, dtype, fp8)
-    for tokens in 0, 1, 2, 8, 9, 16, 17, 129:
+    for tokens in 0, 1, 2, 8, 9, 16, 17, 321:
         x = random.normal((tokens, columns), dtype)
         check(x, **arguments)
         check(x, **arguments | {"bias": None}, batch_invariant=True)
@@ -65,7 +65,7 @@ def test_sizes(device, rows, columns, dtype, fp8):
 def test_gpt_oss_sizes(rows, columns, fp8):
     random = Random("cuda")
     arguments = projection(random, rows, columns, torch.bfloat16, fp8)
-    for tokens in 1, 16, 200:
+    for tokens in 1, 16, 200, 330:
         check(random.normal((tokens, columns), torch.bfloat16), **arguments)
 
 
@@ -140,7 +140,7 @@ def check_qkv(case, arguments, **options):
 @grid("hidden", [48, 2064, 2880, 6176])
 def test_qkv_has_the_bits_of_its_parts(device, hidden, dtype, dim, cache, fp8):
     """A row's norm takes one warp, three, four, and more than a block has."""
-    for tokens in (0, 1, 2, 3, 4, 5, 16, 17, 130) if device == "cuda" else (0, 3):
+    for tokens in (0, 1, 2, 3, 4, 5, 16, 17, 322) if device == "cuda" else (0, 3):
         case = Rope(tokens, dtype, dim, q_heads=3, fp8=cache, seed=tokens)
         for batch_invariant in False, True:
             check_qkv(case, qkv_arguments(case, hidden, device, fp8), batch_invariant=batch_invariant)
