@@ -14,9 +14,11 @@ ROOT = Path(__file__).parents[2]
 HAS_GPU = torch.cuda.is_available()
 NUM_NEW = 24
 # Parts of the names that a profile shows: our kernels' on a GPU, and our ops' on the CPU.
-KERNELS = [f"{name}_kernel" for name in ("rms_norm", "rope_append_kv", "decode", "route_split_experts", "grouped_gemv")]
+KERNELS = [f"{name}_kernel" for name in ("decode", "route_split_experts", "grouped_gemv")] + ["QkvEnds", "PlainEnds"]
 if not HAS_GPU:
-    KERNELS = [f"pyops::{op}" for op in ("rms_norm", "rope_append_kv", "paged_sink", "add_norm_route", "mxfp4_experts")]
+    KERNELS = [
+        f"pyops::{op}" for op in ("add_rms_norm", "rope_append_kv", "paged_sink", "add_norm_route", "mxfp4_experts")
+    ]
 # Small, so that several engines share a GPU. Long prompts take several chunks, beside other prompts' decodes.
 SMALL = {
     "dtype": "bfloat16",

@@ -87,6 +87,7 @@ def test_the_switch_refuses_other_checkpoints(tmp_path):
         ({"enable_lora": True}, "LoRA"),
         ({"enable_lora": True, "lora_target_modules": ["o_proj", "experts"]}, "LoRA"),
         ({"enable_expert_parallel": True, "data_parallel_size": 2}, "--enable-expert-parallel"),
+        ({"offload_group_size": 2}, "--offload-group-size"),
         ({"moe_backend": "marlin"}, "--moe-backend"),
         ({"attention_backend": "TRITON_ATTN"}, "--attention-backend"),
     ],

@@ -25,6 +25,7 @@ def check_model_options(config: VllmConfig) -> None:
         "--enable-expert-parallel across data-parallel ranks: use it with --tensor-parallel-size": (
             parallel.enable_expert_parallel and parallel.data_parallel_size > 1
         ),
+        "--offload-group-size, whose graphs write the weights": config.offload_config.prefetch.offload_group_size,
         "--moe-backend": config.kernel_config.moe_backend != "auto",
         "another --attention-backend": attention.backend_per_kind
         or attention.backend not in (None, AttentionBackendEnum.CUSTOM),
