@@ -72,7 +72,7 @@ UNEVEN = [
     Mix("63 decodes and q512 on 32768", [1] * 63 + [512], [4096] * 63 + [32768]),
     Mix("4 short q16 and one on 131072", [16] * 5, [256] * 4 + [131072]),
     Mix("window 63 decodes and q16", [1] * 63 + [16], [4096] * 64, WINDOW),
-    Crowded(32, 112, "same"),
+    *(Crowded(32, num_tokens, "same") for num_tokens in (16, 112)),
     *(OddScale(32, num_tokens) for num_tokens in (1, 64, 1024)),
     # The largest scale byte in gpt-oss-20b.
     *(OddScale(32, num_tokens, scale_byte=136, dtype=torch.float16) for num_tokens in (1, 64, 1024)),

@@ -1,4 +1,4 @@
-// What the experts' kernels share. Each is launched once for each projection:
+// What the experts' kernels share. They make two passes:
 //
 //   activations[position] = swiglu(gate_up[expert] x[token] + bias), rounded to the dtype
 //   terms[slot] = (down[expert] activations[position] + bias) * weights[slot], in fp32
@@ -16,7 +16,6 @@
 
 namespace pyops {
 
-// One of the two launches.
 struct Pass {
   Projection matrix;
   bool is_gate_up;
@@ -31,7 +30,9 @@ Status launch_grouped_gemv_hopper(const ExpertsParams& p, const Pass& gate_up, c
 
 // These two take and leave inputs in swizzle atoms: see grouped_gemm.cuh.
 Status launch_grouped_gemm(const ExpertsParams& p, const Pass& pass, Stream stream);
-Status launch_grouped_gemm_hopper(const ExpertsParams& p, const Pass& pass, Stream stream);
+// `counters` are num_experts + 1 words, which the kernel before has zeroed before its trigger.
+Status launch_grouped_gemm_hopper(const ExpertsParams& p, const Pass& gate_up, const Pass& down, int* counters,
+                                  Stream stream);
 
 // Unlike fmin and fmax, this keeps a NaN.
 template <typename Real>
@@ -78,21 +79,16 @@ PYOPS_DEVICE void store_terms(const Pass& pass, int slot, int row, float first, 
   *reinterpret_cast<float2*>(terms + row) = {first, second};
 }
 
-// Does the work of `row` and the next for one position, in float64, where a scale does not fit Mxfp4<T>.
+// Finishes `row` and the next for one position, where they have odd blocks. `sums` has the rest, and the bias.
 template <typename T, typename Input>
-PYOPS_DEVICE void finish_exactly(const ExpertsParams& p, const Pass& pass, int expert, int row, int position,
-                                 Input input, T* activation) {
-  const int64_t first_row = int64_t{expert} * pass.matrix.num_rows + row;
-  BiasPair biases;
-  biases.load(pass.matrix, first_row);
-  const float2 bias = biases.values(pass.matrix);
-  const double first = exact_product(pass.matrix, first_row, input) + bias.x;
-  const double second = exact_product(pass.matrix, first_row + 1, input) + bias.y;
+PYOPS_DEVICE void finish_odd_rows(const ExpertsParams& p, const Pass& pass, int expert, int row, int position,
+                                  float2 sums, uint32_t odd, Input input, T* activation) {
+  const double2 rest = odd_products<T>(pass.matrix, int64_t{expert} * pass.matrix.num_rows + row, odd, input);
   if (pass.is_gate_up) {
-    *activation = swiglu(p, first, second);
+    *activation = swiglu(p, sums.x + rest.x, sums.y + rest.y);
   } else {
-    const int slot = slot_at(p, position);
-    store_terms(pass, slot, row, first * p.weights[slot], second * p.weights[slot]);
+    const auto [slot, weight] = Target::of(p, position);
+    store_terms(pass, slot, row, (sums.x + rest.x) * weight, (sums.y + rest.y) * weight);
   }
 }
 

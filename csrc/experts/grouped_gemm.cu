@@ -14,10 +14,33 @@ constexpr int kM16Tiles = kWarps * kWarpM16Tiles;
 constexpr int kN8Tiles = 8;
 constexpr int kGroupSize = 8 * kN8Tiles;
 constexpr int kStages = 3;
+constexpr int kM16TileBytes = 16 * kAtomBlocks * kBlockBytes;  // of a step
 
 struct Stage {
   alignas(128) char inputs[kGroupSize * kAtomRowBytes];
   char weights[kM16Tiles][kM16TileBytes];
+};
+
+// A warp copies a tile's step with one instruction. It lands as four matrices, by block and then by row of the pair.
+struct WeightTileCopy {
+  const uint8_t* source;
+
+  static PYOPS_DEVICE int block() { return threadIdx.x % 2; }
+  static PYOPS_DEVICE int destination() {
+    return (block() * 2 + threadIdx.x % 32 / 16) * 128 + threadIdx.x % 16 / 2 * 16;
+  }
+
+  // Rows past the matrix repeat its last.
+  PYOPS_DEVICE void init(const Pass& pass, int expert, int m16) {
+    const Projection& matrix = pass.matrix;
+    const int row = min(m16_row(pass, m16, threadIdx.x % 16 / 2) + int(threadIdx.x % 32 / 16), matrix.num_rows - 1);
+    source = matrix.blocks + ((int64_t{expert} * matrix.num_rows + row) * matrix.num_blocks + block()) * kBlockBytes;
+  }
+
+  PYOPS_DEVICE void copy(const Pass& pass, int first_block, uint32_t address) const {
+    if (first_block + block() >= pass.matrix.num_blocks) return;
+    cp_async_l2_256b(address + destination(), source + first_block * kBlockBytes);
+  }
 };
 
 template <typename T>
@@ -54,14 +77,14 @@ __global__ void __launch_bounds__(32 * kWarps, 3)
   for (int step = 0; step < kStages - 1; ++step) load(step);
 
   if (!pass.is_gate_up && threadIdx.x < group.count) targets[threadIdx.x] = Target::of(p, group.first + threadIdx.x);
-  const WeightTile<T> m16_tiles[] = {{pass, group, first_m16}, {pass, group, first_m16 + 1}};
+  WeightTile<T> m16_tiles[] = {{pass, group.expert, first_m16}, {pass, group.expert, first_m16 + 1}};
   const uint8_t* scales[kWarpM16Tiles];
-  bool fit[kWarpM16Tiles];
+  bool in_range = true;
 #pragma unroll
   for (int i = 0; i < kWarpM16Tiles; ++i) {  // this also brings the scales into L1
     const int row = min(m16_tiles[i].row(), matrix.num_rows - 2);
     scales[i] = matrix.scales + (int64_t{group.expert} * matrix.num_rows + row) * matrix.num_blocks;
-    fit[i] = m16_tiles[i].exists(pass) && m16_tiles[i].fits(matrix, scales[i]);
+    if (m16_tiles[i].exists(pass)) in_range &= m16_tiles[i].scan(matrix, group.expert, scales[i]);
   }
 
   float sums[kWarpM16Tiles][kN8Tiles][4] = {};
@@ -71,6 +94,10 @@ __global__ void __launch_bounds__(32 * kWarps, 3)
     for (int i = 0; i < 4 * kWarpM16Tiles; ++i) {
       const int block = min(step * kAtomBlocks + i % 4 / 2, matrix.num_blocks - 1);
       step_scales[i / 4][i % 4] = scales[i / 4][i % 2 * matrix.num_blocks + block];
+    }
+    if (!in_range) [[unlikely]] {
+      for (auto& four : step_scales)
+        for (uint32_t& scale : four) scale = Mxfp4<T>::kept(scale);
     }
     cp_async_wait<kStages - 2>();
     __syncthreads();
@@ -106,11 +133,14 @@ __global__ void __launch_bounds__(32 * kWarps, 3)
 
 #pragma unroll
   for (int i = 0; i < kWarpM16Tiles; ++i) {
-    if (fit[i]) m16_tiles[i].finish(p, pass, sums[i], targets);
+    if (m16_tiles[i].exists(pass) && !m16_tiles[i].has_odd_blocks())
+      m16_tiles[i].finish(p, pass, group, sums[i], targets);
   }
 #pragma unroll
   for (int i = 0; i < kWarpM16Tiles; ++i) {
-    if (!fit[i] && m16_tiles[i].exists(pass)) m16_tiles[i].finish_exactly(p, pass);
+    if (!m16_tiles[i].has_odd_blocks()) continue;
+    float odd_sums[kN8Tiles][4];
+    copy_sums(odd_sums, sums[i]), m16_tiles[i].finish_odd(p, pass, group, odd_sums);
   }
 }
 

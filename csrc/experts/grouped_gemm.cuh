@@ -16,7 +16,6 @@
 namespace pyops {
 
 constexpr int kAtomBlocks = 2;
-constexpr int kM16TileBytes = 16 * kAtomBlocks * kBlockBytes;  // of a step, in shared memory
 
 // The offset of a chunk, counted along the whole row.
 PYOPS_DEVICE int64_t chunk_offset(const ExpertsParams& p, int position, int place, int chunk) {
@@ -34,76 +33,54 @@ PYOPS_DEVICE int m16_row(const Pass& pass, int m16, int pair) {
   return pass.is_gate_up ? m16 / 4 * 64 + 2 * (4 * pair + m16 % 4) : 16 * m16 + 2 * pair;
 }
 
-// A warp copies a tile's step with one instruction. It lands as four matrices, by block and then by row of the pair.
-struct WeightTileCopy {
-  const uint8_t* source;
-
-  static PYOPS_DEVICE int block() { return threadIdx.x % 2; }
-  static PYOPS_DEVICE int destination() {
-    return (block() * 2 + threadIdx.x % 32 / 16) * 128 + threadIdx.x % 16 / 2 * 16;
-  }
-
-  // Rows past the matrix repeat its last.
-  PYOPS_DEVICE void init(const Pass& pass, int expert, int m16) {
-    const Projection& matrix = pass.matrix;
-    const int row = min(m16_row(pass, m16, threadIdx.x % 16 / 2) + int(threadIdx.x % 32 / 16), matrix.num_rows - 1);
-    source = matrix.blocks + ((int64_t{expert} * matrix.num_rows + row) * matrix.num_blocks + block()) * kBlockBytes;
-  }
-
-  PYOPS_DEVICE void copy(const Pass& pass, int first_block, uint32_t address) const {
-    if (first_block + block() >= pass.matrix.num_blocks) return;
-    cp_async_l2_256b(address + destination(), source + first_block * kBlockBytes);
-  }
-};
+template <int kN8Tiles>
+PYOPS_DEVICE void copy_sums(float (*copy)[4], const float (&sums)[kN8Tiles][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kN8Tiles; ++i) copy[i / 4][i % 4] = sums[i / 4][i % 4];
+}
 
 // A warp's m16 tile of weights, and its epilogue.
 template <typename T>
 class WeightTile {
  public:
-  PYOPS_DEVICE WeightTile(const Pass& pass, const Group& group, int m16)
-      : group_(group), m16_(m16), row_(m16_row(pass, m16, threadIdx.x % 32 / 4)) {
-    if (exists(pass)) biases_.load(pass.matrix, int64_t{group.expert} * pass.matrix.num_rows + row_);
+  PYOPS_DEVICE WeightTile(const Pass& pass, int expert, int m16)
+      : m16_(m16), row_(m16_row(pass, m16, threadIdx.x % 32 / 4)) {
+    if (exists(pass)) biases_.load(pass.matrix, int64_t{expert} * pass.matrix.num_rows + row_);
   }
 
   PYOPS_DEVICE int row() const { return row_; }  // the first of this thread's two
-  PYOPS_DEVICE bool exists(const Pass& pass) const { return row_ < pass.matrix.num_rows; }
+  PYOPS_DEVICE bool exists(const Pass& pass) const { return 16 * m16_ < pass.matrix.num_rows; }
 
-  // Whether all its blocks decode exactly. `scales` are those of this thread's two rows, and start on two bytes.
-  PYOPS_DEVICE bool fits(const Projection& matrix, const uint8_t* scales) const {
-    constexpr uint32_t kLeast = Mxfp4<T>::kLeastScale, kRange = Mxfp4<T>::kMostScale - kLeast;
+  // Whether all the warp's scales are in range. These are of this thread's two rows, and start on two bytes.
+  PYOPS_DEVICE bool scan(const Projection& matrix, int expert, const uint8_t* scales) {
     uint32_t furthest = 0;
 #pragma unroll 8
     for (int i = threadIdx.x % 4; i < matrix.num_blocks; i += 4) {
       const uchar2 two = reinterpret_cast<const uchar2*>(scales)[i];
-      furthest = max(furthest, max(two.x - kLeast, two.y - kLeast));
+      furthest = max(furthest, max(two.x - Mxfp4<T>::kLeastScale, two.y - Mxfp4<T>::kLeastScale));
     }
-    if (__all_sync(kAllLanes, furthest <= kRange)) return true;
-
-    const int64_t first = (int64_t{group_.expert} * matrix.num_rows + row_) * matrix.num_blocks;
-    bool all = true;
-#pragma unroll 1
-    for (int i = threadIdx.x % 4; i < 2 * matrix.num_blocks; i += 4) {
-      if (scales[i] - kLeast > kRange)
-        all &= Mxfp4<T>::fits(scales[i], reinterpret_cast<const uint4*>(matrix.blocks)[first + i]);
-    }
-    return __all_sync(kAllLanes, all);
+    if (__all_sync(kAllLanes, furthest <= Mxfp4<T>::kScaleRange)) return true;
+    odd_ = find_odd_blocks<T>(matrix, int64_t{expert} * matrix.num_rows + row_, scales);
+    return false;
   }
+
+  PYOPS_DEVICE bool has_odd_blocks() const { return __any_sync(kAllLanes, odd_); }
 
   // Adds the bias, and then applies SwiGLU, or the routing weights of the group's `targets`.
   template <int kN8Tiles>
-  PYOPS_DEVICE void finish(const ExpertsParams& p, const Pass& pass, const float (&sums)[kN8Tiles][4],
+  PYOPS_DEVICE void finish(const ExpertsParams& p, const Pass& pass, Group group, const float (&sums)[kN8Tiles][4],
                            const Target* targets) const {
     const int lane = threadIdx.x % 32;
     const float2 bias = biases_.values(pass.matrix);
     const auto first = [&](int n8, int i) { return fmaf(sums[n8][i], Mxfp4<T>::kUnit, bias.x); };
     const auto second = [&](int n8, int i) { return fmaf(sums[n8][i + 2], Mxfp4<T>::kUnit, bias.y); };
     if (pass.is_gate_up) {
-      char* chunk = static_cast<char*>(pass.outputs) + chunk_offset(p, group_.first + lane / 4, lane / 4, m16_);
+      char* chunk = static_cast<char*>(pass.outputs) + chunk_offset(p, group.first + lane / 4, lane / 4, m16_);
 #pragma unroll
       for (int n8 = 0; n8 < kN8Tiles; ++n8) {
         const uint32_t pair =
             movmatrix_trans(pack<T>(swiglu(p, first(n8, 0), second(n8, 0)), swiglu(p, first(n8, 1), second(n8, 1))));
-        if (8 * n8 + lane / 4 < group_.count) st_global(chunk + 8 * n8 * kAtomRowBytes + lane % 4 * 4, pair);
+        if (8 * n8 + lane / 4 < group.count) st_global(chunk + 8 * n8 * kAtomRowBytes + lane % 4 * 4, pair);
       }
     } else {
 #pragma unroll
@@ -112,32 +89,35 @@ class WeightTile {
         for (int i = 0; i < 2; ++i) {
           const int place = 8 * n8 + lane % 4 * 2 + i;
           const auto [slot, weight] = targets[place];
-          if (place < group_.count) store_terms(pass, slot, row_, first(n8, i) * weight, second(n8, i) * weight);
+          if (place < group.count) store_terms(pass, slot, row_, first(n8, i) * weight, second(n8, i) * weight);
         }
       }
     }
   }
 
-  // In place of finish(), for a tile that does not fit.
-  PYOPS_DEVICE void finish_exactly(const ExpertsParams& p, const Pass& pass) const {
+  // In place of finish(), for a tile with odd blocks. It takes a copy_sums(), as its loop puts them in local memory.
+  PYOPS_DEVICE void finish_odd(const ExpertsParams& p, const Pass& pass, Group group, const float (*sums)[4]) const {
+    const float2 bias = biases_.values(pass.matrix);
 #pragma unroll 1
-    for (int place = threadIdx.x % 4; place < group_.count; place += 4) {
+    for (int place = threadIdx.x % 4 * 2; place < group.count; place += place % 2 ? 7 : 1) {
       const auto input = [&](int column) {
         return *reinterpret_cast<const T*>(static_cast<const char*>(pass.inputs) +
-                                           column_offset(p, group_, place, column));
+                                           column_offset(p, group, place, column));
       };
-      char* activation = static_cast<char*>(pass.outputs) + column_offset(p, group_, place, row_ / 2);
-      pyops::finish_exactly(p, pass, group_.expert, row_, group_.first + place, input,
-                            reinterpret_cast<T*>(activation));
+      char* activation = static_cast<char*>(pass.outputs) + column_offset(p, group, place, row_ / 2);
+      const float* own = sums[place / 8] + place % 2;
+      const float2 rest = {fmaf(own[0], Mxfp4<T>::kUnit, bias.x), fmaf(own[2], Mxfp4<T>::kUnit, bias.y)};
+      finish_odd_rows(p, pass, group.expert, row_, group.first + place, rest, odd_, input,
+                      reinterpret_cast<T*>(activation));
     }
     __syncwarp();
   }
 
  private:
-  Group group_;
   int m16_;
   int row_;
   BiasPair biases_;
+  uint32_t odd_ = 0;
 };
 
 }  // namespace pyops

@@ -196,24 +196,11 @@ struct Inputs {
   }
 };
 
-template <typename T>
-PYOPS_DEVICE void finish_tile_exactly(const ExpertsParams& p, const Pass& pass, const Order& order, const Group& group,
-                                      int first_row) {
-#pragma unroll 1
-  for (int i = threadIdx.x; i < kGroupSize * kTileRows / 2; i += blockDim.x) {
-    const int row = first_row + i / kGroupSize * 2, position = group.first + i % kGroupSize;
-    if (i % kGroupSize >= group.count) continue;
-    const T* inputs = input_row<T>(p, pass, order, position);
-    finish_exactly(
-        p, pass, group.expert, row, position, [&](int column) { return inputs[column]; },
-        activation_of<T>(pass, position, row));
-  }
-}
-
 // Adds up the warps' sums for an n8 tile of tokens, and finishes this thread's two rows of them.
 template <typename T>
-PYOPS_DEVICE void finish_n8_tile(const ExpertsParams& p, const Pass& pass, const Group& group, int row, int column,
-                                 const float4* sums, const BiasPair& biases, const Target (&targets)[2]) {
+PYOPS_DEVICE void finish_n8_tile(const ExpertsParams& p, const Pass& pass, const Order& order, const Group& group,
+                                 int row, int column, const float4* sums, const BiasPair& biases,
+                                 const Target (&targets)[2], uint32_t odd) {
   float totals[4] = {};
 #pragma unroll
   for (int warp = 0; warp < kMaxWarps; ++warp) {
@@ -225,8 +212,14 @@ PYOPS_DEVICE void finish_n8_tile(const ExpertsParams& p, const Pass& pass, const
   for (int i = 0; i < 2; ++i) {
     if (column + i == group.count) break;
     const float first = fmaf(totals[i], Mxfp4<T>::kUnit, bias.x), second = fmaf(totals[i + 2], Mxfp4<T>::kUnit, bias.y);
-    if (pass.is_gate_up) {
-      *activation_of<T>(pass, group.first + column + i, row) = swiglu(p, first, second);
+    const int position = group.first + column + i;
+    if (odd != 0) [[unlikely]] {
+      const T* inputs = input_row<T>(p, pass, order, position);
+      finish_odd_rows(
+          p, pass, group.expert, row, position, {first, second}, odd, [&](int k) { return inputs[k]; },
+          activation_of<T>(pass, position, row));
+    } else if (pass.is_gate_up) {
+      *activation_of<T>(pass, position, row) = swiglu(p, first, second);
     } else {
       store_terms(pass, targets[i].slot, row, first * targets[i].weight, second * targets[i].weight);
     }
@@ -280,21 +273,21 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
 
 #pragma unroll 1
     while (tile < end_tile) {
-      const int first_tile = tile, round_end = min(end_tile, tile + (pass.round_n8_tiles >> n8_shift));
-      const int own_tile = first_tile + (warp >> n8_shift), own_row = own_tile * kTileRows + lane / 4 * 2;
-      bool finishes = own_tile < round_end && column < group.count;
+      const int round_end = min(end_tile, tile + (pass.round_n8_tiles >> n8_shift));
+      const int own_tile = tile + (warp >> n8_shift), own_row = own_tile * kTileRows + lane / 4 * 2;
+      const bool finishes = own_tile < round_end && column < group.count;
       BiasPair biases{};
       if (finishes) biases.load(matrix, group.expert * matrix.num_rows + own_row);
-      uint32_t unfit = 0;  // a bit for each tile, so that a row's bits do not depend on its round
+      bool saw_odd = false;
       float4* target = partial_sums + threadIdx.x;
       const auto multiply_round = [&]<int kUsedN8Tiles>() __attribute__((always_inline)) {
 #pragma unroll 1
         for (; tile < round_end; ++tile, target += kUsedN8Tiles * blockDim.x) {
-          const Weights<T> weights(matrix, loader.wait(), places);
+          Weights<T> weights(matrix, loader.wait(), places);
           loader.release();
+          saw_odd |= Mxfp4<T>::drop_odd(weights.scales, weights.blocks);
           float sums[kN8Tiles][4] = {};
           inputs.template multiply<kUsedN8Tiles>(sums, weights, matrix.num_blocks - warp * kWarpBlocks);
-          if (!Mxfp4<T>::fit(weights.scales, weights.blocks)) unfit |= 1 << (tile - first_tile);
           loader.fill(pass.depth);
 #pragma unroll
           for (int i = 0; i < kUsedN8Tiles; ++i) target[i * blockDim.x] = reinterpret_cast<const float4&>(sums[i]);
@@ -302,16 +295,14 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
       };
       n8_shift == 0 ? multiply_round.template operator()<1>() : multiply_round.template operator()<2>();
 
-      if (__syncthreads_or(unfit)) [[unlikely]] {
-#pragma unroll 1
-        for (int each = first_tile; each < round_end; ++each, unfit >>= 1) {
-          if (!__syncthreads_or(unfit & 1)) continue;
-          finish_tile_exactly<T>(p, pass, order, group, each * kTileRows);
-          finishes &= each != own_tile;
-        }
+      uint32_t odd = 0;
+      if (__syncthreads_or(saw_odd) && own_tile < round_end) [[unlikely]] {
+        const int64_t row = group.expert * matrix.num_rows + own_row;
+        odd = find_odd_blocks<T>(matrix, row, matrix.scales + row * matrix.num_blocks);
       }
       if (finishes) {
-        finish_n8_tile<T>(p, pass, group, own_row, column, partial_sums + warp * blockDim.x + lane, biases, targets);
+        finish_n8_tile<T>(p, pass, order, group, own_row, column, partial_sums + warp * blockDim.x + lane, biases,
+                          targets, odd);
       }
       __syncthreads();
     }

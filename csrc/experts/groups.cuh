@@ -59,10 +59,9 @@ class Groups {
   }
 
   PYOPS_DEVICE int size_of(int expert) const { return max(offsets_[expert + 1] - offsets_[expert], 0); }
-
- private:
   PYOPS_DEVICE int groups_of(int expert) const { return ceil_div<uint32_t>(size_of(expert), kMost); }
 
+ private:
   int offsets_[kMaxExperts + 1];
   int first_group_[kMaxExperts];
   int count_;

@@ -3,6 +3,9 @@
 // A nibble is a tiny float: a sign, two bits of exponent and one of mantissa, with 0.5 as its subnormal. Moved to the
 // sign bit and the foot of a 16-bit float's exponent, it means the same value times a constant power of two. One
 // product then applies the block's scale, exactly.
+//
+// That takes a range of scales. A block with another counts as zeros on the tensor cores, and if it is more than that,
+// it is odd: the epilogue adds its products in float64.
 #pragma once
 
 #include "common/numeric.cuh"
@@ -14,34 +17,41 @@ template <typename T>
 struct Mxfp4 {
   static constexpr bool kHalf = std::is_same_v<T, __half>;
 
-  // Decoded weights count in this unit, so that the scales that fit lie around 2^-6, as suits weights below 1.
-  static constexpr float kUnit = kHalf ? 1 << 5 : 1 << 15;
-  static constexpr uint32_t kLeastScale = kHalf ? 109 : 32;
-  static constexpr uint32_t kMostScale = kHalf ? 133 : 143;
+  // Decoded weights count in this unit, so that the range holds GPT-OSS's scales, 115 to 136.
+  static constexpr float kUnit = kHalf ? 1 << 8 : 1 << 15;
+  static constexpr uint32_t kLeastScale = kHalf ? 112 : 32;
+  static constexpr uint32_t kScaleRange = kHalf ? 24 : 111;
 
-  // Whether decode() is right for a block. Padding, which is zeros with a scale of 0, is.
-  static PYOPS_DEVICE bool fits(uint32_t scale, const uint4& block) {
-    if (scale >= kLeastScale) return scale <= kMostScale;
-    return ((block.x | block.y | block.z | block.w) & 0x77777777) == 0;
+  static PYOPS_DEVICE bool in_range(uint32_t scale) { return scale - kLeastScale <= kScaleRange; }
+
+  // Out of range, the scale whose factor is zero.
+  static PYOPS_DEVICE uint32_t kept(uint32_t scale) { return in_range(scale) ? scale : kHalf ? 106 : 145; }
+
+  // A kept() scale as a pair of T, for decode().
+  static PYOPS_DEVICE uint32_t factor(uint32_t scale) {
+    return kHalf ? (scale - 106) * 0x04000400 : (scale + 111) * 0x00800080;
   }
 
-  // The same for a thread's blocks, and quick where every scale is in range.
+  // Padding, which is zeros with a scale of 0, is not.
+  static PYOPS_DEVICE bool is_odd(uint32_t scale, const uint4& block) {
+    return !in_range(scale) && (scale == 255 || (block.x | block.y | block.z | block.w) & 0x77777777);
+  }
+
+  // Makes a thread's scales kept() ones, and tells whether a block is odd.
   template <int kSteps>
-  static PYOPS_DEVICE bool fit(const uint32_t (&scales)[kSteps][2], const uint4 (&blocks)[kSteps][2]) {
+  static PYOPS_DEVICE bool drop_odd(uint32_t (&scales)[kSteps][2], const uint4 (&blocks)[kSteps][2]) {
     uint32_t furthest = 0;
 #pragma unroll
     for (int i = 0; i < 2 * kSteps; ++i) furthest = max(furthest, scales[i / 2][i % 2] - kLeastScale);
-    if (furthest <= kMostScale - kLeastScale) [[likely]]
-      return true;
-    bool all = true;
+    if (furthest <= kScaleRange) [[likely]]
+      return false;
+    bool any = false;
 #pragma unroll
-    for (int i = 0; i < 2 * kSteps; ++i) all &= fits(scales[i / 2][i % 2], blocks[i / 2][i % 2]);
-    return all;
-  }
-
-  // A scale as a pair of T, for decode().
-  static PYOPS_DEVICE uint32_t factor(uint32_t scale) {
-    return kHalf ? (max(scale, kLeastScale) - 103) * 0x04000400 : (scale + 111) * 0x00800080;
+    for (int i = 0; i < 2 * kSteps; ++i) {
+      uint32_t& scale = scales[i / 2][i % 2];
+      any |= is_odd(scale, blocks[i / 2][i % 2]), scale = kept(scale);
+    }
+    return any;
   }
 
   // pairs[i] is the word's values i and i + 4. A sum of products does not mind that order, if the inputs share it.
@@ -77,20 +87,45 @@ PYOPS_DEVICE uint32_t input_pair(const uint4& inputs, int i) {
   return __byte_perm(i < 2 ? inputs.x : inputs.y, i < 2 ? inputs.z : inputs.w, i % 2 ? 0x7632 : 0x5410);
 }
 
-// A row's product with `input(0)`, `input(1)` and so on, for any scales. Slow. One lane does it, or a whole warp.
-template <int kLanes = 1, typename Input>
-PYOPS_DEVICE double exact_product(const Projection& matrix, int64_t row, Input input) {
-  double sum = 0;
+// Where `row` and the next have odd blocks: a bit for each index modulo 32, counted along both. `scales` are theirs.
+// A whole warp calls this, with a pair of rows for each quad.
+template <typename T>
+PYOPS_DEVICE uint32_t find_odd_blocks(const Projection& matrix, int64_t row, const uint8_t* scales) {
+  const uint4* blocks = reinterpret_cast<const uint4*>(matrix.blocks) + row * matrix.num_blocks;
+  uint32_t odd = 0;
 #pragma unroll 1
-  for (int column = threadIdx.x % kLanes; column < matrix.num_blocks * kBlockValues; column += kLanes) {
-    const int64_t block = row * matrix.num_blocks + column / kBlockValues;
-    const int scale = matrix.scales[block];
-    const int nibble = matrix.blocks[block * kBlockBytes + column % kBlockValues / 2] >> column % 2 * 4 & 15;
-    const int halves = 0xc8643210 >> nibble % 8 * 4 & 15;
-    const double half = __hiloint2double(scale == 255 ? -1 : (scale - 128 + 1023) << 20, 0);
-    sum = fma(half * (nibble & 8 ? -halves : halves), static_cast<float>(input(column)), sum);
+  for (int i = threadIdx.x % 4; i < 2 * matrix.num_blocks; i += 4)
+    odd |= Mxfp4<T>::is_odd(scales[i], blocks[i]) << i % 32;
+  return warp_reduce_sum<4>(odd);  // No two lanes have the same bit.
+}
+
+// What those blocks add to the two rows' products with `input(0)`, `input(1)` and so on.
+template <typename T, typename Input>
+PYOPS_DEVICE double2 odd_products(const Projection& matrix, int64_t row, uint32_t odd, Input input) {
+  double2 sums = {};
+  for (; odd != 0; odd &= odd - 1) {
+#pragma unroll 1
+    for (int index = __ffs(odd) - 1; index < 2 * matrix.num_blocks; index += 32) {
+      const int64_t block = row * matrix.num_blocks + index;
+      const int scale = matrix.scales[block];
+      if (Mxfp4<T>::in_range(scale)) continue;
+      const bool is_second = index >= matrix.num_blocks;
+      const int first_column = (is_second ? index - matrix.num_blocks : index) * kBlockValues;
+      double sum = 0;
+#pragma unroll 1
+      for (int part = 0; part < 2; ++part) {
+        const uint64_t nibbles = reinterpret_cast<const uint64_t*>(matrix.blocks)[2 * block + part];
+#pragma unroll
+        for (int i = 0; i < 16; ++i) {
+          const int nibble = nibbles >> 4 * i, halves = 0xc8643210 >> (nibble & 7) * 4 & 15;
+          sum += double(nibble & 8 ? -halves : halves) * static_cast<float>(input(first_column + 16 * part + i));
+        }
+      }
+      const double half = __hiloint2double(scale == 255 ? -1 : (scale - 128 + 1023) << 20, 0);
+      is_second ? sums.y += half* sum : sums.x += half * sum;
+    }
   }
-  return warp_reduce_sum<kLanes>(sum);
+  return sums;
 }
 
 }  // namespace pyops

@@ -13,7 +13,8 @@
 namespace pyops {
 namespace {
 
-constexpr int kWarps = 16;
+template <bool kGateUp>
+constexpr int kPassWarps = kGateUp ? 12 : 16;
 constexpr int kSteps = kMaxGemvColumns / (32 * kBlockValues);
 constexpr int kInputVectors = kMaxGemvColumns / 8;  // In shared memory an input is [kSteps][4 words][32 lanes].
 constexpr int kScalesOffset = 2 * kSteps * 32 * kBlockBytes;
@@ -25,6 +26,7 @@ struct SlotPass : Pass {
 };
 
 // Past their ends, the inputs are zeros.
+template <int kWarps>
 PYOPS_DEVICE void load_inputs(const Pass& pass, int num_inputs, uint4* inputs) {
   const int num_vectors = 4 * pass.matrix.num_blocks;
 #pragma unroll 1
@@ -46,8 +48,9 @@ PYOPS_DEVICE void load_inputs(const Pass& pass, int num_inputs, uint4* inputs) {
 
 // The next layer's first block needs the registers that this leaves.
 template <typename T, bool kGateUp>
-__global__ void PYOPS_MAX_REGISTERS(32 * kWarps, 72)
+__global__ void PYOPS_MAX_REGISTERS(32 * kPassWarps<kGateUp>, 72)
     slot_gemv_kernel(const __grid_constant__ ExpertsParams p, const __grid_constant__ SlotPass pass) {
+  constexpr int kWarps = kPassWarps<kGateUp>;
   __shared__ Mbarrier barriers[kWarps];
   extern __shared__ uint4 inputs[];  // then the warps' stages, and the items' diagonals
   const Projection& matrix = pass.matrix;
@@ -55,14 +58,15 @@ __global__ void PYOPS_MAX_REGISTERS(32 * kWarps, 72)
   const int num_blocks = matrix.num_blocks, num_inputs = kGateUp ? 1 : p.num_slots;
   const int num_pairs = pass.pairs + (blockIdx.x < pass.longer), num_items = p.num_slots * num_pairs;
   const int item = warp + lane * kWarps, slot = settled(item / num_pairs);
-  const int pair = blockIdx.x * pass.pairs + min(blockIdx.x, pass.longer) + item - slot * num_pairs;
+  const int first_pair = blockIdx.x * pass.pairs + min(blockIdx.x, pass.longer),
+            pair = first_pair + item - slot * num_pairs;
   const int input = kGateUp ? 0 : slot;
   char* all_stages = reinterpret_cast<char*>(inputs + num_inputs * kInputVectors);
   const uint32_t stage = shared_address(all_stages) + warp * kStageBytes;
   auto* diagonals = reinterpret_cast<float2(*)[8]>(all_stages + kWarps * kStageBytes);
   Mbarrier& barrier = barriers[warp];
 
-  // Lanes read on past a row's end, against zeros, so they must find weights there that fit.
+  // Lanes read on past a row's end, against zeros, and should find no odd blocks there.
 #pragma unroll 1
   for (int byte = 16 * lane; byte < kStageBytes; byte += 16 * 32) {
     const uint32_t fill = byte < kScalesOffset ? 0 : 0x7f7f7f7f;
@@ -89,13 +93,13 @@ __global__ void PYOPS_MAX_REGISTERS(32 * kWarps, 72)
   __syncwarp();
   if (lane == 0) fetch();
   if (!kGateUp) pdl_wait();
-  load_inputs(pass, num_inputs, inputs);
+  load_inputs<kWarps>(pass, num_inputs, inputs);
   BiasPair biases{};
   if (has_item) biases.load(matrix, row);
   const float weight = !kGateUp && has_item ? p.weights[slot] : 0;
   __syncthreads();
 
-  uint32_t unfit = 0;
+  uint32_t odd_items = 0;
   const int own_facts = has_item ? input * kInputVectors * 16 + scales_skip : -1,
             count = ceil_div(num_items - warp, kWarps);
 #pragma unroll 1
@@ -114,7 +118,7 @@ __global__ void PYOPS_MAX_REGISTERS(32 * kWarps, 72)
     fence_proxy_async(), __syncwarp();
     if (lane == index + 1) fetch();
     if (facts < 0) continue;
-    if (!Mxfp4<T>::fit(scales, blocks)) unfit |= 1 << index;
+    if (Mxfp4<T>::drop_odd(scales, blocks)) odd_items |= 1 << index;
 
     float c[2][4] = {};
     const uint32_t own_inputs = shared_address(inputs + lane) + (facts & -16);
@@ -143,21 +147,20 @@ __global__ void PYOPS_MAX_REGISTERS(32 * kWarps, 72)
     }
   };
   __syncwarp();
+  float2 sum = {};
   if (has_item) {
-    float2 sum = {};
     for (const float2& part : diagonals[item]) sum.x += part.x, sum.y += part.y;
-    finish(Mxfp4<T>::kUnit * sum.x, Mxfp4<T>::kUnit * sum.y);
+    sum = {Mxfp4<T>::kUnit * sum.x, Mxfp4<T>::kUnit * sum.y};
+    finish(sum.x, sum.y);
   }
-  for (unfit = __reduce_or_sync(kAllLanes, unfit); unfit != 0; unfit &= unfit - 1) [[unlikely]] {
-    const int owner = __ffs(unfit) - 1;
-    const uint32_t first_row = __shfl_sync(kAllLanes, row, owner);
+  for (odd_items = __reduce_or_sync(kAllLanes, odd_items); odd_items != 0; odd_items &= odd_items - 1) [[unlikely]] {
+    const int owner = __ffs(odd_items) - 1;
     const T* values =
         static_cast<const T*>(pass.inputs) + __shfl_sync(kAllLanes, input, owner) * num_blocks * kBlockValues;
-    const auto product = [&](int i) {
-      return exact_product<32>(matrix, first_row + i, [&](int column) { return values[column]; });
-    };
-    const double first = product(0), second = product(1);
-    if (lane == owner) finish(first, second);
+    const double2 part =
+        odd_products<T>(matrix, __shfl_sync(kAllLanes, row, owner), 1 << lane, [&](int k) { return values[k]; });
+    const double first = warp_reduce_sum<32>(part.x), second = warp_reduce_sum<32>(part.y);
+    if (lane == owner) finish(sum.x + first, sum.y + second);
   }
   if constexpr (kGateUp) return;
 
@@ -168,7 +171,7 @@ __global__ void PYOPS_MAX_REGISTERS(32 * kWarps, 72)
 #pragma unroll 3
   for (int i = 1; i < p.num_slots; ++i)
     term.x += diagonals[item + i * num_pairs][0].x, term.y += diagonals[item + i * num_pairs][0].y;
-  static_cast<uint32_t*>(p.out)[pair] = pack<T>(term.x, term.y);
+  static_cast<uint32_t*>(p.out)[first_pair + item] = pack<T>(term.x, term.y);
 }
 
 }  // namespace
@@ -176,6 +179,7 @@ __global__ void PYOPS_MAX_REGISTERS(32 * kWarps, 72)
 Status launch_slot_gemv_hopper(const ExpertsParams& p, ScratchAllocator& scratch, Stream stream) {
   void* activations = scratch.allocate(size_t{1} * p.num_slots * p.gate_up.num_rows);
   const auto launch = [&]<bool kGateUp>(const Pass& pass) {
+    constexpr int kWarps = kPassWarps<kGateUp>;
     const int num_pairs = pass.matrix.num_rows / 2, num_sms = sms_of_short_kernel(describe_gpu(stream.device));
     const int num_blocks = std::clamp(num_sms, ceil_div(num_pairs, 32 * kWarps / p.num_slots), num_pairs);
     const SlotPass plan{pass, num_pairs / num_blocks, num_pairs % num_blocks};

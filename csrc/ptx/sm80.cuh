@@ -211,6 +211,17 @@ PYOPS_DEVICE bool block_arrives_last(uint32_t* counter, uint32_t total) {
   return total == 1 || __syncthreads_or(threadIdx.x == 0 && arrive_last(counter, total));
 }
 
+// red.release and ld.acquire: who reads a count sees the writes that came before those additions.
+PYOPS_DEVICE void red_release_add(int* counter, int value) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
+}
+
+PYOPS_DEVICE int ld_acquire(const int* counter) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
 // A zeroed word as a mailbox for one float, which is its own signal, and so needs no fence.
 PYOPS_DEVICE void post(uint32_t* box, float value) {
   asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(box), "r"(max(~__float_as_uint(value), 1u)) : "memory");

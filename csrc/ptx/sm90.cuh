@@ -18,6 +18,13 @@ PYOPS_DEVICE void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
+// elect.sync: true in one lane of a whole warp. Unlike a test of the lane, it keeps a bulk copy's operands uniform.
+PYOPS_DEVICE bool elect_one() {
+  uint32_t is_chosen;
+  asm volatile("{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff; selp.b32 %0, 1, 0, chosen; }" : "=r"(is_chosen));
+  return is_chosen;
+}
+
 // stmatrix: the reverse of ldmatrix_x4.
 PYOPS_DEVICE void stmatrix_x4(uint32_t row_address, const uint32_t (&m)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address), "r"(m[0]),
@@ -105,5 +112,8 @@ class Mbarrier {
 
 // wgmma and bulk copies use the asynchronous proxy. This orders ordinary loads and stores, and cp.async, before them.
 PYOPS_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// The same for global memory.
+PYOPS_DEVICE void fence_proxy_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 }  // namespace pyops

@@ -42,12 +42,18 @@ struct GmmaDesc {
 
 // clang-format off
 // The first n columns of an accumulator, as PTX names them and as operands.
-#define PYOPS_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
-#define PYOPS_NAMES_32 PYOPS_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define PYOPS_NAMES_48 PYOPS_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
-#define PYOPS_NAMES_64 PYOPS_NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define PYOPS_NAMES_80 PYOPS_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define PYOPS_NAMES_96 PYOPS_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define PYOPS_NAMES_8 "%0, %1, %2, %3"
+#define PYOPS_NAMES_16 PYOPS_NAMES_8 ", %4, %5, %6, %7"
+#define PYOPS_NAMES_24 PYOPS_NAMES_16 ", %8, %9, %10, %11"
+#define PYOPS_NAMES_32 PYOPS_NAMES_24 ", %12, %13, %14, %15"
+#define PYOPS_NAMES_40 PYOPS_NAMES_32 ", %16, %17, %18, %19"
+#define PYOPS_NAMES_48 PYOPS_NAMES_40 ", %20, %21, %22, %23"
+#define PYOPS_NAMES_56 PYOPS_NAMES_48 ", %24, %25, %26, %27"
+#define PYOPS_NAMES_64 PYOPS_NAMES_56 ", %28, %29, %30, %31"
+#define PYOPS_NAMES_72 PYOPS_NAMES_64 ", %32, %33, %34, %35"
+#define PYOPS_NAMES_80 PYOPS_NAMES_72 ", %36, %37, %38, %39"
+#define PYOPS_NAMES_88 PYOPS_NAMES_80 ", %40, %41, %42, %43"
+#define PYOPS_NAMES_96 PYOPS_NAMES_88 ", %44, %45, %46, %47"
 #define PYOPS_NAMES_112 PYOPS_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define PYOPS_NAMES_128 PYOPS_NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define PYOPS_NAMES_144 PYOPS_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
@@ -55,12 +61,18 @@ struct GmmaDesc {
 #define PYOPS_NAMES_176 PYOPS_NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
 #define PYOPS_NAMES_192 PYOPS_NAMES_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
 #define PYOPS_OCTET(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
-#define PYOPS_SUMS_16 PYOPS_OCTET(0), PYOPS_OCTET(1)
-#define PYOPS_SUMS_32 PYOPS_SUMS_16, PYOPS_OCTET(2), PYOPS_OCTET(3)
-#define PYOPS_SUMS_48 PYOPS_SUMS_32, PYOPS_OCTET(4), PYOPS_OCTET(5)
-#define PYOPS_SUMS_64 PYOPS_SUMS_48, PYOPS_OCTET(6), PYOPS_OCTET(7)
-#define PYOPS_SUMS_80 PYOPS_SUMS_64, PYOPS_OCTET(8), PYOPS_OCTET(9)
-#define PYOPS_SUMS_96 PYOPS_SUMS_80, PYOPS_OCTET(10), PYOPS_OCTET(11)
+#define PYOPS_SUMS_8 PYOPS_OCTET(0)
+#define PYOPS_SUMS_16 PYOPS_SUMS_8, PYOPS_OCTET(1)
+#define PYOPS_SUMS_24 PYOPS_SUMS_16, PYOPS_OCTET(2)
+#define PYOPS_SUMS_32 PYOPS_SUMS_24, PYOPS_OCTET(3)
+#define PYOPS_SUMS_40 PYOPS_SUMS_32, PYOPS_OCTET(4)
+#define PYOPS_SUMS_48 PYOPS_SUMS_40, PYOPS_OCTET(5)
+#define PYOPS_SUMS_56 PYOPS_SUMS_48, PYOPS_OCTET(6)
+#define PYOPS_SUMS_64 PYOPS_SUMS_56, PYOPS_OCTET(7)
+#define PYOPS_SUMS_72 PYOPS_SUMS_64, PYOPS_OCTET(8)
+#define PYOPS_SUMS_80 PYOPS_SUMS_72, PYOPS_OCTET(9)
+#define PYOPS_SUMS_88 PYOPS_SUMS_80, PYOPS_OCTET(10)
+#define PYOPS_SUMS_96 PYOPS_SUMS_88, PYOPS_OCTET(11)
 #define PYOPS_SUMS_112 PYOPS_SUMS_96, PYOPS_OCTET(12), PYOPS_OCTET(13)
 #define PYOPS_SUMS_128 PYOPS_SUMS_112, PYOPS_OCTET(14), PYOPS_OCTET(15)
 #define PYOPS_SUMS_144 PYOPS_SUMS_128, PYOPS_OCTET(16), PYOPS_OCTET(17)
@@ -79,13 +91,19 @@ struct GmmaDesc {
 // as for mma. The rows of b in shared memory run over N, or with kRowsAreK over the 16.
 template <typename T, int kN, bool kAdd, bool kRowsAreK>
 PYOPS_DEVICE void wgmma(float (*c)[4], const uint32_t (&a)[4], GmmaDesc b) {
-  static_assert(kN % 16 == 0 && kN <= 192);
+  static_assert(kN % (kN <= 96 ? 8 : 16) == 0 && kN <= 192);
 #define PYOPS_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(int{kAdd}), "n"(int{kRowsAreK})
+  PYOPS_WIDTH(8, "{%4, %5, %6, %7}, %8, %9, 1, 1, %10;");
   PYOPS_WIDTH(16, "{%8, %9, %10, %11}, %12, %13, 1, 1, %14;");
+  PYOPS_WIDTH(24, "{%12, %13, %14, %15}, %16, %17, 1, 1, %18;");
   PYOPS_WIDTH(32, "{%16, %17, %18, %19}, %20, %21, 1, 1, %22;");
+  PYOPS_WIDTH(40, "{%20, %21, %22, %23}, %24, %25, 1, 1, %26;");
   PYOPS_WIDTH(48, "{%24, %25, %26, %27}, %28, %29, 1, 1, %30;");
+  PYOPS_WIDTH(56, "{%28, %29, %30, %31}, %32, %33, 1, 1, %34;");
   PYOPS_WIDTH(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38;");
+  PYOPS_WIDTH(72, "{%36, %37, %38, %39}, %40, %41, 1, 1, %42;");
   PYOPS_WIDTH(80, "{%40, %41, %42, %43}, %44, %45, 1, 1, %46;");
+  PYOPS_WIDTH(88, "{%44, %45, %46, %47}, %48, %49, 1, 1, %50;");
   PYOPS_WIDTH(96, "{%48, %49, %50, %51}, %52, %53, 1, 1, %54;");
   PYOPS_WIDTH(112, "{%56, %57, %58, %59}, %60, %61, 1, 1, %62;");
   PYOPS_WIDTH(128, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70;");

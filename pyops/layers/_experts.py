@@ -103,8 +103,8 @@ class Mxfp4Experts(_Experts):
     or on a GPU does not start on 16 bytes, is copied. Read and replace them through `state_dict`, whose keys are the
     names below, and `load_state_dict`.
 
-    Every scale gives the right result. On a GPU, one outside 32 to 143 (109 to 133 with fp16 inputs) sends its rows
-    down a far slower path. A block of zeros may have any smaller one.
+    Every scale gives the right result. On a GPU, a block with one outside 32 to 143 (112 to 136 with fp16 inputs) is
+    added in float64, which is slow, unless it is all zeros.
 
     Args:
         gate_up_blocks: uint8 `[experts, 2 * width, hidden / 32, 16]`. A byte's low nibble is the even element.

@@ -25,7 +25,8 @@ pytestmark = pytest.mark.cuda
 NUM_PROCESSES = 8
 # With how many replays of each. The first has narrow tiles, several blocks to an SM, and a ring that turns quickly.
 CASES = [
-    (Experts(tokens=302, experts=128, hidden=256, width=2048), 600),
+    (Experts(tokens=16, experts=128, hidden=256, width=2048), 600),
+    (Experts(tokens=302, experts=128, hidden=256, width=2048), 200),
     (Experts(tokens=1, experts=32, hidden=2880, width=256), 100),
     (Experts(tokens=40, experts=32, hidden=2880, width=256), 100),
     (Experts(tokens=1700, experts=32, hidden=2880, width=256), 30),

@@ -17,6 +17,7 @@ from .support import (
     FLOAT_DTYPES,
     HALF_DTYPES,
     LAYOUTS,
+    Random,
     assert_same_bits,
     assert_within,
     for_examples,
@@ -52,7 +53,7 @@ def test_gpt_oss_size(device, kind):
 
 @pytest.mark.cuda
 @grid("dtype", HALF_DTYPES)
-@grid("hidden, width", [(32, 32), (224, 416), (2880, 1440), (3104, 64), (64, 7168), (12320, 32)])
+@grid("hidden, width", [(32, 32), (224, 416), (2880, 1440), (3104, 64), (64, 7168), (10112, 32), (12320, 32)])
 def test_sizes_on_each_kernel(hidden, width, dtype):
     """The longer rows outgrow a block's registers, then its shared memory."""
     for tokens, pattern in (2, "uniform"), (14, "skewed"), (14, "one_expert"), (20, "uniform"), (300, "skewed"):
@@ -75,13 +76,13 @@ def test_a_few_slots(hidden, width, dtype):
 @pytest.mark.cuda
 @grid("dtype", HALF_DTYPES)
 def test_every_size_of_group(dtype):
-    for tokens in *range(1, 29), *range(29, 400, 11):
+    for tokens in *range(1, 29), *range(29, 400, 7):
         Experts(tokens=tokens, experts=2, top_k=1, dtype=dtype, pattern="one_expert").check("cuda")
 
 
 @grid("dtype", HALF_DTYPES)
 @grid("tokens", [1, 2, 9, 100])
-@grid("scale, byte", [(0, 0), (0, 0x88), (0, 0x11), (200, 0), (31, 0x77), (108, 0x77), (134, 0x11), (144, 0)])
+@grid("scale, byte", [(0, 0), (0, 0x88), (0, 0x11), (200, 0), (31, 0x77), (111, 0x77), (137, 0x11), (144, 0)])
 def test_one_odd_block_in_each_row(device, tokens, scale, byte, dtype):
     """Padding, and scales just past what the tensor cores' types hold."""
     case = Experts(tokens=tokens, dtype=dtype)
@@ -90,6 +91,24 @@ def test_one_odd_block_in_each_row(device, tokens, scale, byte, dtype):
         tensors[f"{name}_scales"][::2, :, -1], tensors[f"{name}_blocks"][::2, :, -1] = scale, byte
     tensors["down_scales"][::2].clamp_(max=128 if byte else 255)  # or fp16's results would overflow
     case.check(device, tensors)
+
+
+@grid("dtype", HALF_DTYPES)
+@grid("tokens", [1, 3, 12, 250])
+@grid("name", ["gate_up", "down"])
+def test_odd_blocks_count_wherever_they_lie(device, name, tokens, dtype):
+    """One block in twenty is too large for the tensor cores, and its neighbours still show in the result."""
+    case = Experts(tokens=tokens, experts=3, hidden=1120, width=1056, dtype=dtype, pattern="skewed")
+    tensors, (x, weights, ids) = case.tensors(device), case.inputs(device)
+    scales, most = tensors[f"{name}_scales"], 136 if dtype == torch.float16 else 143
+    is_odd = Random(device).integers(scales.shape, 20) == 0
+    scales.copy_(torch.where(is_odd, most + 1, most - scales % 3))
+    if name == "gate_up":
+        x = x * 2.0 ** (122 - most)
+    else:
+        weights = weights * 2.0 ** (110 - most)
+    out = case.module(tensors)(x, pyops.Routing(weights, ids))
+    assert_within(out, formulas.experts(x, weights, ids, tensors, case.alpha, case.limit))
 
 
 @grid("experts, top_k", [(1, 1), (1, 16), (3, 2), (32, 4), (33, 7), (128, 4), (512, 16)])
@@ -219,8 +238,7 @@ def _on_every_column(experts, sizes, weight=1.0):
     ids = torch.arange(256, device=x.device).repeat_interleave(32)
     out = experts(x, routed_to(ids, weight))
     if x.is_cuda:  # and through the kernels for a few tokens, and for one
-        pieces = [experts(x[i::4], routed_to(ids[i::4], weight)) for i in range(4)]
-        assert_decoded(torch.stack(pieces, 1).flatten(0, 1), out)
+        assert_decoded(experts(x, routed_to(ids, weight), batch_invariant=True), out)
         alone = [experts(x[i, None], routed_to(ids[i, None], weight)) for i in range(0, len(x), 31)]
         assert_decoded(torch.cat(alone), out[::31])
     return out.view(256, 32, 32)

@@ -93,7 +93,9 @@ def test_gemv(tokens, rows, columns, fp8):
     test_linear.check_qkv(case, qkv_arguments(case, columns, "cuda", fp8), batch_invariant=True)
 
 
-@grid("tokens, hidden, width", [(1, 1056, 96), (7, 96, 32), (7, 3104, 32), (7, 2880, 96), (150, 480, 96), (30, 32, 32)])
+@grid(
+    "tokens, hidden, width", [(1, 1056, 96), (7, 96, 32), (7, 3104, 32), (7, 2880, 96), (150, 1120, 96), (30, 32, 32)]
+)
 @grid("odd_scales", [False, True])
 def test_experts(tokens, hidden, width, odd_scales):
     case = Experts(tokens=tokens, experts=3, hidden=hidden, width=width)
