@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.profiler import ProfilerActivity, profile
 from transformers import DataCollatorWithFlattening, StaticCache
 
 import pyops
@@ -124,6 +125,42 @@ def test_packed_rows_refuse_cached_tokens_and_a_way_round_the_hook():
         model.model.forward(**batch, attention_mask=padding_mask(26, [(3, 26)]))
     with pytest.raises(ValueError, match="packed sequences need cu_seq_lens_q"):
         model.model.forward(**packed("position_ids"), use_cache=False)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_compiled_inference_does_not_count_documents(family):
+    model, graphs = pyops.patch_transformers(tiny_model(family, experts_implementation="batched_mm")), []
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    row = {"input_ids": IDS.view(1, -1), "use_cache": False}
+    positions = torch.arange(2 * LENGTH)[None]
+    torch.testing.assert_close(compiled(**row, position_ids=positions).logits, model(**row).logits)
+    [graph] = graphs
+    assert "nonzero" not in graph.code and "packed_sink_attention" not in graph.code
+    with pytest.raises(RuntimeError, match="packed sequences need cu_seq_lens_q"):
+        compiled(**row, position_ids=positions % LENGTH)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_positions_that_do_not_restart_are_read_once(family):
+    model = pyops.patch_transformers(tiny_model(family, experts_implementation="batched_mm"))
+    with profile(activities=[ProfilerActivity.CPU], acc_events=True) as profiler:
+        got = model.model(IDS, position_ids=torch.arange(LENGTH)[None], use_cache=False).last_hidden_state
+    names = [event.name for event in profiler.events()]
+    assert names.count("aten::diff") == 1
+    assert torch.equal(got, model.model(IDS).last_hidden_state)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_a_capture_refuses_positions_that_restart(family, monkeypatch):
+    """Older GPT-OSS would ignore them."""
+    model = pyops.patch_transformers(tiny_model(family))
+    monkeypatch.setattr("transformers.utils.import_utils.is_cuda_stream_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="packed sequences need cu_seq_lens_q"):
+        model(**packed("position_ids"), use_cache=False)
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", GRANITE_MOE])

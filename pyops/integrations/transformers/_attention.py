@@ -15,7 +15,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from pyops.integrations.transformers._batching import admit, attend_continuous_batch, is_continuous_batch
 from pyops.integrations.transformers._checks import require
-from pyops.integrations.transformers._packing import attend_documents
+from pyops.integrations.transformers._packing import RESTARTS, attend_documents
 from pyops.ops import sink_attention
 
 IMPLEMENTATION = "pyops"
@@ -62,10 +62,7 @@ def _key_ranges(
         # transformers has added to the causal rule. Where it packed two sequences, a token cannot see the one before.
         rows = torch.arange(batch_size, device=device)[:, None]
         queries = torch.arange(1, q_length, device=device)[None] + q_offset
-        require(
-            mask_function(rows, rows.new_zeros(()), queries, queries - 1).all(),
-            "position_ids restart: in a CUDA graph or a direct call of `forward`, packed sequences need cu_seq_lens_q",
-        )
+        require(mask_function(rows, rows.new_zeros(()), queries, queries - 1).all(), RESTARTS)
 
     num_tokens = q_offset + q_length
     end = num_tokens - kv_offset
@@ -123,7 +120,7 @@ def _attention(
         return attend_documents(q, k, v, attention_mask, s_aux, sliding_window, scaling, kwargs), None
 
     starts = ends = None
-    if attention_mask is not None:
+    if attention_mask is not None and attention_mask.numel():  # An empty one hides nothing.
         if attention_mask.dtype != torch.int32 or attention_mask.shape != (3, 1, 1, query.shape[0]):
             raise ValueError(
                 f"pyops attention does not support a 4D or prebuilt attention_mask, got {list(attention_mask.shape)}: "

@@ -17,6 +17,10 @@ from pyops.ops import packed_sink_attention
 
 _POSITIONAL = "input_ids", "attention_mask", "position_ids", "past_key_values"  # in every family's `forward`
 _MASKED = "cu_seq_lens_q cannot be combined with an attention_mask that hides tokens: make the padding a document"
+RESTARTS = (
+    "position_ids restart: in a CUDA graph, a compiled model in eval mode or a direct call of `forward`, "
+    "packed sequences need cu_seq_lens_q"
+)
 
 
 def find_documents(model: PreTrainedModel) -> None:
@@ -32,25 +36,25 @@ def _pass_offsets(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[
     if tokens is None:
         return None
     if given.get("cu_seq_lens_q") is not None:
-        offsets = _checked_offsets(given, tokens)
+        offsets: Tensor | None = _checked_offsets(given, tokens)
     elif _positions_may_mark_documents(model, given):
-        offsets = _restarts(given["position_ids"].expand(tokens.shape[:2]))
-        if not torch.compiler.is_compiling():
-            if len(offsets) == len(tokens) + 1:
-                return None
+        offsets = _restarts(given["position_ids"].expand(tokens.shape[:2]), model.training)
+        if offsets is not None and not torch.compiler.is_compiling():
             given["max_length_q"] = int(offsets.diff().max())
     else:
         return None
-    # The model builds no mask if it is given one with four dimensions.
-    return (), given | {"cu_seq_lens_q": offsets, "attention_mask": offsets[None, None, None]}
+    if args:
+        del given["input_ids"]
+    if offsets is not None:
+        given["cu_seq_lens_q"] = offsets
+    # Given a mask of four dimensions, the model builds none, and so does not read the positions again.
+    return args[:1], given | {"attention_mask": tokens.new_empty(0, 0, 0, 0)}
 
 
 def _positions_may_mark_documents(model: Any, given: dict[str, Any]) -> bool:
     """As in transformers: if causal, with no mask or cache. In training, the model's own empty cache is no bar."""
     positions = given.get("position_ids")
     if positions is None or any(given.get(name) is not None for name in ("attention_mask", "past_key_values", "cache")):
-        return False
-    if not torch.compiler.is_compiling() and is_tracing(positions):  # A CUDA graph cannot count them.
         return False
     layers = (layer.self_attn.is_causal for layer in model.layers)
     if False in (given.get("is_causal"), getattr(model.config, "is_causal", None), *layers):
@@ -59,9 +63,19 @@ def _positions_may_mark_documents(model: Any, given: dict[str, Any]) -> bool:
     return model.training or not use_cache
 
 
-def _restarts(positions: Tensor) -> Tensor:
-    """A document starts with each row, and wherever a position is not one more than the last."""
-    is_first = positions.diff(prepend=positions[:, :1]) != 1
+def _restarts(positions: Tensor, training: bool) -> Tensor | None:
+    """A document starts with each row, and wherever a position is not one more than the last. None if only rows do.
+
+    Counting them waits for the device. A CUDA graph cannot, and compiled inference must not: both only assert.
+    """
+    follows = positions.diff() == 1
+    if not (training and torch.compiler.is_compiling()):
+        if is_tracing(positions):
+            require(follows.all(), RESTARTS)
+            return None
+        if follows.all():
+            return None
+    is_first = nn.functional.pad(~follows, (1, 0), value=True)
     return nn.functional.pad(is_first.flatten(), (0, 1), value=True).nonzero()[:, 0].int()
 
 
@@ -92,7 +106,7 @@ def attend_documents(
     """Takes and returns `[batch, tokens, heads, dim]`. The offsets run on through the rows."""
     if k.shape[1] != q.shape[1]:
         raise ValueError("packed sequences cannot follow cached tokens, or use a static cache: pass use_cache=False")
-    if mask is not None and len(mask) != 1:  # not the hook's
+    if mask is not None and mask.numel():  # not the hook's
         raise ValueError(_MASKED)
     max_len = kwargs.get("max_length_q")
     out = packed_sink_attention(
