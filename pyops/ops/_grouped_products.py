@@ -122,10 +122,13 @@ def _fake_backward(grad_out: Tensor, x: Tensor, weights: Tensor, *others: Any) -
 
 
 def _define(name: str, function: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+    def run(first: Tensor, *others: Any) -> Any:
+        # As a decorator, autocast would keep one state to restore for all threads.
+        with torch.no_grad(), torch.autocast(first.device.type, enabled=False):
+            return function(first, *others)
+
     LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()))
-    for mode in torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-        function = mode(function)
-    LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"pyops::{name}", fake, lib=LIBRARY)
     return caller(name)
 

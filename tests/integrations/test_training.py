@@ -115,6 +115,11 @@ def test_packing_that_is_refused(options, match):
         pair("llama")[0](**packed("cu_seq_lens_q") | options)
 
 
+def test_the_offsets_of_one_row_are_refused_for_two():
+    with pytest.raises(ValueError, match="cu_seq_lens_q must run on through the rows"):
+        pair("llama")[0](IDS, cu_seq_lens_q=torch.tensor([0, 4, LENGTH]))
+
+
 @torch.no_grad()
 def test_packed_rows_refuse_cached_tokens_and_a_way_round_the_hook():
     model, batch = pair("llama")[0].eval(), packed("cu_seq_lens_q")

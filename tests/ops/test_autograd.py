@@ -1,10 +1,13 @@
 """What holds for the gradients of every op that has them: with torch.compile, autocast, checkpointing and writes."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import pyops
+from pyops.reference import experts as reference
 
 from .expert_cases import Experts
 from .gradients import gradients, learning, needs_a_kernel
@@ -131,6 +134,23 @@ def test_out_may_be_the_input(device, name, compiles):
     assert_same_bits(results, call())
     with backward_of(name, device):
         torch.testing.assert_close(gradients(results, leaves), gradients(call(), leaves))
+
+
+def test_threads_keep_their_own_autocast(monkeypatch):
+    """A thread without autocast makes a call while this one is in the middle of its own."""
+    call = workload("dense_experts", "cpu")
+
+    def interrupted(*arguments):
+        monkeypatch.undo()
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(call).result()
+        return reference.swiglu(*arguments)
+
+    monkeypatch.setattr(reference, "swiglu", interrupted)
+    with torch.autocast("cpu"):
+        call()
+        assert torch.is_autocast_enabled("cpu")
+    assert reference.swiglu is not interrupted
 
 
 def test_one_residual_passes_through_several_norms(device):

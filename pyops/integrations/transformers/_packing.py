@@ -88,8 +88,11 @@ def _checked_offsets(given: dict[str, Any], tokens: Tensor) -> Tensor:
     if mask is not None:
         is_full = isinstance(mask, Tensor) and mask.dim() == 2 and mask.all()
         require(is_full, _MASKED)
-    ends = nn.functional.pad(offsets, (0, 1), value=tokens.shape[0] * tokens.shape[1])
+    rows, length = tokens.shape[:2]
+    ends = nn.functional.pad(offsets, (0, 1), value=rows * length)
     require((ends[0] == 0) & (ends.diff() >= 0).all(), "cu_seq_lens_q must ascend from 0 to at most the batch's tokens")
+    if rows > 1:
+        require((offsets > (rows - 1) * length).any(), "cu_seq_lens_q must run on through the rows, into the last")
     return offsets.to(tokens.device, torch.int32)
 
 
