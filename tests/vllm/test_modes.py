@@ -34,7 +34,8 @@ def test_cascade_attention(tmp_path):
         weights["model.layers.1.self_attn.sinks"] += 8
         weights["model.layers.1.self_attn.v_proj.bias"] *= 8
 
-    packed, dense = (write_checkpoint(tmp_path / kind, kind, edit=raise_sinks) for kind in ("mxfp4", "dense"))
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 8}  # With fewer KV heads, this batch would not cascade.
+    packed, dense = (write_checkpoint(tmp_path / kind, kind, edit=raise_sinks, **heads) for kind in ("mxfp4", "dense"))
     prefix = random_ids(1984)
     rounds = [[prefix], [prefix + random_ids(1 + seed, seed) for seed in range(36)]]
     sizes = {"max_num_seqs": 36, "max_num_batched_tokens": 256}

@@ -136,3 +136,15 @@ def test_the_load_format_gives_every_tensor(packed):
     model.allow_patterns_overrides = ["mtp.safetensors"]
     with pytest.raises(ValueError, match="Linear, which chooses its own files"):
         dict(loader.get_all_weights(config.model_config, model))
+
+
+@pytest.mark.parametrize(("num_kv_heads", "num_requests"), [(8, 17), (2, 65), (1, 129)])
+def test_a_rank_with_fewer_heads_needs_more_requests_to_cascade(num_kv_heads, num_requests):
+    from pyops.integrations.vllm._attention import PyopsMetadataBuilder
+
+    def cascades(count):
+        query_lens, heads = torch.ones(count, dtype=torch.int32).numpy(), (8 * num_kv_heads, num_kv_heads)
+        return PyopsMetadataBuilder.use_cascade_attention(None, 4096, query_lens, *heads, False, False)
+
+    assert cascades(num_requests)
+    assert not cascades(num_requests - 1)

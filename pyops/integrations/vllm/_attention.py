@@ -27,7 +27,7 @@ _NAME = "pyops' attention"
 _WITHOUT_CACHE = AttentionType.ENCODER, AttentionType.ENCODER_ONLY
 # Cascade attention spares a request its own pass over the common prefix, and costs two more launches.
 _MAX_SHARING_ROWS = 64  # With more rows for a KV head, a request's pass is mostly arithmetic, which stays.
-_MIN_SPARED_KEYS = 65536
+_MIN_SPARED_KEYS = 8 * 65536  # over all of this rank's KV heads
 
 
 @dataclass
@@ -85,7 +85,7 @@ class PyopsMetadataBuilder(AttentionMetadataBuilder[PyopsMetadata]):
     ) -> bool:
         num_sharing = np.count_nonzero(query_lens * (num_query_heads // num_kv_heads) <= _MAX_SHARING_ROWS)
         is_full = not (use_sliding_window or use_local_attention)
-        return is_full and bool((num_sharing - 1) * common_prefix_len >= _MIN_SPARED_KEYS)
+        return is_full and bool((num_sharing - 1) * common_prefix_len * num_kv_heads >= _MIN_SPARED_KEYS)
 
 
 class PyopsImpl(AttentionImpl[PyopsMetadata]):
