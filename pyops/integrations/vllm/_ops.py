@@ -1,7 +1,9 @@
 """What the model calls where vLLM's compiler must not look: it traces once, for any number of tokens."""
 
+from typing import Any
+
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from vllm.model_executor.layers.attention.attention import get_attention_context, unified_attention_with_output
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
@@ -70,16 +72,16 @@ direct_register_custom_op("pyops_linear", _linear, [], lambda x, weight, _: x.ne
 
 
 class _OnPyops:
-    def process_weights_after_loading(self, layer: nn.Module) -> None:
+    def process_weights_after_loading(self, layer: Any) -> None:
         """vLLM's own would rearrange them for its kernels."""
 
 
 class LinearMethod(_OnPyops, UnquantizedLinearMethod):
-    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         out: Tensor = torch.ops.vllm.pyops_linear(x, layer.weight, bias)
         return out
 
 
 class HeadMethod(_OnPyops, UnquantizedEmbeddingMethod):
-    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return _linear(x, layer.weight, bias)  # vLLM does not compile this, so an op would only cost the host.
