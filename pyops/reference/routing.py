@@ -7,6 +7,8 @@ from torch import Tensor
 from pyops.reference.linear import token_by_token
 from pyops.reference.norm import add_rms_norm
 
+_SMALLEST_NORMAL = torch.finfo(torch.float32).smallest_normal
+
 
 def _rank(values: Tensor) -> Tensor:
     """Indices, best first. An ascending sort puts NaN last, and a stable one keeps the lower index first in a tie."""
@@ -19,6 +21,12 @@ def _softmax(logits: Tensor) -> Tensor:
     best = logits.masked_fill(is_nan, -torch.inf).amax(-1, keepdim=True)
     ties_best = (logits == best) | is_nan.all(-1, keepdim=True)
     return torch.where(ties_best, 0.0, (logits - best).nan_to_num(-torch.inf)).softmax(-1)
+
+
+def _sigmoid(logits: Tensor) -> Tensor:
+    """NaN and subnormal scores are 0. torch's own rounds otherwise at a tensor's end, so equal logits might not tie."""
+    scores = 1 / (1 + (-logits).exp())
+    return scores.where(scores >= _SMALLEST_NORMAL, 0)
 
 
 def _rank_in_best_groups(values: Tensor, num_groups: int, top_groups: int, num_summed: int) -> Tensor:
@@ -40,9 +48,8 @@ def _select(
     top_groups: int = 1,
     scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    # torch's own sigmoid rounds otherwise at the end of a tensor, so equal logits might not tie.
     values = logits = logits.float().contiguous()
-    scores = (1 / (1 + (-logits).exp())).nan_to_num(0.0) if sigmoid else _softmax(logits)
+    scores = _sigmoid(logits) if sigmoid else _softmax(logits)
     if selection_bias is not None:
         values = torch.where(logits.isnan(), logits, scores + selection_bias)
     if top_groups < num_groups:
@@ -52,7 +59,7 @@ def _select(
 
     scores = scores.gather(1, chosen)
     if renormalize and sigmoid:
-        scores /= scores.sum(-1, keepdim=True).clamp(min=torch.finfo(torch.float32).smallest_normal)
+        scores /= scores.sum(-1, keepdim=True).clamp(min=_SMALLEST_NORMAL)
     elif renormalize:
         scores = _softmax(logits.gather(1, chosen))
     return scores * scale, chosen

@@ -182,6 +182,8 @@ GROUPS = {"num_groups": 3, "top_groups": 1}
         ([NAN, 0, NAN], [9, -9, 9], {}, [1, 0], [1, 0]),
         ([NAN] * 3, [1, 2, 3], {}, [0, 1], [0, 0]),
         ([-INF] * 3, [1, 2, 3], {}, [2, 1], [0, 0]),
+        ([-88] * 3, None, {}, [0, 1], [0, 0]),  # a subnormal score counts as 0
+        ([-87, -87.5], None, {}, [0, 1], [1, 0]),
         ([0, 0, INF, -INF, 0, 0], None, GROUPS, [2, 3], [1, 0]),  # by the best score
         ([0, 0, INF, -INF, 0, 0], [0, 0, 0, 0, 0, 0.1], GROUPS, [5, 4], [0.5, 0.5]),  # by the best two
         ([0, 0, INF, -INF, 0, 0], [0] * 6, GROUPS, [0, 1], [0.5, 0.5]),  # groups tie
