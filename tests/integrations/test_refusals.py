@@ -4,10 +4,11 @@ from types import MethodType
 
 import pytest
 import torch
-from transformers import MistralConfig, MistralForCausalLM, StaticCache
+from transformers import BartConfig, BartModel, MistralConfig, MistralForCausalLM, StaticCache
 from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
 
 import pyops
+from pyops.integrations.transformers._attention import IMPLEMENTATION
 from tests.integrations.tiny_models import (
     FAMILIES,
     HAS_GRANITE,
@@ -135,6 +136,19 @@ def test_generating_with_only_the_inner_model_patched():
         model.generate(IDS, **options)
     assert torch.equal(pyops.patch_transformers(model).generate(IDS, **options), expected)
     assert model.model.config is model.config
+
+
+@pytest.mark.parametrize("part", ["encoder", "cross"])
+def test_non_causal_attention_in_another_family(part):
+    """It needs no patch to name our attention, whose masks would cut the encoder's keys to the decoder's length."""
+    half = {"layers": 1, "attention_heads": 1, "ffn_dim": 8}
+    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in half.items()}
+    model = BartModel(BartConfig(vocab_size=8, d_model=64, **sizes)).eval()
+    model.set_attn_implementation(IMPLEMENTATION)
+    ids = torch.arange(6)[None]
+    inputs = {"input_ids": ids} if part == "encoder" else {"encoder_outputs": (torch.zeros(1, 6, 64),)}
+    with pytest.raises(ValueError, match=r"non-causal attention only in .* got BartAttention"):
+        model(**inputs, decoder_input_ids=ids[:, :3])
 
 
 def test_a_bidirectional_window():

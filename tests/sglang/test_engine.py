@@ -117,6 +117,13 @@ def test_the_attention_alone_in_an_encoder(tmp_path):
     assert embedding_error(prompts, result["replies"], bert) < BF16_ERROR
 
 
+def test_an_encoder_is_refused_with_the_radix_cache_and_chunks(tmp_path, capfd):
+    options = {"attention_backend": "pyops", "is_embedding": True, "skip_tokenizer_init": False, "graphs": False}
+    with pytest.raises(CalledProcessError):
+        run_engine(tmp_path, write_bert(tmp_path / "bert"), **options, context_length=512)
+    assert "a non-causal layer without --disable-radix-cache" in "".join(capfd.readouterr())
+
+
 @needs_fp8
 def test_the_attention_alone_takes_scales_from_a_file(tmp_path):
     llama, file = write_llama(tmp_path / "llama", value_size=1024), tmp_path / "scales.json"

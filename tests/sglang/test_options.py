@@ -95,9 +95,11 @@ def test_sglang_refuses_the_attention_alone_for_gpt_oss(packed):
         configure(packed, attention_backend="pyops")
 
 
-def create_backend(monkeypatch, graphs="breakable", cache=(16, 1, 64), head_dim=64, **options):
+def create_backend(monkeypatch, graphs="breakable", cache=(16, 1, 64), head_dim=64, radix=True, chunk=64, **options):
     config = SimpleNamespace(cuda_graph_config=SimpleNamespace(prefill=SimpleNamespace(backend=graphs)))
     monkeypatch.setattr(_attention, "get_exec", lambda: SimpleNamespace(graph=config))
+    monkeypatch.setattr(_attention, "get_memory", lambda: SimpleNamespace(disable_radix_cache=not radix))
+    monkeypatch.setattr(_attention, "get_schedule", lambda: SimpleNamespace(chunked_prefill_size=chunk))
     pool = SimpleNamespace(get_kv_buffer=lambda layer_id: torch.zeros(2, *cache, dtype=torch.bfloat16))
     model = RadixAttention(2, head_dim, 0.125, 1, 0, **options)
     runner = SimpleNamespace(model=model, token_to_kv_pool=pool, req_to_token_pool=None, page_size=1)
@@ -120,6 +122,14 @@ def create_backend(monkeypatch, graphs="breakable", cache=(16, 1, 64), head_dim=
 def test_the_backend_refuses_by_name(monkeypatch, options, name):
     with pytest.raises(ValueError, match=f"attention does not support .*{name}"):
         create_backend(monkeypatch, **options)
+
+
+@pytest.mark.parametrize("attn_type", [AttentionType.ENCODER_ONLY, AttentionType.DECODER_BIDIRECTIONAL])
+@pytest.mark.parametrize("radix, chunk", [(True, 64), (True, -1), (False, 64)])
+def test_a_non_causal_layer_needs_whole_prompts(monkeypatch, attn_type, radix, chunk):
+    create_backend(monkeypatch, attn_type=attn_type, radix=False, chunk=-1)
+    with pytest.raises(ValueError, match="without --disable-radix-cache and --chunked-prefill-size -1"):
+        create_backend(monkeypatch, attn_type=attn_type, radix=radix, chunk=chunk)
 
 
 def test_the_backend_refuses_a_keyword_that_it_would_ignore(monkeypatch):

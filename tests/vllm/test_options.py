@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -148,3 +149,15 @@ def test_a_rank_with_fewer_heads_needs_more_requests_to_cascade(num_kv_heads, nu
 
     assert cascades(num_requests)
     assert not cascades(num_requests - 1)
+
+
+@pytest.mark.parametrize(
+    "causal, name",
+    [(False, "--long-prefill-token-threshold"), (torch.tensor([True, False]), "both causal and non-causal")],
+)
+def test_a_batch_is_refused_by_name(packed, causal, name):
+    from pyops.integrations.vllm._attention import PyopsMetadataBuilder
+
+    builder = PyopsMetadataBuilder(None, [], configure(packed, long_prefill_token_threshold=16), "cpu")
+    with pytest.raises(ValueError, match=f"attention does not support .*{name}"):
+        builder.build(0, SimpleNamespace(causal=causal))

@@ -11,7 +11,7 @@ import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import get_exec, get_memory, get_schedule
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -147,6 +147,9 @@ class PyopsBackend(AttentionBackend):
             f"the position encoding {layer.pos_encoding_mode}": layer.pos_encoding_mode != "NONE",
         }
         refuse(_WHAT, unsupported)
+        if layer.attn_type is not AttentionType.DECODER:  # Its keys depend on later tokens, so a prompt must run whole.
+            splits = not get_memory().disable_radix_cache or (get_schedule().chunked_prefill_size or 0) > 0
+            refuse(_WHAT, {"a non-causal layer without --disable-radix-cache and --chunked-prefill-size -1": splits})
         k, _ = self.token_to_kv_pool.get_kv_buffer(layer.layer_id)
         is_plain = k.shape[1:] == (layer.tp_k_head_num, layer.head_dim)
         is_known = k.dtype in (torch.bfloat16, torch.float16, torch.float8_e4m3fn)

@@ -16,6 +16,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from pyops.integrations.transformers._batching import admit, attend_continuous_batch, is_continuous_batch
 from pyops.integrations.transformers._checks import require
 from pyops.integrations.transformers._packing import RESTARTS, attend_documents
+from pyops.integrations.transformers._support import check_non_causal
 from pyops.ops import sink_attention
 
 IMPLEMENTATION = "pyops"
@@ -101,6 +102,8 @@ def _attention(
     if kwargs.get("output_attentions"):
         raise ValueError("output_attentions is not supported: pyops attention never forms the attention weights")
     causal = bool(module.is_causal if is_causal is None else is_causal)
+    if not causal:
+        check_non_causal(module)
     if not causal and (sliding_window or kwargs.get("cu_seq_lens_q") is not None):
         raise ValueError(
             "pyops attention does not support is_causal=False with a sliding window, packed sequences or "

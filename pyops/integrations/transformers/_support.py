@@ -19,6 +19,15 @@ _FAMILY_NAMES = "GPT-OSS, Granite MoE and Llama"
 _ON_THE_PATH: tuple[type[nn.Module], ...] = (*REPLACEMENTS, GptOssAttention, GraniteMoeAttention, LlamaAttention)
 
 
+def check_non_causal(layer: nn.Module) -> None:
+    """Any model can name our attention, but others may use it for cross-attention, or with biases that it ignores."""
+    model_type = getattr(getattr(layer, "config", None), "model_type", None)
+    if model_type not in _MODEL_TYPES:
+        raise ValueError(
+            f"pyops supports non-causal attention only in {_FAMILY_NAMES} models, got {type(layer).__name__}"
+        )
+
+
 def check_config(config: PreTrainedConfig) -> None:
     """Raises ValueError unless the ops cover a model with this config. Needs no weights."""
     if config.model_type not in _MODEL_TYPES:

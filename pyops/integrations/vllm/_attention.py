@@ -59,6 +59,9 @@ class PyopsMetadataBuilder(AttentionMetadataBuilder[PyopsMetadata]):
         common = common_attn_metadata
         if not isinstance(common.causal, bool):
             refuse(_NAME, {"a batch of both causal and non-causal requests": True})
+        # vLLM turns chunked prefill off for non-causal models, but this option cuts their prompts all the same.
+        if not common.causal and self.vllm_config.scheduler_config.long_prefill_token_threshold:
+            refuse(_NAME, {"--long-prefill-token-threshold with non-causal attention": True})
         # In 0.26, a graph of a mixed batch may be replayed on longer queries than it was captured with.
         may_grow = self.vllm_config.compilation_config.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL
         return PyopsMetadata(
