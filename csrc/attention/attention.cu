@@ -19,7 +19,7 @@ Status launch_attention(const AttentionParams& p, ScratchAllocator& scratch, Str
   const PrefillConfig& prefill = config.prefill;
   if (prefill.num_blocks == 0) return cudaSuccess;
   print(prefill.saved_per_head ? "split-KV " : "", prefill.is_hopper ? "Hopper" : "portable", " prefill, ",
-        prefill.num_blocks, " blocks of ", prefill.rows, " rows, steps of ", prefill.step_keys, " keys");
+        prefill.num_blocks, " blocks of ", prefill.rows, " rows, steps of ", prefill.steps.keys, " keys");
   if constexpr (kHasHopperKernels) {
     if (prefill.is_hopper) return launch_prefill_hopper(p, config, scratch, stream);
   }

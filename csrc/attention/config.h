@@ -105,10 +105,17 @@ constexpr int choose_split_keys(float total, int longest, int num_blocks) {
   return static_cast<int>(std::clamp(share / waves + 0.5f, 384.f, 2e9f));
 }
 
+struct PrefillSteps {
+  int keys;
+  int seen;  // by a warpgroup. If they are fewer, a tile is a single step.
+
+  bool operator==(const PrefillSteps&) const = default;
+};
+
 struct PrefillConfig {
   int num_blocks;  // 0 for no launch
-  int rows, step_keys;
-  int seen_keys;       // of a step, by a warpgroup
+  int rows;
+  PrefillSteps steps;
   int saved_per_head;  // room for splits' states, in eights of rows; 0 if no tile can be long
   bool is_hopper;
   bool has_segments;
@@ -127,19 +134,22 @@ constexpr int max_keys_of_rows(const AttentionParams& p, int rows) {
   return max_visible_keys(p, ceil_div(rows + group - std::gcd(rows, group), group));
 }
 
-constexpr PrefillConfig choose_prefill(const AttentionParams& p, Gpu gpu) {
-  PrefillConfig config{.rows = gpu.is_hopper ? kHopperTileRows : portable_tile_rows(p.cache.head_dim),
-                       .is_hopper = gpu.is_hopper};
-  config.step_keys = config.seen_keys =
-      gpu.is_hopper ? hopper_step_keys(p.cache.head_dim, p.cache.is_fp8) : kPortableStepKeys;
-  // Steps of 160 keys cost a tenth more for each, but fit some windows much better. One covers a window of 128, and
-  // then each warpgroup needs only 144 of them, from a multiple of 8.
+constexpr PrefillSteps choose_hopper_steps(const AttentionParams& p) {
+  const int usual = hopper_step_keys(p.cache.head_dim, p.cache.is_fp8);
+  if (p.cache.head_dim == 128 || p.batch_invariant || may_be_long(p)) return {usual, usual};
+
+  // One step can cover a window of 64 or of 128. A warpgroup then starts at the multiple of 8 before its own first key.
   const int keys = max_keys_of_rows(p, kHopperTileRows);
-  if (config.step_keys == 128 && !p.batch_invariant && !may_be_long(p) &&
-      ceil_div(keys, 160) * 176 < ceil_div(keys, 128) * 128) {
-    config.step_keys = 160;
-    config.seen_keys = keys <= 160 && max_keys_of_rows(p, 64) + 7 <= 144 && !p.tree ? 144 : 160;
-  }
+  const auto fits = [&](int step) { return keys <= step && max_keys_of_rows(p, 64) + 7 <= step - 16 && !p.tree; };
+  if (fits(96)) return {96, 80};
+  // Steps of 160 keys cost a tenth more for each than those of 128.
+  if (ceil_div(keys, 160) * 176 >= ceil_div(keys, 128) * 128) return {usual, usual};
+  return {160, fits(160) ? 144 : 160};
+}
+
+constexpr PrefillConfig choose_prefill(const AttentionParams& p, Gpu gpu) {
+  PrefillConfig config{.rows = portable_tile_rows(p.cache.head_dim), .steps = {kPortableStepKeys, kPortableStepKeys}};
+  if (gpu.is_hopper) config = {.rows = kHopperTileRows, .steps = choose_hopper_steps(p), .is_hopper = true};
 
   // Only the window may decide on segments: the table's width must not change a bit. A narrow one has a single segment.
   config.has_segments = p.batch_invariant && p.window > kSegmentKeys && may_be_long(p);

@@ -49,15 +49,17 @@ static_assert(only_prefills({.batch = 2, .q_len = 500, .keys = 1024, .tokens = 5
 static_assert(only_prefills({.batch = 2, .q_len = 50, .tokens = 51, .fp8 = true, .tree = true}));
 
 // Prefill's kernel and step. Batch invariance needs one step for all shapes.
-static_assert(prefill({.q_len = 4096}).step_keys == 128 && prefill({.q_len = 4096, .fp8 = true}).is_hopper);
-static_assert(prefill({.q_len = 4096, .window = 128}).step_keys == 160);
-static_assert(prefill({.q_len = 4096, .window = 130}).seen_keys == 144 &&
-              prefill({.q_len = 4096, .window = 131}).seen_keys == 160);
-static_assert(prefill({.batch = 9, .q_len = 64, .window = 128, .tree = true}).seen_keys == 160);
-static_assert(prefill({.q_len = 4096, .window = 128, .invariant = true}).step_keys == 128);
-static_assert(prefill({.q_len = 4096, .head_dim = 128}).step_keys == 96);
-static_assert(prefill({.q_len = 4096, .head_dim = 128, .fp8 = true}).step_keys == 64);
-static_assert(prefill({.q_len = 4096}, kA100).step_keys == 48 && prefill({.q_len = 4096}, kA100).num_blocks == 216);
+static_assert(prefill({.q_len = 4096}).steps.keys == 128 && prefill({.q_len = 4096, .fp8 = true}).is_hopper);
+static_assert(prefill({.q_len = 4096, .window = 128}).steps.keys == 160);
+static_assert(prefill({.q_len = 4096, .window = 130}).steps.seen == 144 &&
+              prefill({.q_len = 4096, .window = 131}).steps.seen == 160);
+static_assert(prefill({.q_len = 4096, .window = 66}).steps == PrefillSteps{96, 80});
+static_assert(prefill({.q_len = 4096, .window = 67}).steps == PrefillSteps{128, 128});
+static_assert(prefill({.batch = 9, .q_len = 64, .window = 128, .tree = true}).steps.seen == 160);
+static_assert(prefill({.q_len = 4096, .window = 128, .invariant = true}).steps.keys == 128);
+static_assert(prefill({.q_len = 4096, .head_dim = 128}).steps.keys == 96);
+static_assert(prefill({.q_len = 4096, .head_dim = 128, .fp8 = true}).steps.keys == 64);
+static_assert(prefill({.q_len = 4096}, kA100).steps.keys == 48 && prefill({.q_len = 4096}, kA100).num_blocks == 216);
 
 // It can split on over 1024 keys, and then needs a block on each SM. Under batch invariance only the window has a say.
 static_assert(prefill({.q_len = 24, .keys = 1024}).saved_per_head == 0 &&

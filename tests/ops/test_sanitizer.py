@@ -152,9 +152,9 @@ def test_prefill_splits_few_tiles_on_many_keys(fp8):
 
 
 @both_caches
-@grid("group", [8, 7])
-def test_prefill_tiles_of_one_step(group, fp8):
-    check(Paged([50, 1], [300, 140], kv_heads=1, group=group, window=128, fp8=fp8))
+@grid("group, window", [(8, 64), (8, 128), (7, 128)])
+def test_prefill_tiles_of_one_step(group, window, fp8):
+    check(Paged([50, 1], [300, 140], kv_heads=1, group=group, window=window, fp8=fp8))
 
 
 @grid("q_lens", [[3, 1], [30, 5]])

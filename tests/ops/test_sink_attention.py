@@ -189,7 +189,8 @@ def test_random_problems(device):
 
 
 @pytest.mark.cuda
-@grid("group, window", [(8, 106), (8, 107), (8, 128), (8, 130), (8, 131), (8, 137), (7, 128), (16, 134), (8, 256)])
+@grid("group", [7, 8, 16])
+@grid("window", [1, 64, 66, 67, 70, 105, 106, 128, 130, 131, 134, 137, 256])
 def test_windows_around_one_prefill_step(group, window):
     ranges = {"starts": [0, 3, 250, 0], "ends": [400, 399, 400, 100]}
     Dense(301, 400, batch=4, group=group, window=window, **ranges).check("cuda")

@@ -32,8 +32,8 @@ struct KvFragments {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const uint32_t early = m[i * 2], late = m[i * 2 + 1];
-          const uint32_t k[4] = {widen_fp8<T>(early), widen_fp8<T>(late), widen_fp8<T>(high_half(early)),
-                                 widen_fp8<T>(high_half(late))};
+          const uint32_t k[4] = {widen_fp8<T>(early), widen_fp8<T>(late), widen_fp8<T>(early >> 16),
+                                 widen_fp8<T>(late >> 16)};
           use(slice + i, k);
         }
       } else {
@@ -57,8 +57,8 @@ struct KvFragments {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const uint32_t early = __byte_perm(m[i * 2], 0, 0x3120), late = __byte_perm(m[i * 2 + 1], 0, 0x3120);
-          const uint32_t v[4] = {widen_fp8<__half>(early), widen_fp8<__half>(high_half(early)), widen_fp8<__half>(late),
-                                 widen_fp8<__half>(high_half(late))};
+          const uint32_t v[4] = {widen_fp8<__half>(early), widen_fp8<__half>(early >> 16), widen_fp8<__half>(late),
+                                 widen_fp8<__half>(late >> 16)};
           use(slice + i, v);
         }
       } else {

@@ -1,9 +1,9 @@
-// Prefill attention for Hopper: out = softmax(scale * Q K^T, sink) V, causal, within a window.
+// Prefill attention for Hopper: out = softmax(scale * Q K^T, sink) V, under the mask.
 //
-// One block stays on each SM and draws tiles of 192 rows from a shared counter, longest first. Its last warpgroup, the
-// producer, finds each tile, describes its rows, and fills two pipelines in shared memory: one of queries, and one of
-// keys with their values. It runs ahead across tiles, which is what keeps memory busy under a window, where a tile is a
-// single step. Three consumer warpgroups own 64 rows each, so that one's exponentials overlap the others' products.
+// One block stays on each SM and takes tiles of 192 rows from the scheduler. Its last warpgroup, the producer, finds
+// each tile, describes its rows, and fills two pipelines in shared memory: one of queries, and one of keys with their
+// values. It runs ahead across tiles, which is what keeps memory busy under a window, where a tile is a single step.
+// Three consumer warpgroups own 64 rows each, so that one's exponentials overlap the others' products.
 
 #include "attention/kernels.cuh"
 #include "attention/prefill/m16_tile.cuh"
@@ -27,14 +27,13 @@ template <int kHeadDim_, bool kFp8_, int kKeys_, int kSeenKeys_ = kKeys_>
 struct Shared {
   static constexpr int kHeadDim = kHeadDim_, kKeys = kKeys_, kSeenKeys = kSeenKeys_;
   static constexpr bool kFp8 = kFp8_;
-  static constexpr bool kLong = kKeys == hopper_step_keys(kHeadDim, kFp8);  // whether tiles can be
+  static constexpr bool kLong = kKeys == hopper_step_keys(kHeadDim, kFp8);  // whether a tile can have many steps
   using Loader = KvLoader<kHeadDim, kKeys, kWarpgroupThreads, kFp8>;
   static constexpr int kQStages = kHeadDim == 64 ? 3 : 2;
   static constexpr int kKvStages = (kHeadDim == 64 ? 128 : 96) * 1024 / (2 * Loader::kTileBytes);
 
   // Long runs of keys take a step's p in halves, and keep as much of Q in registers as then fits into the 128 that
   // wgmma can have. It reads the rest from shared memory. Short ones load Q anew for each step.
-  static constexpr int kParts = kLong ? 2 : 1;
   static constexpr int kQSlices = kLong ? (128 - kHeadDim / 2 - kKeys / 2 - kKeys / 8) / 4 : kHeadDim / 16;
 
   char q[kQStages][kRows * kHeadDim * 2];  // a stage later holds its tile's result
@@ -78,7 +77,7 @@ PYOPS_DEVICE void produce(const AttentionParams& p, const PrefillSchedule& sched
     if (warp == kScheduler) shared.scheduler.find(p, schedule, ticket, count);
     widen_last_stage(std::integral_constant<int, 0>{});
     named_barrier_sync(kProducerBarrier, kWarpgroupThreads);
-    const Work work = shared.scheduler.work(count);
+    const Work work = shared.scheduler.work(count);  // a copy goes to uniform registers; the others are too few
     const Tile& tile = work.tile;
     const bool exists = tile.num_rows > 0;
 
@@ -123,7 +122,7 @@ template <typename T, typename S>
 struct Consumer : M16Tile<T, S::kFp8, S::kHeadDim, kRows * kAtomRowBytes, S::kQSlices> {
   using Scores = float[S::kSeenKeys / 8][4];
   static constexpr int kAtomBytes = S::Loader::kAtomBytes;
-  static constexpr int kGroups = S::kSeenKeys / 16 / S::kParts;
+  static constexpr int kGroups = S::kSeenKeys / 16 / (S::kLong ? 2 : 1);  // in a part of a step
 
   PYOPS_DEVICE void multiply_keys(GmmaDesc queries, GmmaDesc keys, Scores& scores) {
     constexpr int kColumns = S::kSeenKeys == 160 ? 80 : S::kSeenKeys;  // of one wgmma
@@ -183,11 +182,42 @@ struct Consumer : M16Tile<T, S::kFp8, S::kHeadDim, kRows * kAtomRowBytes, S::kQS
     }
     wgmma_commit();
   }
+
+  // Attends to `keys`, less the `skipped` ones at the start of a single step. `queries` is the tile's stage.
+  PYOPS_DEVICE void mainloop(const AttentionParams& p, S& shared, PipelineState<S::kKvStages>& state,
+                             const TilePlan& plan, const RowTable<kRows>& table, uint32_t queries, int first_row,
+                             KeyRange keys, int skipped) {
+    const KeyRange plain{max(plan.unmasked.begin, keys.begin + 1), plan.unmasked.end};  // needs no mask and no maximum
+    const auto load_q = [&] { this->load_q(queries + first_row * kAtomRowBytes); };
+    const auto wait_for = [&](auto stage) { shared.kv_pipeline.consumer_wait(stage), fence_proxy_async(); };
+    if (S::kLong && keys.begin < keys.end) load_q(), wait_for(state);
+
+#pragma unroll 1
+    for (int key = keys.begin; key < keys.end; key += S::kKeys, state.advance()) {
+      const GmmaDesc stage = GmmaDesc::at(shared_address(shared.kv[state.stage]) + skipped * kAtomRowBytes);
+      const bool is_first = S::kSeenKeys < S::kKeys || key == keys.begin;
+      if constexpr (!S::kLong) load_q(), fence_operand(this->q), wait_for(state);
+
+      Scores scores;
+      multiply_keys(GmmaDesc::at(queries + first_row / 64 * 64 * kAtomRowBytes), stage, scores);
+      if (!S::kLong || !plain.holds(key, S::kKeys)) {
+        this->apply_mask(scores, p, plan, table, first_row, key + skipped);
+        if (!S::kLong || is_first) this->update_row_max(scores, plan.scale, is_first);
+      }
+      multiply_values<0>(stage + S::Loader::kTileBytes, scores, plan.scale);
+      if constexpr (S::kLong) {
+        multiply_values<1>(stage + S::Loader::kTileBytes, scores, plan.scale);
+        // The next step's wait and fence hide behind that product.
+        if (auto next = state; key + S::kKeys < keys.end) next.advance(), wait_for(next);
+      }
+      wait_for_out();
+      shared.kv_pipeline.consumer_release(state);
+    }
+  }
 };
 
 template <typename T, typename S>
 PYOPS_DEVICE void consume(const AttentionParams& p, const SplitMemory& memory, S& shared) {
-  using Rows = Consumer<T, S>;
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
   PipelineState<S::kKvStages> kv_state;
 
@@ -211,31 +241,8 @@ PYOPS_DEVICE void consume(const AttentionParams& p, const SplitMemory& memory, S
       const int skipped =
           clamp(Mask{p.window}.first_key(top_last_key) - keys.begin, 0, S::kKeys - S::kSeenKeys) / 8 * 8;
       if (p.tree) table.describe_nodes<16>(p, work.tile, first_row);  // the producer has too few registers
-      Rows rows;
-      if constexpr (S::kLong) rows.load_q(staging);
-      const KeyRange plain{max(plan.unmasked.begin, keys.begin + 1),
-                           plan.unmasked.end};  // of steps without a mask or a maximum
-
-#pragma unroll 1
-      for (int key = keys.begin; key < keys.end; key += S::kKeys, kv_state.advance()) {
-        const GmmaDesc stage = GmmaDesc::at(shared_address(shared.kv[kv_state.stage]) + skipped * kAtomRowBytes);
-        const bool is_first = S::kSeenKeys < S::kKeys || key == keys.begin;
-        if constexpr (!S::kLong) rows.load_q(staging), fence_operand(rows.q);
-        shared.kv_pipeline.consumer_wait(kv_state);
-        fence_proxy_async();
-
-        typename Rows::Scores scores;
-        rows.multiply_keys(GmmaDesc::at(queries + warpgroup * 64 * kAtomRowBytes), stage, scores);
-        if (!S::kLong || !plain.holds(key, S::kKeys)) {
-          Rows::apply_mask(scores, p, plan, table, first_row, key + skipped);
-          if (!S::kLong || is_first) rows.update_row_max(scores, plan.scale, is_first);
-        }
-        rows.template multiply_values<0>(stage + S::Loader::kTileBytes, scores, plan.scale);
-        if constexpr (S::kParts == 2)
-          rows.template multiply_values<1>(stage + S::Loader::kTileBytes, scores, plan.scale);
-        rows.wait_for_out();
-        shared.kv_pipeline.consumer_release(kv_state);
-      }
+      Consumer<T, S> rows;
+      rows.mainloop(p, shared, kv_state, plan, table, queries, first_row, keys, skipped);
 
       // The result replaces Q, which the whole warpgroup's products may read.
       S::kQSlices < S::kHeadDim / 16 ? named_barrier_sync(kWarpgroupBarriers + warp / 4, kWarpgroupThreads)
@@ -306,8 +313,9 @@ Status launch_prefill_hopper(const AttentionParams& p, const AttentionConfig& co
                              Stream stream) {
   return visit_head_type(p, [&]<typename T>(T, auto head_dim, auto is_fp8) {
     if constexpr (head_dim == 64) {
-      if (config.prefill.seen_keys == 144) return launch<T, Shared<64, is_fp8, 160, 144>>(p, config, scratch, stream);
-      if (config.prefill.seen_keys == 160) return launch<T, Shared<64, is_fp8, 160>>(p, config, scratch, stream);
+      if (config.prefill.steps.seen == 80) return launch<T, Shared<64, is_fp8, 96, 80>>(p, config, scratch, stream);
+      if (config.prefill.steps.seen == 144) return launch<T, Shared<64, is_fp8, 160, 144>>(p, config, scratch, stream);
+      if (config.prefill.steps.seen == 160) return launch<T, Shared<64, is_fp8, 160>>(p, config, scratch, stream);
     }
     return launch<T, Shared<head_dim, is_fp8, hopper_step_keys(head_dim, is_fp8)>>(p, config, scratch, stream);
   });

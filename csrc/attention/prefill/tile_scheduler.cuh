@@ -49,7 +49,7 @@ PYOPS_DEVICE void store_once(V& target, const V& value) {
   if (lane_id() == 0) target = value;
 }
 
-// It lives in shared memory, and one whole warp calls it.
+// It lives in shared memory, and one whole warp calls it. Without kSplits it knows neither splits nor segments.
 template <int kHeadDim, int kRows, int kKeys, bool kSplits = true>
 class PrefillTileScheduler {
   static constexpr int kSegment = ceil_div(kSegmentKeys, kKeys) * kKeys;
@@ -77,8 +77,8 @@ class PrefillTileScheduler {
     __syncwarp();
   }
 
-  // It calls this once in each work, along with its last step: late, so that blocks which are free
-  // sooner come first, yet soon enough to hide the latency.
+  // Once in each work, along with its last step: late, so that blocks which are free sooner come first, yet soon enough
+  // to hide the latency.
   static PYOPS_DEVICE void draw(const PrefillSchedule& s, const Work& work, int& ticket) {
     if (lane_id() == 0 && !work.split.continues) ticket = atom_inc(s.memory.counters, INT32_MAX);
   }
