@@ -88,6 +88,10 @@ struct alignas(16) Tile {
     return {p.group_size.quotient(row), kv_head * p.group_size.value + p.group_size.remainder(row)};
   }
 
+  PYOPS_DEVICE int token_in_batch(const AttentionParams& p, int token) const {
+    return sequence * p.q_len + q_begin + token;
+  }
+
   PYOPS_DEVICE int last_key(const AttentionParams& p, int row) const {
     return Mask::last_key(first_position + query(p, row).token, keys.end);
   }
@@ -111,7 +115,7 @@ struct alignas(16) Tile {
   PYOPS_DEVICE TreeNode tree_node(const AttentionParams& p, int row) const {
     const int count = min(num_nodes(), p.max_q_len);
     const auto marks_of = [&](int token) {
-      const char* mark = p.tree.data + (q_begin + token) * p.tree.token_stride + count * p.tree.node_stride;
+      const char* mark = p.tree.data + token_in_batch(p, token) * p.tree.token_stride + count * p.tree.node_stride;
       uint64_t marks = 0;
 #pragma unroll 4
       for (int i = 0; i < count; ++i) marks = marks * 2 + (*(mark -= p.tree.node_stride) != 0);
@@ -146,7 +150,7 @@ struct alignas(16) RowTarget {
   RowTarget() = default;
   PYOPS_DEVICE RowTarget(const AttentionParams& p, const Tile& tile, int row, uint32_t sink_bits) {
     const Query query = tile.query(p, row);
-    const int token = tile.sequence * p.q_len + tile.q_begin + query.token;
+    const int token = tile.token_in_batch(p, query.token);
     out = row < tile.num_rows ? tile.address(p.out, query) : nullptr;
     lse_index = token * p.group_size.value * p.cache.num_heads + query.head;
     sink = p.sinks ? bits_to_float(sink_bits, p.sinks_dtype) : -INFINITY;

@@ -215,8 +215,9 @@ def paged_sink_attention(
             `return_lse`.
         q_offsets: int32 `[batch + 1]`, ascending: sequence `b` has the rows `q_offsets[b]:q_offsets[b + 1]`.
             Rows that belong to no sequence give zeros, with an lse of `-inf`. None means one query each.
-        max_q_len: a bound on any sequence's queries, across graph replays too. None means `tokens`.
-            The CPU refuses a longer sequence; a GPU gives it the right result or NaN.
+        max_q_len: a bound on any sequence's queries, across graph replays too. None means `tokens`, or
+            the width of `tree_mask`. The CPU refuses a longer sequence; a GPU gives it the right
+            result or NaN.
         max_kv_len: a hint that never changes the result. The kernels do without it: they divide their
             work by the lengths that they find in `kv_lens`.
         k_scale: for an FP8 cache, what its keys are multiplied by: a float, or an fp32 tensor of one

@@ -66,6 +66,13 @@ def test_a_node_is_the_last_query_of_its_own_path(device, window):
         case.verify(arguments | alone | {"q_offsets": None}, out[node, None], lse[node, None])
 
 
+@grid("kv_len", [3, 700])
+def test_each_sequence_has_its_own_row_without_q_offsets(device, kv_len):
+    case = Paged(None, [kv_len, 2, 3, 1])
+    mask = torch.tensor([[False], [True], [False], [True]], device=device)
+    case.check(device, case.build(device) | {"tree_mask": mask})
+
+
 def test_tree_mask_takes_any_strides(device):
     case = Paged([7, 30], [90, 30], tree="deep")
     arguments = case.build(device)

@@ -31,6 +31,8 @@ struct Shared {
   using Loader = KvLoader<kHeadDim, kKeys, kWarpgroupThreads, kFp8>;
   static constexpr int kQStages = kHeadDim == 64 ? 3 : 2;
   static constexpr int kKvStages = (kHeadDim == 64 ? 128 : 96) * 1024 / (2 * Loader::kTileBytes);
+  // A consumer holds a stage until the next is full, and FP8's is full only once the one after it is on its way.
+  static_assert(kKvStages >= (kFp8 ? 3 : 2));
 
   // Long runs of keys take a step's p in halves, and keep as much of Q in registers as then fits into the 128 that
   // wgmma can have. It reads the rest from shared memory. Short ones load Q anew for each step.
