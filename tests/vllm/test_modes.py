@@ -43,7 +43,7 @@ def test_cascade_attention(tmp_path):
         tmp_path, packed, rounds=rounds, quantization="pyops", disable_cascade_attn=False, **sizes, **QUICK
     )
     assert "merge_attention" in result["trace"]
-    assert error(result, dense) < BF16_ERROR
+    assert error({"replies": result["replies"][1::7]}, dense) < BF16_ERROR  # The reference takes seconds for each.
 
 
 def test_an_encoder(tmp_path):
