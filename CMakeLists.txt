@@ -96,11 +96,13 @@ message(STATUS "Building pyops with CUDA ${CUDAToolkit_VERSION} for: ${architect
 # Kernels and launchers: no torch.
 add_library(kernels OBJECT
   csrc/attention/attention.cu
+  csrc/attention/backward/backward.cu
   csrc/attention/decode/decode.cu
   csrc/attention/prefill/prefill.cu
   csrc/attention/merge_attention.cu
   csrc/attention/rope_append_kv.cu
   csrc/common/counters.cu
+  csrc/experts/backward/backward.cu
   csrc/experts/experts.cu
   csrc/experts/grouped_gemv.cu
   csrc/experts/grouped_gemm.cu
@@ -127,7 +129,9 @@ set_source_files_properties(${portable_sources} PROPERTIES COMPILE_OPTIONS "${ar
 
 if(architectures MATCHES "90a")
   set(hopper_sources
+    csrc/attention/backward/backward_hopper.cu
     csrc/attention/prefill/prefill_hopper.cu
+    csrc/experts/backward/backward_hopper.cu
     csrc/experts/grouped_gemv_hopper.cu
     csrc/experts/grouped_gemm_hopper.cu
     csrc/experts/slot_gemv_hopper.cu

@@ -31,10 +31,10 @@ def test_engine_step(capsys, monkeypatch, tmp_path, has_checkpoint, device):
     assert max(float(line.split()[-1]) for line in lines) < {"cpu": 1e-5, "cuda": 0.05}[device]
 
 
-def test_finetune_lora(cli, tmp_path):
+def test_finetune_lora(cli, tmp_path, device):
     """In a process of its own, because Trainer changes global state."""
     command = [sys.executable, "-m", "examples.finetune_lora", tmp_path]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {"OMP_NUM_THREADS": "1"} | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
     subprocess.run(command, cwd=EXAMPLES.parent, env=environment, timeout=300, check=True)
 
     tensors = load_file(tmp_path / "model.safetensors")

@@ -16,7 +16,9 @@ struct KeyRange {
   int begin;
   int end;
 
-  PYOPS_DEVICE bool holds(int first_key, int count) const { return first_key >= begin && first_key + count <= end; }
+  PYOPS_DEVICE bool is_empty() const { return begin >= end; }
+  PYOPS_DEVICE bool holds(int first_key, int count = 1) const { return first_key >= begin && first_key + count <= end; }
+  PYOPS_DEVICE KeyRange operator&(KeyRange other) const { return {max(begin, other.begin), min(end, other.end)}; }
 };
 
 struct Mask {

@@ -1,31 +1,45 @@
 // Each op takes the gradients of attention's two results, those results, and attention's arguments. It returns the
 // gradients of q, k, v and, in fp32, of any sinks. The first is the result that the forward op's checks ask for.
+#include "attention/backward/backward.h"
 #include "bindings/attention.h"
+#include "bindings/kv_cache.h"
 #include "bindings/op.h"
 
 namespace pyops {
 
-struct AttentionBackwardCall {};
+struct AttentionBackwardCall {
+  AttentionBackwardParams params;
+  Copies copies;
+};
 
-inline Status launch(const AttentionBackwardCall&, CudaCall&) {
-  throw std::runtime_error("pyops has no GPU kernel for the backward pass of attention: train on the CPU");
+inline Status launch(const AttentionBackwardCall& backward, CudaCall& call) {
+  return launch_attention_backward(backward.params, call, call.stream());
 }
 
 namespace {
 
-AttentionBackwardCall describe_backward(Results& results, const Tensor& grad_out, const Tensor& grad_lse,
-                                        const Tensor& out, const Tensor& lse_tensor, const Argument& q,
-                                        const Argument& k, bool has_sinks) {
-  Argument("grad_out", grad_out).expect_like(q);
-  Argument("out", out).expect_like(q);
-  const Argument lse("lse", lse_tensor);
+AttentionBackwardCall describe_backward(Results& results, const AttentionParams& forward, const Tensor& grad_out_tensor,
+                                        const Tensor& grad_lse_tensor, const Tensor& out_tensor,
+                                        const Tensor& lse_tensor, const Argument& q, const Argument& k,
+                                        bool has_sinks) {
+  const Argument grad_out("grad_out", grad_out_tensor), grad_lse("grad_lse", grad_lse_tensor);
+  const Argument out("out", out_tensor), lse("lse", lse_tensor);
+  grad_out.expect_like(q), out.expect_like(q);
   lse.expect_device_of(q);
   lse.expect_dtype({ScalarType::Float});
   lse.expect_shape(q.sizes.first(q.rank() - 1), "that of q, without dim");
-  Argument("grad_lse", grad_lse).expect_like(lse);
-  results.out(k), results.out(k);
-  if (has_sinks) results.add<float>(lse.sizes.last(1), q);
-  return {};
+  grad_lse.expect_like(lse);
+
+  AttentionBackwardCall call;
+  AttentionBackwardParams& params = call.params = {.forward = forward, .grad_out = forward.out, .grad_q = forward.out};
+  params.forward.out.data = call.copies.contiguous<char>(out, 16);
+  params.forward.lse = call.copies.contiguous<float>(lse);
+  params.grad_out.data = call.copies.contiguous<char>(grad_out, 16);
+  params.grad_lse = call.copies.contiguous<float>(grad_lse);
+  params.grad_k = head_tensor(results.out(k));
+  params.grad_v = head_tensor(results.out(k));
+  if (has_sinks) params.grad_sinks = results.add<float>(lse.sizes.last(1), q);
+  return call;
 }
 
 AttentionBackwardCall sink_attention_backward(Results& results, const Tensor& grad_out, const Tensor& grad_lse,
@@ -33,8 +47,9 @@ AttentionBackwardCall sink_attention_backward(Results& results, const Tensor& gr
                                               const Tensor& v, const OptionalTensor& sinks,
                                               const OptionalTensor& kv_starts, const OptionalTensor& kv_ends,
                                               std::optional<int64_t> window, std::optional<double> scale, bool causal) {
-  sink_attention(results, q, k, v, sinks, kv_starts, kv_ends, window, scale, causal, false, false);
-  return describe_backward(results, grad_out, grad_lse, out, lse, {"q", q}, {"k", k}, sinks.has_value());
+  const AttentionParams forward =
+      sink_attention(results, q, k, v, sinks, kv_starts, kv_ends, window, scale, causal, false, false);
+  return describe_backward(results, forward, grad_out, grad_lse, out, lse, {"q", q}, {"k", k}, sinks.has_value());
 }
 
 AttentionBackwardCall packed_sink_attention_backward(Results& results, const Tensor& grad_out, const Tensor& grad_lse,
@@ -42,8 +57,9 @@ AttentionBackwardCall packed_sink_attention_backward(Results& results, const Ten
                                                      const Tensor& k, const Tensor& v, const Tensor& offsets,
                                                      const OptionalTensor& sinks, std::optional<int64_t> max_len,
                                                      std::optional<int64_t> window, std::optional<double> scale) {
-  packed_sink_attention(results, q, k, v, offsets, sinks, max_len, window, scale, false);
-  return describe_backward(results, grad_out, grad_lse, out, lse, {"q", q}, {"k", k}, sinks.has_value());
+  const AttentionParams forward =
+      packed_sink_attention(results, q, k, v, offsets, sinks, max_len, window, scale, false);
+  return describe_backward(results, forward, grad_out, grad_lse, out, lse, {"q", q}, {"k", k}, sinks.has_value());
 }
 
 PYOPS_DEFINE_OP(sink_attention_backward, 4,

@@ -1,4 +1,4 @@
-"""A patched model's loss and gradients are the unpatched one's. Attention's backward pass runs on the CPU only."""
+"""A patched model's loss and gradients are the unpatched one's."""
 
 import copy
 import os
@@ -16,7 +16,6 @@ from pyops.integrations.transformers import from_pretrained
 from tests.gpt_oss.checkpoints import write_checkpoint
 from tests.gpt_oss.support import load_reference
 from tests.integrations.tiny_models import FAMILIES, GRANITE_MOE, WINDOW, padding_mask, random_ids, tiny_model
-from tests.ops.gradients import needs_a_kernel
 
 LENGTH = WINDOW + 5
 IDS = random_ids(2, LENGTH)
@@ -244,10 +243,16 @@ def test_two_ranks_of_ddp(folders, tmp_path):
         assert_same_step({"loss": want["loss"]} | torch.load(tmp_path / f"{rank}.pt"), want)
 
 
-@pytest.mark.cuda
-def test_a_gpu_says_that_it_cannot_train(folders):
-    model = from_pretrained(folders[0], device="cuda").train()
-    loss = model(IDS.cuda(), labels=IDS.cuda()).loss
-    assert loss.isfinite()
-    with needs_a_kernel("cuda"):
-        loss.backward()
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_16_bit_gradients_are_as_close_as_transformers_own(tmp_path, device, checkpoints):
+    """Every expert is chosen, so that rounding cannot flip a choice."""
+    mxfp4, dense = (write_checkpoint(tmp_path / each, each, num_local_experts=4) for each in ("mxfp4", "dense"))
+    ours = from_pretrained(mxfp4, device=device).train()
+    if checkpoints:
+        ours.gradient_checkpointing_enable({"use_reentrant": False})
+    got = step(ours, ours(**{name: each.to(device) for name, each in packed("position_ids").items()}).loss)
+    exact, theirs = (
+        one_by_one(load_reference(dense, each).requires_grad_()) for each in (torch.float32, torch.bfloat16)
+    )
+    errors = [torch.cat([(each[name].cpu() - exact[name]).flatten() for name in got]).norm() for each in (got, theirs)]
+    assert 0 < errors[0] <= 1.5 * errors[1]

@@ -3,10 +3,8 @@
 A formula returns its op's float results. Its roundings count as the identity.
 """
 
-import contextlib
 import math
 
-import pytest
 import torch
 
 from . import formulas
@@ -126,10 +124,3 @@ def check(call, formula, noise=0.0):
         size = value.abs() + (value.square().sum() / max(1, value.count_nonzero())).sqrt()
         assert_within(got[name], (value, relative * value.abs() + absolute + share * size), f"the gradient of {name}")
     return got
-
-
-def needs_a_kernel(device):
-    """Around the backward pass of attention or of the MXFP4 experts."""
-    if device == "cpu":
-        return contextlib.nullcontext()
-    return pytest.raises(RuntimeError, match="no GPU kernel for the backward pass")

@@ -10,10 +10,11 @@ import pyops
 from pyops.reference import experts as reference
 
 from .expert_cases import Experts
-from .gradients import gradients, learning, needs_a_kernel
+from .gradients import gradients, learning
 from .support import Random, assert_same_bits, grid
 from .test_arguments import BAD_TENSORS, FAULTS, assert_refused
 from .test_compile import INDUCTOR_OPTIONS, _fresh_compiler, compiled  # noqa: F401
+from .test_streams_and_graphs import capture
 from .workloads import DIFFERENTIABLE, Call, workload
 
 BY_KERNELS = ["dense_decode", "packed", "mxfp4_experts", "experts_function"]
@@ -26,18 +27,13 @@ def learner(name, device):
     return learning(workload(name, device))
 
 
-def backward_of(name, device):
-    return needs_a_kernel(device if name in BY_KERNELS else "cpu")
-
-
 @every_op
 def test_same_bits_with_and_without_a_gradient_and_on_every_run(device, name):
     call, leaves = learner(name, device)
     with torch.no_grad():
         want = call()
     assert_same_bits(call(), want)
-    with backward_of(name, device):
-        assert_same_bits(gradients(call(), leaves).values(), gradients(call(), leaves).values())
+    assert_same_bits(gradients(call(), leaves).values(), gradients(call(), leaves).values())
 
 
 @every_op
@@ -52,18 +48,16 @@ def test_a_call_that_needs_no_gradient_passes_no_autograd_kernel(name):
 @every_op
 def test_autocast_changes_no_gradient(device, name):
     call, leaves = learner(name, device)
-    with backward_of(name, device):
-        want = gradients(call(), leaves)
-        with torch.autocast(device, torch.float16):
-            assert_same_bits(gradients(call(), leaves).values(), want.values())
+    want = gradients(call(), leaves)
+    with torch.autocast(device, torch.float16):
+        assert_same_bits(gradients(call(), leaves).values(), want.values())
 
 
 @every_op
 def test_checkpointing(device, name):
     call, leaves = learner(name, device)
-    with backward_of(name, device):
-        got = gradients(checkpoint(call, use_reentrant=False), leaves)
-        assert_same_bits(got.values(), gradients(call(), leaves).values())
+    got = gradients(checkpoint(call, use_reentrant=False), leaves)
+    assert_same_bits(got.values(), gradients(call(), leaves).values())
 
 
 @every_op
@@ -73,8 +67,7 @@ def test_compiled(device, name, checkpoints):
     with torch.autocast(device, torch.bfloat16):
         results = compiled(lambda: checkpoint(lambda: call(), use_reentrant=False) if checkpoints else call())()
     assert_same_bits(results, call())
-    with backward_of(name, device):
-        torch.testing.assert_close(gradients(results, leaves), gradients(call(), leaves))
+    torch.testing.assert_close(gradients(results, leaves), gradients(call(), leaves))
 
 
 def test_inductor_with_dynamic_shapes():
@@ -132,8 +125,7 @@ def test_out_may_be_the_input(device, name, compiles):
 
     results = (compiled(in_place) if compiles else in_place)()
     assert_same_bits(results, call())
-    with backward_of(name, device):
-        torch.testing.assert_close(gradients(results, leaves), gradients(call(), leaves))
+    torch.testing.assert_close(gradients(results, leaves), gradients(call(), leaves))
 
 
 def test_threads_keep_their_own_autocast(monkeypatch):
@@ -200,3 +192,19 @@ def test_a_second_derivative_raises(name):
     (gradient,) = torch.autograd.grad(call()[0].sum(), first, create_graph=True)
     with pytest.raises(RuntimeError, match="first derivatives only"):
         gradient.sum().backward()
+
+
+@pytest.mark.cuda
+@grid("name", BY_KERNELS)
+def test_a_graph_holds_both_passes(name):
+    call, leaves = learner(name, "cuda")
+    incoming = torch.ones_like(next(iter(leaves.values())))
+
+    def both():
+        return torch.autograd.grad(call()[0], list(leaves.values()), incoming)
+
+    graph, got = capture(both)
+    for _ in range(3):
+        incoming.normal_()
+        graph.replay()
+        assert_same_bits(got, both())

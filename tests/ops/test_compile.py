@@ -10,7 +10,7 @@ import pyops
 
 from .attention_cases import Dense, Paged
 from .expert_cases import KINDS, Experts
-from .gradients import gradients, needs_a_kernel
+from .gradients import gradients
 from .rope_cases import Rope
 from .support import Random, assert_same_bits, grid
 from .workloads import FOR_INFERENCE, ONE_PER_OP, WITH_FP8, every_op, with_parameters, workload
@@ -184,6 +184,5 @@ def test_experts_with_parameters(device, kind):
     call = call.replace(experts=type(experts)(**learned))
     got = compiled(lambda: call())()
     assert_same_bits(got, want)
-    with needs_a_kernel(device if kind == "mxfp4_experts" else "cpu"):
-        leaves = {name: each for name, each in learned.items() if each.requires_grad}
-        assert_same_bits(gradients(got, leaves).values(), gradients(call(), leaves).values())
+    leaves = {name: each for name, each in learned.items() if each.requires_grad}
+    assert_same_bits(gradients(got, leaves).values(), gradients(call(), leaves).values())

@@ -1,19 +1,21 @@
 """The gradients of the norms, the experts and attention against their float64 formulas."""
 
+import dataclasses
 import math
 from functools import partial
 
 import pytest
 import torch
+from hypothesis import strategies as st
 
 import pyops
 
 from . import gradients
-from .attention_cases import SINKS, Dense
+from .attention_cases import DENSE_LAYOUTS, GROUPS, SINKS, VARIANTS, WINDOWS, Dense
 from .expert_cases import KINDS, PATTERNS, Experts
-from .gradients import check, learning, needs_a_kernel
+from .gradients import check, learning
 from .packed_cases import Packed
-from .support import FLOAT_DTYPES, Random, grid, laid_out, peak_cpu_bytes
+from .support import FLOAT_DTYPES, Random, for_examples, grid, laid_out, peak_cpu_bytes
 from .workloads import Call
 
 
@@ -54,12 +56,14 @@ def _experts_call(case, device):
         {"dtype": torch.float32, "hidden": 1056, "width": 544, "experts": 2},  # expanded in several parts
         {"tokens": 1, "top_k": 1, "pattern": "uniform"},
         {"tokens": 0},
+        {"tokens": 150, "experts": 3, "hidden": 224, "width": 96, "pattern": "skewed"},  # several groups and tiles
+        {"tokens": 70, "top_k": 7, "hidden": 416, "width": 160, "dtype": torch.float16},  # more steps than stages
+        {"hidden": 32, "width": 32, "experts": 70, "layout": "misaligned", "alpha": 0.7, "limit": math.inf},
     ],
 )
 def test_experts(device, kind, options):
     case = Experts(kind, **options)
-    with needs_a_kernel(device if kind == "mxfp4_experts" else "cpu"):
-        check(_experts_call(case, device), partial(gradients.experts, case), noise=16)
+    check(_experts_call(case, device), partial(gradients.experts, case), noise=16)
 
 
 def test_dense_experts_with_transposed_matrices(device):
@@ -92,36 +96,40 @@ def test_the_cpu_expands_less_than_two_experts_for_a_backward_pass():
 
 
 def _attention_call(case, device):
-    if device == "cuda" and case.dtype == torch.float32:
-        pytest.skip("attention takes fp32 on the CPU only")
     return Call(case.op, case.build(device) | {"return_lse": True})
 
 
-EXACT = {"dtype": torch.float32}
+def check_attention(case, device):
+    formula = gradients.sink_attention if isinstance(case, Dense) else gradients.packed_sink_attention
+    check(_attention_call(case, device), formula, noise=16)
+
+
 ATTENTION = [
-    *(Dense(37, 37, sinks=sinks, **EXACT) for sinks in SINKS),
-    Dense(300, 300, batch=1, window=70, kv_heads=1, group=3, **EXACT),  # several blocks of queries
-    Dense(150, 200, scale=-0.2, dim=128, group=1, layout="transformers", **EXACT),
-    Dense(40, 25, window=1, sinks="none", **EXACT),  # The first queries have neither keys nor sinks.
-    Dense(20, 60, batch=4, starts=[0, 50, 30, -5], ends=[99, 60, 20, 45], window=9, **EXACT),
-    Dense(140, 30, starts=[0, 7], ends=[30, 21], causal=False, **EXACT),
+    *(Dense(37, 37, sinks=sinks) for sinks in SINKS),
+    Dense(300, 300, batch=1, window=70, kv_heads=1, group=3),  # several blocks of queries
+    Dense(150, 200, scale=-0.2, group=1, layout="transformers"),
+    Dense(40, 25, window=1, sinks="none"),  # The first queries have neither keys nor sinks.
+    Dense(20, 60, batch=4, starts=[0, 50, 30, -5], ends=[99, 60, 20, 45], window=9),
+    Dense(140, 30, starts=[0, 7], ends=[30, 21], causal=False),
     Dense(0, 5),
     Dense(5, 0),
     Dense(70, 70, window=33, layout="padded", batch_invariant=True),
-    Dense(70, 90, dtype=torch.float16, dim=128, sinks="bfloat16"),
-    Packed([5, 0, 140, 1, 33], **EXACT),
-    Packed([5, 0, 140, 1, 33], window=16, sinks="none", margins=(3, 4), max_len=None, **EXACT),
+    Dense(3, 700, batch=1, kv_heads=1, group=71),
+    Dense(330, 330, batch=1, kv_heads=1, group=2),  # steps that need no mask
+    Packed([5, 0, 140, 1, 33]),
+    Packed([5, 0, 140, 1, 33], window=16, sinks="none", margins=(3, 4), max_len=None),
     Packed([], margins=(0, 6)),
-    Packed([70, 30], window=20, dim=128, margins=(1, 0)),
+    Packed([70, 30], window=20, margins=(1, 0)),
+    Packed([3, 0, 9] * 13, kv_heads=1, group=5),  # two rounds of the search for a document
 ]
 
 
 @pytest.mark.parametrize("case", ATTENTION)
-def test_attention(device, case):
-    formula = gradients.sink_attention if isinstance(case, Dense) else gradients.packed_sink_attention
-    call = _attention_call(case, device)
-    with needs_a_kernel(device):
-        check(call, formula, noise=16)
+@grid("dtype, dim", [*VARIANTS, (torch.float32, 64)])
+def test_attention(device, case, dtype, dim):
+    if device == "cuda" and dtype == torch.float32:
+        pytest.skip("attention takes fp32 on the CPU only")
+    check_attention(dataclasses.replace(case, dtype=dtype, dim=dim), device)
 
 
 @grid("packed", [False, True])
@@ -133,3 +141,42 @@ def test_the_cpus_backward_pass_takes_memory_linear_in_the_length(packed):
         return peak_cpu_bytes(lambda: gradients.gradients(call(), leaves))
 
     assert 0 < peak(4096) <= 2.2 * peak(2048)
+
+
+@st.composite
+def attention_cases(draw):
+    dtype, dim = draw(st.sampled_from(VARIANTS))
+    heads = {"kv_heads": draw(st.integers(1, 2)), "group": draw(st.sampled_from(GROUPS[:7]))}
+    options = {"dtype": dtype, "dim": dim, "sinks": draw(st.sampled_from(SINKS[:4])), **heads}
+    options["window"] = draw(st.none() | st.sampled_from(WINDOWS[1:]))
+    lengths = st.integers(0, 200)
+    if draw(st.booleans()):
+        margins = draw(st.tuples(st.integers(0, 140), st.integers(0, 3)))
+        return Packed(draw(st.lists(lengths, max_size=4)), margins, **options)
+    starts, ends = (draw(st.none() | st.lists(st.integers(-3, 210), min_size=2, max_size=2)) for _ in range(2))
+    causal = options["window"] is not None or draw(st.booleans())
+    layout = draw(st.sampled_from(DENSE_LAYOUTS))
+    return Dense(draw(lengths), draw(lengths), starts=starts, ends=ends, layout=layout, causal=causal, **options)
+
+
+def test_attention_on_seeded_examples(device):
+    for_examples(attention_cases(), partial(check_attention, device=device), device, 60 if device == "cuda" else 10)
+
+
+@pytest.mark.cuda
+@pytest.mark.sanitizer
+@grid("dtype, dim", [VARIANTS[0], VARIANTS[3]])
+def test_small_cases_of_every_backward_kernel(dtype, dim):
+    check_attention(Dense(70, 150, starts=[0, 9], ends=[150, 99], window=40, dtype=dtype, dim=dim), "cuda")
+    check_attention(Packed([130, 0, 3], margins=(2, 1), dtype=dtype, dim=dim), "cuda")
+    case = Experts(tokens=100, experts=2, hidden=352, width=160, dtype=dtype)
+    check(_experts_call(case, "cuda"), partial(gradients.experts, case), noise=16)
+
+
+@grid("dtype, shift", [(torch.bfloat16, -100), (torch.bfloat16, 60), (torch.float16, -6), (torch.float16, 8)])
+def test_mxfp4_experts_with_distant_scales(device, dtype, shift):
+    case = Experts(dtype=dtype, bias_dtype=torch.float32)
+    call = _experts_call(case, device)
+    scales = (call.tensors["down_scales"].int() + shift).byte()
+    weights = call.tensors["weights"] * 2.0**-shift  # which brings the gradients back into range
+    check(call.replace(down_scales=scales, weights=weights), partial(gradients.experts, case), noise=16)

@@ -1,0 +1,138 @@
+// The frame of the backward kernels, with mma.sync. sweep_hopper.cuh has the same with wgmma.
+//
+// In a sweep, each warp owns 16 rows of a result, and multiplies them by operands that pass through shared memory a
+// step at a time, in atoms of 64 by 64. What is loaded and what is summed is up to a class, written once for both
+// frames:
+//
+//   Params, Shared, kStages      its arguments, and its shared memory with that many stages
+//   kRegisters                   what a Consumer needs
+//   Sweep(params, shared)        the whole block finds its work: `exists`, and `num_steps`
+//   Loader(sweep).load(step, stage)          kLoaderThreads threads start to fill a stage, for each step in turn
+//   Consumer(sweep).consume(step, stage)     a warp uses it, and after the last calls finish()
+#pragma once
+
+#include "common/atoms.cuh"
+#include "common/launch.cuh"
+#include "common/numeric.cuh"
+
+namespace pyops {
+
+constexpr int kLoaderThreads = 128;
+constexpr int kAtomSide = 64;
+constexpr int kSquareAtomBytes = kAtomSide * kAtomRowBytes;
+
+// A warp's 16 rows by 64 columns: as the accumulators of mma, and as its left operands.
+using Sums = float[8][4];
+using Operand = uint32_t[4][4];
+
+// Where a lane's element `i` of the n8 tile `n8` lies in them.
+PYOPS_DEVICE int row_of_element(int i) { return lane_id() / 4 + i / 2 * 8; }
+PYOPS_DEVICE int column_of_element(int n8, int i) { return n8 * 8 + lane_id() % 4 * 2 + i % 2; }
+
+// The same for every lane, which lets the compiler use uniform registers.
+PYOPS_DEVICE int first_row_of_warp() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0) * 16; }
+
+PYOPS_DEVICE void load_operand(Operand& operand, uint32_t rows) {
+#pragma unroll
+  for (int slice = 0; slice < 4; ++slice) ldmatrix_x4(operand[slice], slice_address(fragment_address(rows), slice, 0));
+}
+
+template <typename T>
+PYOPS_DEVICE void round_operand(Operand& operand, const Sums& sums) {
+#pragma unroll
+  for (int i = 0; i < 16; ++i) operand[i / 4][i % 4] = pack<T>(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]);
+}
+
+// kThreads threads start to copy kAtoms atoms of kRows rows. `find(row)` gives a row's address, or null for zeros.
+template <int kRows, int kAtoms, int kThreads, typename Find>
+PYOPS_DEVICE void copy_rows(uint32_t tile, Find find) {
+  const int chunk = threadIdx.x % 8;
+#pragma unroll
+  for (int round = 0; round < kRows * 8 / kThreads; ++round) {
+    const int row = threadIdx.x % kThreads / 8 + round * kThreads / 8;
+    const char* from = find(row);
+#pragma unroll
+    for (int atom = 0; atom < kAtoms; ++atom) {
+      cp_async_or_zeros(chunk_address(tile + atom * kRows * kAtomRowBytes, row, chunk),
+                        from + atom * kAtomRowBytes + chunk * 16, from != nullptr);
+    }
+  }
+}
+
+template <typename T_>
+struct MmaProducts {
+  using T = T_;
+  static constexpr int kRows = kLoaderThreads / 32 * 16;  // of a block
+  static constexpr int kUnitRows = 16;                    // whose warps must multiply together
+  static constexpr bool kIsHopper = false;
+
+  // c = a times the atom's transpose or, with kRowsAreK, times the atom itself; plus c if kAdd.
+  template <bool kRowsAreK, bool kAdd>
+  static PYOPS_DEVICE void multiply(Sums& c, const Operand& a, uint32_t atom) {
+#pragma unroll
+    for (int i = 0; i < 32 * !kAdd; ++i) c[i / 4][i % 4] = 0;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int slice = i / 4, group = i % 4;
+      uint32_t b[4];
+      if constexpr (kRowsAreK) {
+        ldmatrix_x4_trans(b, slice_address(fragment_address(atom), group, 0) + slice * kGroupBytes);
+      } else {
+        ldmatrix_x4(b, slice_address(fragment_address(atom), slice, 0) + group * kGroupBytes);
+      }
+      mma<T>(c[2 * group], a[slice], b[0], b[kRowsAreK ? 1 : 2]);
+      mma<T>(c[2 * group + 1], a[slice], b[kRowsAreK ? 2 : 1], b[3]);
+    }
+  }
+
+  // These frame a batch of asynchronous products, and name the registers that it touches.
+  static PYOPS_DEVICE void begin(auto&...) {}
+  static PYOPS_DEVICE void commit() {}
+  template <int kPending>
+  static PYOPS_DEVICE void wait(auto&...) {}
+
+  // A loader calls this after it has written operands by ordinary stores.
+  static PYOPS_DEVICE void publish_stores() {}
+
+  template <typename Sweep>
+  static Status launch(const typename Sweep::Params& params, int num_blocks, Stream stream);
+};
+
+// Every warp both loads and consumes, with one barrier a step.
+template <typename Sweep>
+__global__ void __launch_bounds__(kLoaderThreads, 2) sweep_kernel(const __grid_constant__ typename Sweep::Params p) {
+  constexpr int kStages = Sweep::kStages;
+  extern __shared__ __align__(1024) char memory[];
+  pdl_wait(), pdl_trigger();
+  const Sweep sweep(p, *reinterpret_cast<typename Sweep::Shared*>(memory));
+  if (!sweep.exists) return;
+
+  typename Sweep::Loader loader(sweep);
+  const auto load = [&](int step) {
+    if (step < sweep.num_steps) loader.load(step, step % kStages);
+    cp_async_commit();
+  };
+#pragma unroll 1
+  for (int step = 0; step < kStages - 1; ++step) load(step);
+  typename Sweep::Consumer consumer(sweep);
+#pragma unroll 1
+  for (int step = 0; step < sweep.num_steps; ++step) {
+    cp_async_wait<kStages - 2>();
+    __syncthreads();  // this step has landed, and every warp has left the last one's stage
+    load(step + kStages - 1);
+    consumer.consume(step, step % kStages);
+  }
+  consumer.finish();
+}
+
+template <typename T>
+template <typename Sweep>
+Status MmaProducts<T>::launch(const typename Sweep::Params& params, int num_blocks, Stream stream) {
+  constexpr int kBytes = sizeof(typename Sweep::Shared);
+  static_assert(kBytes <= kPortableSharedBytes);
+  if (num_blocks == 0) return cudaSuccess;
+  return launch_kernel<sweep_kernel<Sweep>, kBytes>({static_cast<unsigned>(num_blocks), kLoaderThreads, kBytes}, stream,
+                                                    params);
+}
+
+}  // namespace pyops
