@@ -196,7 +196,9 @@ struct AttentionSweep {
 
    private:
     static constexpr int kTileBytes = kAtoms * kSquareAtomBytes;
-    static constexpr bool kKeepsOwn = kAtoms == 1 || Products::kIsHopper;  // in registers, if mma's operands leave room
+    // In registers, if mma's operands leave room. Not for wgmma: up to CUDA 13.0, ptxas can hand the registers of an
+    // operand that only wgmma reads to P or dS, although the next step needs it.
+    static constexpr bool kKeepsOwn = kAtoms == 1 && !Products::kIsHopper;
 
     static PYOPS_DEVICE void for_elements(auto visit) {
 #pragma unroll
@@ -212,7 +214,7 @@ struct AttentionSweep {
     // Starts c = one of the warp's pair, times a tile's transpose.
     PYOPS_DEVICE void multiply_own(Sums& c, int which, uint32_t tile) {
       if constexpr (!kKeepsOwn) load_own(which);
-      if (which == 0) Products::begin(own_);
+      Products::begin(own_[which]);
       Products::template multiply<false, false>(c, own_[which][0], tile);
       if constexpr (kAtoms == 2) Products::template multiply<false, true>(c, own_[which][1], tile + kSquareAtomBytes);
       Products::commit();
