@@ -22,6 +22,7 @@ from benchmarks import (
     router,
     routing,
     sampling,
+    training,
     uneven,
 )
 from benchmarks.cases import Case
@@ -36,6 +37,7 @@ CASES: dict[str, Sequence[Case]] = {
     "head128": attention.HEAD_128,
     "cliffs": cliffs.CLIFFS,
     "options": [*options.OPTIONS, *rope.ROPE, *merge.MERGE],
+    "training": training.TRAINING,
     "norm": norm.NORM,
     "route": [*routing.ROUTE, *router.ROUTER],
     "route_cliffs": router.ROUTER_CLIFFS,

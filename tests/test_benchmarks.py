@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend
 
 import pyops
 from benchmarks import experts, host, peers, run, table
@@ -30,12 +31,14 @@ from benchmarks.rope import RopeAppendKv
 from benchmarks.router import AddNormRoute, Route, SortedTopk
 from benchmarks.routing import SigmoidTopk, TopkRoute
 from benchmarks.sampling import SAMPLE
+from benchmarks.training import Training
 from benchmarks.uneven import Crowded, Mix, OddScale
 
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parents[1]
 HEADS = {"num_q_heads": 8, "num_kv_heads": 2}
 MIXED = Attention("mixed", [40, 1, 4], [70, 33, 4], window=16, **HEADS)
+TRAINING = Training(Attention("window training", [70], [70], window=16, **HEADS))
 NARROW = {"hidden": 128, "width": 64}
 SMALL_CASES = [
     MIXED,
@@ -44,6 +47,8 @@ SMALL_CASES = [
     replace(MIXED, name="head size 128", head_dim=128),
     Attention("decode", [1, 1], [200, 17], window=128, **HEADS),
     Attention("dense", [5, 5], [40, 40], window=16, page_size=None, **HEADS),
+    TRAINING,
+    Training(replace(TRAINING.forward, name="full training", window=None)),
     RopeAppendKv(17),
     MergeAttention(3),
     *(Experts(8, 20, skew, **NARROW) for skew in ("", "zipf", "same")),
@@ -150,6 +155,21 @@ def test_only_the_right_tokens_pass_the_check(monkeypatch, case):
     assert error_of(case) == error_of(case, "torch") == 0
     monkeypatch.setattr(pyops, "sample", lambda logits, uniforms, **_: op(logits, uniforms, temperature=2.0))
     assert error_of(case) > TOLERANCE
+
+
+@pytest.mark.parametrize("index", range(4), ids=["q", "k", "v", "sinks"])
+def test_the_check_notices_each_wrong_gradient(monkeypatch, index):
+    def attention(*inputs, right=pyops.sink_attention, **options):
+        inputs[index].register_hook(lambda gradient: 1.05 * gradient)
+        return right(*inputs, **options)
+
+    monkeypatch.setattr(pyops, "sink_attention", attention)
+    assert error_of(TRAINING) > TOLERANCE
+
+
+def test_a_peer_without_sinks_is_checked_without_them(monkeypatch):
+    monkeypatch.setattr("benchmarks.training.SDPBackend", mock.Mock(CUDNN_ATTENTION=SDPBackend.FLASH_ATTENTION))
+    assert error_of(Training(replace(TRAINING.forward, window=None)), "cudnn") < TOLERANCE / 2
 
 
 def test_the_check_notices_keys_that_were_not_appended(monkeypatch):
@@ -265,6 +285,8 @@ def test_work_is_counted_over_visible_keys():
         ("window prefill 1x8192", 50.3, False),
         ("full prefill 1x8192", 696, True),
         ("fp8 full decode 1x131072", 44.7, False),
+        ("window training 1x16384", 302, False),
+        ("full training 1x16384", 9743, True),
         ("rope_append_kv 8192", 56.6, False),
         ("add_rms_norm 8192", 62.9, False),
         ("topk E128 8192", 0.786, False),
