@@ -122,8 +122,8 @@ $(VENV)/.package: pyproject.toml | compile
 	touch $@
 
 # OpenAI's gpt-oss is a reference for the tests. It asks for Python 3.12 and a web server's worth of packages,
-# but gpt_oss.torch, the part that they use, needs only torch and safetensors. Of TRL they read one file:
-# GPT-OSS's released chat template.
+# but gpt_oss.torch, the part that they use, needs only torch and safetensors. TRL brings GPT-OSS's released
+# chat template and a chunked loss, and asks for Python 3.11.
 $(VENV)/.test: pyproject.toml | compile
 	$(pip_install) --no-build-isolation --editable ".[test]"
 	$(pip_install) --no-deps --ignore-requires-python gpt-oss==0.0.9 trl==1.20.0

@@ -6,7 +6,7 @@ pyops generate tuned "Who wrote you?"
 python examples/finetune_lora.py tuned --model openai/gpt-oss-20b --data chats.jsonl --learning-rate 2e-4
 
 Each line of the data is {"messages": [{"role": "user", "content": ...}, ..., {"role": "assistant", "content": ...}]},
-and the last message is what the model learns. It needs `pip install peft`.
+and the last message is what the model learns. It needs `pip install peft trl`.
 It trains in bf16 on a GPU if there is one, and otherwise in fp32 on the CPU.
 """
 
@@ -30,6 +30,7 @@ from transformers import (
     TrainingArguments,
     set_seed,
 )
+from trl.trainer import add_fused_lm_head
 
 from pyops.integrations.transformers import from_pretrained
 
@@ -79,6 +80,7 @@ def finetune(source: str | Path, options: argparse.Namespace, scratch: str) -> N
     tokenizer = AutoTokenizer.from_pretrained(source)
     dataset = [encode(tokenizer, chat) for chat in read_chats(options.data)]
     model = from_pretrained(source, device=DEVICE, dtype=DTYPE)
+    add_fused_lm_head(model)  # The loss in chunks: 4096 tokens of GPT-OSS have 3.3 GB of fp32 logits.
     model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules="all-linear"))
     model.print_trainable_parameters()
 
@@ -93,8 +95,8 @@ def finetune(source: str | Path, options: argparse.Namespace, scratch: str) -> N
         save_strategy="no",
         report_to="none",
     )
-    # The collator packs a batch into one row, and marks the chats by `position_ids`.
-    Trainer(model, arguments, DataCollatorWithFlattening(), dataset).train()
+    flatten = DataCollatorWithFlattening()  # Packs a batch into one row, and marks the chats by `position_ids`.
+    Trainer(model, arguments, lambda chats: flatten(chats) | {"fused_lm_head": True}, dataset).train()
 
     model = model.merge_and_unload()
     model.config.use_cache = True  # Trainer turned it off.

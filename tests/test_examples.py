@@ -33,6 +33,7 @@ def test_engine_step(capsys, monkeypatch, tmp_path, has_checkpoint, device):
 
 def test_finetune_lora(cli, tmp_path, device):
     """In a process of its own, because Trainer changes global state."""
+    pytest.importorskip("trl")
     command = [sys.executable, "-m", "examples.finetune_lora", tmp_path]
     environment = os.environ | {"OMP_NUM_THREADS": "1"} | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
     subprocess.run(command, cwd=EXAMPLES.parent, env=environment, timeout=300, check=True)
