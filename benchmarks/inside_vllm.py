@@ -80,6 +80,7 @@ def main() -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--model", help="a checkpoint, in place of seeded weights")
     source.add_argument("--size", choices=seeded_model.SIZES, default="20b", help="of the seeded weights")
+    parser.add_argument("--kv-cache-gb", type=float, help="by default, vLLM takes most of the free memory")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error(f"timing needs a CUDA GPU, and torch {torch.__version__} finds none")
@@ -88,7 +89,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         if not args.model:
             in_new_process(write_seeded, args.size, Path(folder))
-        stock, ours = (in_new_process(measure, model=args.model or folder, quantization=q) for q in (None, "pyops"))
+        cache_bytes = int(args.kv_cache_gb * 1e9) if args.kv_cache_gb else None
+        options = {"model": args.model or folder, "kv_cache_memory_bytes": cache_bytes}
+        stock, ours = (in_new_process(measure, quantization=each, **options) for each in (None, "pyops"))
     print(f"\n{torch.cuda.get_device_name()}, vLLM {vllm.__version__}, torch {torch.__version__}\n")
     print(table(stock, ours))
 

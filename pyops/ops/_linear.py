@@ -11,7 +11,7 @@ from pyops.ops._registration import register
 from pyops.reference import linear as reference
 
 _MAX_TOKENS = 16  # that the GEMV takes in one pass over the weights, on Hopper
-_MAX_FP8_TOKENS = 320  # Up to here its passes cost less than widening the weights for cuBLAS.
+_MAX_FP8_TOKENS = 320  # Up to here its passes cost less than widening the weights for cuBLAS, as measured on Hopper.
 _COLUMN_MULTIPLE, _MAX_COLUMNS = 16, 16384  # as in csrc/gemm/gemv.h
 
 
