@@ -91,9 +91,6 @@ struct MmaProducts {
   template <int kPending>
   static PYOPS_DEVICE void wait(auto&...) {}
 
-  // A loader calls this after it has written operands by ordinary stores.
-  static PYOPS_DEVICE void publish_stores() {}
-
   template <typename Sweep>
   static Status launch(const typename Sweep::Params& params, int num_blocks, Stream stream);
 };

@@ -79,8 +79,6 @@ struct WgmmaProducts {
     wgmma_wait<kPending>(), (fence(registers), ...);
   }
 
-  static PYOPS_DEVICE void publish_stores() { fence_proxy_async(); }
-
   template <typename Sweep>
   static Status launch(const typename Sweep::Params& params, int num_blocks, Stream stream) {
     constexpr int kBytes = sizeof(SweepMemory<Sweep>);

@@ -105,7 +105,14 @@ struct ExpertsSweep {
 
   class Loader {
    public:
-    PYOPS_DEVICE explicit Loader(const ExpertsSweep& s) : s_(s) { fetch(0); }
+    PYOPS_DEVICE explicit Loader(const ExpertsSweep& s) : s_(s) {
+#pragma unroll
+      for (int round = 0; round < kRows / kRoundRows; ++round) {
+        const int place = min(round * kRoundRows + threadIdx.x % kLoaderThreads / 8, s.group.count - 1);
+        rows_[round] = kIsFirst ? s.p.top_k.quotient(s.shared.targets[place].slot) : s.group.first + place;
+      }
+      fetch(0);
+    }
 
     PYOPS_DEVICE void load(int step, int index) {
       Stage& stage = s_.shared.stages[index];
@@ -116,18 +123,18 @@ struct ExpertsSweep {
         const auto* input = static_cast<const T*>(!kIsFirst ? s_.b.grad_gate_up : i == 0 ? s_.p.x : s_.b.grad_out);
         copy_rows<kRows, 1, kLoaderThreads>(shared_address(stage.inputs[i]), [&](int place) -> const char* {
           if (place >= count) return nullptr;
-          const int64_t row = kIsFirst ? s_.p.top_k.quotient(s_.shared.targets[place].slot) : s_.group.first + place;
-          return reinterpret_cast<const char*>(input + row * s_.depth + column);
+          return reinterpret_cast<const char*>(input + column + int64_t{rows_[place / kRoundRows]} * s_.depth);
         });
       }
 #pragma unroll
       for (int atom = 0; atom < kWeightAtoms; ++atom)
         blocks_[atom].store(shared_address(stage.weights[atom]), row(), block());
-      Products::publish_stores();
       fetch(step + 1);
     }
 
    private:
+    static constexpr int kRoundRows = kLoaderThreads / 8;  // that copy_rows moves at a time
+
     static PYOPS_DEVICE int row() { return threadIdx.x % kLoaderThreads / 2; }
     static PYOPS_DEVICE int block() { return threadIdx.x % 2; }
 
@@ -147,6 +154,7 @@ struct ExpertsSweep {
     }
 
     const ExpertsSweep& s_;
+    int rows_[kRows / kRoundRows];  // of the inputs, that this thread copies
     WeightBlock<T> blocks_[kWeightAtoms];
   };
 
