@@ -8,7 +8,6 @@ import argparse
 import statistics
 import tempfile
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -38,28 +37,25 @@ def measure(source: str, attention: str, device: str, length: int) -> str:
     model.gradient_checkpointing_enable({"use_reentrant": False})
     torch.manual_seed(0)  # The same adapters for every model, so that their losses compare.
     model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=8, target_modules="all-linear")).train()
-    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-4)
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-3)
     ids = torch.randint(model.config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0)).to(device)
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
 
     losses, times_s = [], []
-    try:
-        for _ in range(_WARM_STEPS + _TIMED_STEPS):
-            start = time.perf_counter()
-            loss = model(input_ids=ids, labels=ids, fused_lm_head=True).loss
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            losses.append(loss.item())  # Waits for the whole step.
-            times_s.append(time.perf_counter() - start)
-    except torch.OutOfMemoryError:
-        return "out of memory | |"
+    for _ in range(_WARM_STEPS + _TIMED_STEPS):
+        start = time.perf_counter()
+        loss = model(input_ids=ids, labels=ids, fused_lm_head=True).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())  # Waits for the whole step.
+        times_s.append(time.perf_counter() - start)
     peak = f"{torch.cuda.max_memory_allocated() / 1e9:.1f}" if device == "cuda" else ""
     return f"{length / statistics.median(times_s[_WARM_STEPS:]):,.0f} | {peak} | {losses[0]:.3f} to {losses[-1]:.3f}"
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--model", help="a checkpoint in MXFP4, in place of seeded weights")
@@ -69,7 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--attention", nargs="*", default=["flex_attention", "eager"], help="transformers' own; default: %(default)s"
     )
-    args = parser.parse_args(arguments)
+    args = parser.parse_args()
     if min(args.tokens) < 2:
         parser.error("--tokens must be at least 2, for one token to predict another")
     if args.device == "cuda" and not torch.cuda.is_available():
@@ -81,9 +77,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with tempfile.TemporaryDirectory() as folder:
         if not args.model:
             in_new_process(write_seeded, args.size, Path(folder), args.device)
-        for length in args.tokens:
-            for attention in _OURS, *args.attention:
-                cells = in_new_process(measure, args.model or folder, attention, args.device, length)
+        for attention in _OURS, *args.attention:
+            for length in args.tokens:
+                try:
+                    cells = in_new_process(measure, args.model or folder, attention, args.device, length)
+                except Exception as failure:  # Most often, it does not fit.
+                    cells = f"{failure!r:.160} | |"
                 name = attention if attention == _OURS else f"transformers, {attention}"
                 print(f"| {length} | {name} | {cells} |", flush=True)
 

@@ -53,4 +53,4 @@ def test_the_benchmarks_two_models_learn_alike(tmp_path):
     rows = [lora_step.measure(str(tmp_path), attention, "cpu", 140) for attention in ("pyops", "eager")]
     got, want = ([float(each) for each in row.split("|")[-1].split("to")] for row in rows)
     assert got == pytest.approx(want, abs=0.02)
-    assert got[1] < got[0]
+    assert got[1] < got[0] - 0.05
