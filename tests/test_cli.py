@@ -82,6 +82,12 @@ def test_reply_is_the_unpatched_models(generate, tmp_path, family):
     assert result.err == "pyops: the reply reached --max-new-tokens 12\n"
 
 
+def test_a_bidirectional_model_replies_as_unpatched_unless_it_has_a_window(cli, generate, tmp_path):
+    llama, gpt = (write_checkpoint(tmp_path / each, each, is_causal=False) for each in ("llama", "gpt_oss"))
+    assert generate(llama, "hello").reply == unpatched_reply(llama, "Q: hello A:")
+    assert_one_line_error(cli("generate", gpt, "hi", "--device", "cpu"), "is_causal")
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("family", ["gpt_oss", "llama"])
 def test_gpu_is_the_default(cli, tmp_path, family):
@@ -501,7 +507,6 @@ DAMAGE = {
         lambda folder: torch.save({"arguments": SimpleNamespace()}, move_weights(folder, "pytorch_model.bin")),
         "any code, so convert it to safetensors",
     ),
-    "bidirectional": (lambda folder: edit_config(folder, is_causal=False), "is_causal=False"),
     "bad_stop_id": (lambda folder: (folder / "generation_config.json").write_text('{"eos_token_id": "a"}'), "eos_"),
     "no_tokenizer": (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "tokenizer"),
     "bad_tokenizer": (lambda folder: (folder / "tokenizer.json").write_text("{}"), "cannot load the tokenizer"),

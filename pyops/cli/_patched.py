@@ -93,7 +93,8 @@ class PatchedModel:
             stopping_criteria=StoppingCriteriaList([is_done]),
             **{keyword: self._cache} | _sampling_options(sampling),
         )
-        self._cached_ids = ids[0, :-1].tolist()
+        if getattr(self._config, "is_causal", None) is not False:  # Otherwise the next turn changes these keys.
+            self._cached_ids = ids[0, :-1].tolist()
 
 
 def _expect_finite(_ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:

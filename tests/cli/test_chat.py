@@ -105,6 +105,15 @@ def test_a_later_turn_runs_only_its_new_tokens_and_gets_the_same_reply(cli, chat
     assert out == answer + alone(f"{opening}{answer.rstrip(chr(10))};user: b;assistant: ")
 
 
+def test_a_bidirectional_model_runs_each_turn_whole(chat, tmp_path):
+    (write_checkpoint(tmp_path, "llama", is_causal=False) / "chat_template.jinja").write_text(TEMPLATE)
+    owner = transformers.LlamaModel
+    with mock.patch.object(owner, "forward", autospec=True, side_effect=owner.forward) as runs:
+        chat(tmp_path, f"{'a' * 100}\nb\n", "--max-new-tokens=1")
+    first, second = (call.kwargs["input_ids"].shape[1] for call in runs.call_args_list)
+    assert second > first > 100
+
+
 def test_a_reply_may_fill_the_context_in_parts_that_resume_each_other(chat, tmp_path, monkeypatch):
     byte_tokenizer().save_pretrained(gpt_oss.write_checkpoint(tmp_path, "dense", vocab_size=256))
     whole = chat(tmp_path, "hi", "--max-new-tokens=12")
