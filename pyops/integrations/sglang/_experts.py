@@ -16,7 +16,7 @@ class Experts(ShardedExperts):
         ranks = get_parallel()
         super().__init__(config, (ranks.moe_ep_rank, ranks.moe_ep_size), (ranks.moe_tp_rank, ranks.moe_tp_size))
         alpha = getattr(config, "swiglu_alpha", 1.702)  # transformers' name for it
-        self.alpha, self.limit = getattr(config, "hidden_act_alpha", alpha), config.swiglu_limit
+        self.alpha, self.limit = getattr(config, "hidden_act_alpha", alpha), getattr(config, "swiglu_limit", 7.0)
 
     def forward(self, x: Tensor, routing: ops.Routing) -> Tensor:
         return self.term(x, routing, alpha=self.alpha, limit=self.limit)
