@@ -1,4 +1,4 @@
-"""Decoding in SGLang's or LightLLM's server, without and with pyops, on seeded weights. See docs/sglang.md.
+"""Decoding in SGLang's or LightLLM's server, without and with pyops, on seeded weights. See docs/sglang.md#benchmark.
 
 python -m benchmarks.inside_server sglang
 python -m benchmarks.inside_server lightllm --mem_fraction 0.8    # further flags go to both servers
@@ -19,7 +19,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
+import psutil  # type: ignore[import-untyped]
 import requests
 import torch
 from tokenizers import Tokenizer
