@@ -19,7 +19,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil  # type: ignore[import-untyped]
+import psutil
 import requests
 import torch
 from tokenizers import Tokenizer
@@ -128,7 +128,7 @@ def compare(engine: Engine, size: str, flags: Sequence[str], device: str = "cuda
         for launcher in engine.stock, engine.ours:
             with serve(engine, launcher, Path(folder), flags) as url:
                 figures.append(measure(engine, url, size))
-    return table(*figures).replace("vLLM", engine.name)
+    return table(*figures, engine=engine.name)
 
 
 def main() -> None:

@@ -66,8 +66,8 @@ def in_new_process(function: Callable[..., Any], *arguments: Any, **options: Any
         return pool.submit(function, *arguments, **options).result()
 
 
-def table(stock: dict[str, float], ours: dict[str, float]) -> str:
-    lines = ["| Case | vLLM | With pyops | Gain |", "|---|---|---|---|"]
+def table(stock: dict[str, float], ours: dict[str, float], engine: str = "vLLM") -> str:
+    lines = [f"| Case | {engine} | With pyops | Gain |", "|---|---|---|---|"]
     for case, before in stock.items():
         after, is_time = ours[case], case.endswith("ms")
         figures = " | ".join(format(value, ".1f" if is_time else ",.0f") for value in (before, after))
