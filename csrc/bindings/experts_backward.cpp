@@ -1,3 +1,4 @@
+#include "bindings/backward.h"
 #include "bindings/experts.h"
 #include "bindings/op.h"
 #include "experts/backward/backward.h"
@@ -10,6 +11,7 @@ struct ExpertsBackwardCall {
 };
 
 inline Status launch(const ExpertsBackwardCall& backward, CudaCall& call) {
+  expect_backward_kernels();
   return launch_mxfp4_experts_backward(backward.params, call, call.stream());
 }
 
