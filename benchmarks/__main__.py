@@ -20,8 +20,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         "sections",
         nargs="*",
         metavar="SECTION",
-        help="prefill, decode, dense, head128, cliffs, options, norm, route, route_cliffs, experts, expert_cliffs, "
-        "dense_experts, uneven, linear, sample, host; default: all",
+        help="prefill, decode, dense, head128, cliffs, options, training, norm, route, route_cliffs, experts, "
+        "expert_cliffs, dense_experts, uneven, linear, sample, host; default: all",
     )
     add("--filter", default="", metavar="REGEX", help="only the cases whose names contain a match")
     add("--peers", type=Path, metavar="DIR", help="look for the peers' files here first")

@@ -1,6 +1,6 @@
 """A step of LoRA on GPT-OSS: transformers' dequantised model, and pyops' with its experts in MXFP4.
 
-PYOPS_BACKWARD_KERNELS=1 python -m benchmarks.lora_step    # gpt-oss-20b's size; transformers' weights take 42 GB
+python -m benchmarks.lora_step    # gpt-oss-20b's size; transformers' weights take 42 GB
 python -m benchmarks.lora_step --size small --device cpu --attention eager --tokens 256    # checks the script anywhere
 """
 

@@ -1,7 +1,6 @@
 """Choose the cases and run them on the current GPU."""
 
 import contextlib
-import os
 import platform
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -63,10 +62,9 @@ def select(sections: Sequence[str], pattern: str) -> list[Row]:
         raise ValueError(f"unknown section '{unknown[0]}'; expected any of {', '.join(SECTIONS)}")
     names = {section: [case.name for case in cases] for section, cases in CASES.items()}
     names["host"] = list(host.eager_calls(torch.device("cpu")))
-    defaults = [each for each in SECTIONS if each != "training" or os.environ.get("PYOPS_BACKWARD_KERNELS") == "1"]
-    rows = [Row(section, name) for section in dict.fromkeys(sections or defaults) for name in names[section]]
+    rows = [Row(section, name) for section in dict.fromkeys(sections or SECTIONS) for name in names[section]]
     if not (chosen := [row for row in rows if matches(row.case)]):
-        raise ValueError(f"no case in {', '.join(sections or defaults)} has '{pattern}' in its name")
+        raise ValueError(f"no case in {', '.join(sections or SECTIONS)} has '{pattern}' in its name")
     return chosen
 
 

@@ -7,8 +7,7 @@ python examples/finetune_lora.py tuned --model openai/gpt-oss-20b --data chats.j
 
 Each line of the data is {"messages": [{"role": "user", "content": ...}, ..., {"role": "assistant", "content": ...}]},
 and the last message is what the model learns. It needs `pip install peft trl`.
-It trains on the CPU. To try the untested GPU kernels, set PYOPS_BACKWARD_KERNELS=1 and pass
-`--device cuda --dtype bfloat16`.
+By default it trains in bf16 on a GPU if there is one, and otherwise in fp32 on the CPU.
 """
 
 import argparse
@@ -79,7 +78,8 @@ def encode(tokenizer: PreTrainedTokenizerBase, chat: Chat) -> dict[str, list[int
 def finetune(source: str | Path, options: argparse.Namespace, scratch: str) -> None:
     tokenizer = AutoTokenizer.from_pretrained(source)
     dataset = [encode(tokenizer, chat) for chat in read_chats(options.data)]
-    model = from_pretrained(source, device=options.device, dtype=getattr(torch, options.dtype))
+    dtype = options.dtype or ("bfloat16" if options.device == "cuda" else "float32")
+    model = from_pretrained(source, device=options.device, dtype=getattr(torch, dtype))
     add_fused_lm_head(model)  # The loss in chunks: 4096 tokens of GPT-OSS have 3.3 GB of fp32 logits.
     model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules="all-linear"))
     model.print_trainable_parameters()
@@ -109,8 +109,8 @@ def main() -> None:
     parser.add_argument("output", type=Path, help="a folder for the merged model")
     parser.add_argument("--model", help="a folder or a hub id; by default, a small seeded model")
     parser.add_argument("--data", type=Path, help="a file of chats; by default, three questions and answers")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"])
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--learning-rate", type=float, default=1e-2)

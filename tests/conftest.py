@@ -6,13 +6,9 @@ Markers, registered in pyproject.toml:
     sanitizer  small GPU cases that reach every kernel path, to run under compute-sanitizer
 """
 
-import os
-
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-
-os.environ["PYOPS_BACKWARD_KERNELS"] = "1"  # Off by default, but these tests are what checks them.
 
 settings.register_profile(
     "pyops",

@@ -544,12 +544,6 @@ def test_rendering_needs_no_torch(results, tmp_path):
 # The command
 
 
-def test_a_default_run_takes_the_backward_kernels_only_on_request(monkeypatch):
-    everything = {row.section for row in run.select([], "")}
-    monkeypatch.delenv("PYOPS_BACKWARD_KERNELS")
-    assert everything - {row.section for row in run.select([], "")} == {"training"}
-
-
 def test_selection():
     everything = run.select([], "")
     assert len({row.case for row in everything}) == len(everything)

@@ -35,7 +35,6 @@ def test_finetune_lora(cli, tmp_path, device):
     """In a process of its own, because Trainer changes global state."""
     pytest.importorskip("trl")
     command = [sys.executable, "-m", "examples.finetune_lora", tmp_path]
-    command += ["--device=cuda", "--dtype=bfloat16"] if device == "cuda" else []
     environment = os.environ | {"OMP_NUM_THREADS": "1"} | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
     subprocess.run(command, cwd=EXAMPLES.parent, env=environment, timeout=300, check=True)
 

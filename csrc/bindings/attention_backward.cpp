@@ -2,7 +2,6 @@
 // gradients of q, k, v and, in fp32, of any sinks. The first is the result that the forward op's checks ask for.
 #include "attention/backward/backward.h"
 #include "bindings/attention.h"
-#include "bindings/backward.h"
 #include "bindings/kv_cache.h"
 #include "bindings/op.h"
 
@@ -14,7 +13,6 @@ struct AttentionBackwardCall {
 };
 
 inline Status launch(const AttentionBackwardCall& backward, CudaCall& call) {
-  expect_backward_kernels();
   return launch_attention_backward(backward.params, call, call.stream());
 }
 

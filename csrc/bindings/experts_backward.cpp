@@ -1,4 +1,3 @@
-#include "bindings/backward.h"
 #include "bindings/experts.h"
 #include "bindings/op.h"
 #include "experts/backward/backward.h"
@@ -11,7 +10,6 @@ struct ExpertsBackwardCall {
 };
 
 inline Status launch(const ExpertsBackwardCall& backward, CudaCall& call) {
-  expect_backward_kernels();
   return launch_mxfp4_experts_backward(backward.params, call, call.stream());
 }
 

@@ -1,11 +1,11 @@
 // The frame of the backward kernels, with mma.sync. sweep_hopper.cuh has the same with wgmma.
 //
 // In a sweep, each warp owns 16 rows of a result, and multiplies them by operands that pass through shared memory a
-// step at a time, in atoms of 64 by 64. What is loaded and what is summed is up to a class, written once for both
+// step at a time, in atoms of 64 columns. What is loaded and what is summed is up to a class, written once for both
 // frames:
 //
 //   Params, Shared, kStages      its arguments, and its shared memory with that many stages
-//   kRegisters                   what a Consumer needs
+//   kRows, kRegisters            a block's rows, which are 64 in this frame, and what a Consumer needs in the other
 //   Sweep(params, shared)        the whole block finds its work: `exists`, and `num_steps`
 //   Loader(sweep).load(step, stage)          kLoaderThreads threads start to fill a stage, for each step in turn
 //   Consumer(sweep).consume(step, stage)     a warp uses it, and after the last calls finish()
@@ -37,43 +37,38 @@ PYOPS_DEVICE void load_operand(Operand& operand, uint32_t rows) {
   for (int slice = 0; slice < 4; ++slice) ldmatrix_x4(operand[slice], slice_address(fragment_address(rows), slice, 0));
 }
 
-template <typename T>
-PYOPS_DEVICE void round_operand(Operand& operand, const Sums& sums) {
+template <typename T, int kSlices>
+PYOPS_DEVICE void round_operand(uint32_t (&operand)[kSlices][4], const float (&sums)[2 * kSlices][4]) {
 #pragma unroll
-  for (int i = 0; i < 16; ++i) operand[i / 4][i % 4] = pack<T>(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]);
+  for (int i = 0; i < 4 * kSlices; ++i)
+    operand[i / 4][i % 4] = pack<T>(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]);
 }
 
-// kThreads threads start to copy kAtoms atoms of kRows rows. `find(row)` gives a row's address, or null for zeros.
-template <int kRows, int kAtoms, int kThreads, typename Find>
-PYOPS_DEVICE void copy_rows(uint32_t tile, Find find) {
-  const int chunk = threadIdx.x % 8;
+// The loader's threads start to copy kAtoms atoms of kRows rows: `count` from `address(row)`, and then zeros.
+template <int kRows, int kAtoms>
+PYOPS_DEVICE void copy_rows(uint32_t tile, int count, auto address) {
+  const int chunk = threadIdx.x % 8, first = threadIdx.x % kLoaderThreads / 8;
 #pragma unroll
-  for (int round = 0; round < kRows * 8 / kThreads; ++round) {
-    const int row = threadIdx.x % kThreads / 8 + round * kThreads / 8;
-    const char* from = find(row);
-#pragma unroll
-    for (int atom = 0; atom < kAtoms; ++atom) {
-      cp_async_or_zeros(chunk_address(tile + atom * kRows * kAtomRowBytes, row, chunk),
-                        from + atom * kAtomRowBytes + chunk * 16, from != nullptr);
-    }
+  for (int i = 0; i < kRows / 16 * kAtoms; ++i) {
+    const int atom = i % kAtoms, skipped = i / kAtoms * 16;
+    cp_async_or_zeros(chunk_address(tile, first, chunk) + (atom * kRows + skipped) * kAtomRowBytes,
+                      address(first + skipped) + atom * kAtomRowBytes + chunk * 16, first + skipped < count);
   }
 }
 
 template <typename T_>
 struct MmaProducts {
   using T = T_;
-  static constexpr int kRows = kLoaderThreads / 32 * 16;  // of a block
-  static constexpr int kUnitRows = 16;                    // whose warps must multiply together
+  static constexpr int kUnitRows = 16;  // whose warps must multiply together
   static constexpr bool kIsHopper = false;
+  static constexpr int kSharedBytes = kPortableSharedBytes;
 
-  // c = a times the atom's transpose or, with kRowsAreK, times the atom itself; plus c if kAdd.
-  template <bool kRowsAreK, bool kAdd>
-  static PYOPS_DEVICE void multiply(Sums& c, const Operand& a, uint32_t atom) {
+  // c += a times the atom's transpose or, with kRowsAreK, times the atom itself.
+  template <bool kRowsAreK, int kSlices, int kOctets>
+  static PYOPS_DEVICE void add(float (&c)[kOctets][4], const uint32_t (&a)[kSlices][4], uint32_t atom) {
 #pragma unroll
-    for (int i = 0; i < 32 * !kAdd; ++i) c[i / 4][i % 4] = 0;
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const int slice = i / 4, group = i % 4;
+    for (int i = 0; i < kSlices * kOctets / 2; ++i) {
+      const int slice = i / (kOctets / 2), group = i % (kOctets / 2);
       uint32_t b[4];
       if constexpr (kRowsAreK) {
         ldmatrix_x4_trans(b, slice_address(fragment_address(atom), group, 0) + slice * kGroupBytes);
@@ -85,10 +80,23 @@ struct MmaProducts {
     }
   }
 
+  // c = a times the transpose of b. Both are in shared memory: `a` is the unit's part of atoms of kRows rows.
+  template <int kRows, int kAtoms, int kOctets>
+  static PYOPS_DEVICE void multiply(float (&c)[kOctets][4], uint32_t a, uint32_t b) {
+#pragma unroll
+    for (int i = 0; i < kOctets * 4; ++i) c[i / 4][i % 4] = 0;
+#pragma unroll
+    for (int atom = 0; atom < kAtoms; ++atom) {
+      Operand rows;
+      load_operand(rows, a + atom * kRows * kAtomRowBytes);
+      add<false>(c, rows, b + atom * kOctets * 8 * kAtomRowBytes);
+    }
+  }
+
   // These frame a batch of asynchronous products, and name the registers that it touches.
   static PYOPS_DEVICE void begin(auto&...) {}
   static PYOPS_DEVICE void commit() {}
-  template <int kPending>
+  template <int kPending = 0>
   static PYOPS_DEVICE void wait(auto&...) {}
 
   template <typename Sweep>
@@ -126,7 +134,7 @@ template <typename T>
 template <typename Sweep>
 Status MmaProducts<T>::launch(const typename Sweep::Params& params, int num_blocks, Stream stream) {
   constexpr int kBytes = sizeof(typename Sweep::Shared);
-  static_assert(kBytes <= kPortableSharedBytes);
+  static_assert(kBytes <= kSharedBytes && Sweep::kRows == kLoaderThreads / 32 * 16);
   if (num_blocks == 0) return cudaSuccess;
   return launch_kernel<sweep_kernel<Sweep>, kBytes>({static_cast<unsigned>(num_blocks), kLoaderThreads, kBytes}, stream,
                                                     params);

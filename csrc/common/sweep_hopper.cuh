@@ -1,5 +1,5 @@
-// A sweep (sweep.cuh) on Hopper. A producer warpgroup fills the pipeline, and two consumer warpgroups own 64 rows each,
-// so that one's arithmetic overlaps the other's products.
+// A sweep (sweep.cuh) on Hopper. A producer warpgroup fills the pipeline, and two or three consumer warpgroups own 64
+// rows each, so that one's arithmetic overlaps the others' products.
 #pragma once
 
 #include "common/pipeline.cuh"
@@ -8,9 +8,8 @@
 
 namespace pyops {
 
-constexpr int kSweepConsumers = 2 * kWarpgroupThreads;
-constexpr int kSweepThreads = kSweepConsumers + kLoaderThreads;
-constexpr int kEvenRegisters = 168;  // a thread's at launch
+template <typename Sweep>
+constexpr int kSweepThreads = Sweep::kRows / 16 * 32 + kLoaderThreads;
 
 template <typename Sweep>
 struct SweepMemory {
@@ -19,19 +18,22 @@ struct SweepMemory {
 };
 
 template <typename Sweep>
-__global__ void __launch_bounds__(kSweepThreads, 1)
+__global__ void __launch_bounds__(kSweepThreads<Sweep>, 1)
     sweep_hopper_kernel(const __grid_constant__ typename Sweep::Params p) {
+  constexpr int kConsumers = kSweepThreads<Sweep> - kLoaderThreads;
+  constexpr int kEvenRegisters = 65536 / kSweepThreads<Sweep> / 8 * 8;  // a thread's at launch
+  constexpr int kLoaderRegisters = kEvenRegisters - (Sweep::kRegisters - kEvenRegisters) * kConsumers / kLoaderThreads;
   extern __shared__ __align__(1024) char memory[];
   auto& [shared, pipeline] = *reinterpret_cast<SweepMemory<Sweep>*>(memory);
-  if (threadIdx.x == 0) pipeline.init(2 * kLoaderThreads, kSweepConsumers);  // a loader's copies, and its stores
+  if (threadIdx.x == 0) pipeline.init(2 * kLoaderThreads, kConsumers);  // a loader's copies, and its stores
   __syncthreads();
   pdl_wait(), pdl_trigger();
   const Sweep sweep(p, shared);
   if (!sweep.exists) return;
 
   PipelineState<Sweep::kStages> state;
-  if (__shfl_sync(kAllLanes, threadIdx.x, 0) >= kSweepConsumers) {
-    if constexpr (Sweep::kRegisters > kEvenRegisters) setmaxnreg_dec<3 * kEvenRegisters - 2 * Sweep::kRegisters>();
+  if (__shfl_sync(kAllLanes, threadIdx.x, 0) >= kConsumers) {
+    if constexpr (Sweep::kRegisters > kEvenRegisters) setmaxnreg_dec<kLoaderRegisters>();
     typename Sweep::Loader loader(sweep);
 #pragma unroll 1
     for (int step = 0; step < sweep.num_steps; ++step, state.advance()) {
@@ -44,6 +46,8 @@ __global__ void __launch_bounds__(kSweepThreads, 1)
   } else {
     if constexpr (Sweep::kRegisters > kEvenRegisters) setmaxnreg_inc<Sweep::kRegisters>();
     typename Sweep::Consumer consumer(sweep);
+    fence_proxy_async();  // for what that has stored
+    named_barrier_sync(1 + threadIdx.x / kWarpgroupThreads, kWarpgroupThreads);
 #pragma unroll 1
     for (int step = 0; step < sweep.num_steps; ++step, state.advance()) {
       pipeline.consumer_wait(state);
@@ -59,22 +63,30 @@ __global__ void __launch_bounds__(kSweepThreads, 1)
 template <typename T_>
 struct WgmmaProducts {
   using T = T_;
-  static constexpr int kRows = kSweepConsumers / 32 * 16;
   static constexpr int kUnitRows = 64;
   static constexpr bool kIsHopper = true;
+  static constexpr int kSharedBytes = kHopperSharedBytes;
 
-  template <bool kRowsAreK, bool kAdd>
-  static PYOPS_DEVICE void multiply(Sums& c, const Operand& a, uint32_t atom) {
-    const GmmaDesc b = GmmaDesc::at(atom);
-    wgmma<T, kAtomSide, kAdd, kRowsAreK>(c, a[0], b);
+  template <bool kRowsAreK, int kSlices>
+  static PYOPS_DEVICE void add(Sums& c, const uint32_t (&a)[kSlices][4], uint32_t atom) {
 #pragma unroll
-    for (int slice = 1; slice < 4; ++slice)
-      wgmma<T, kAtomSide, true, kRowsAreK>(c, a[slice], b + slice * (kRowsAreK ? kGroupBytes : 32));
+    for (int slice = 0; slice < kSlices; ++slice)
+      wgmma<T, kAtomSide, true, kRowsAreK>(c, a[slice], GmmaDesc::at(atom) + slice * (kRowsAreK ? kGroupBytes : 32));
+  }
+
+  template <int kRows, int kAtoms, int kOctets>
+  static PYOPS_DEVICE void multiply(float (&c)[kOctets][4], uint32_t a, uint32_t b) {
+    const auto slice = [](uint32_t tile, int rows, int i) {
+      return GmmaDesc::at(tile) + (i % 4 * 32 + i / 4 * rows * kAtomRowBytes);
+    };
+    wgmma<T, kOctets * 8, false>(c, GmmaDesc::at(a), GmmaDesc::at(b));
+#pragma unroll
+    for (int i = 1; i < 4 * kAtoms; ++i) wgmma<T, kOctets * 8>(c, slice(a, kRows, i), slice(b, kOctets * 8, i));
   }
 
   static PYOPS_DEVICE void begin(auto&... registers) { (fence(registers), ...), wgmma_fence(); }
   static PYOPS_DEVICE void commit() { wgmma_commit(); }
-  template <int kPending>
+  template <int kPending = 0>
   static PYOPS_DEVICE void wait(auto&... registers) {
     wgmma_wait<kPending>(), (fence(registers), ...);
   }
@@ -82,14 +94,14 @@ struct WgmmaProducts {
   template <typename Sweep>
   static Status launch(const typename Sweep::Params& params, int num_blocks, Stream stream) {
     constexpr int kBytes = sizeof(SweepMemory<Sweep>);
-    static_assert(kBytes <= kHopperSharedBytes);
+    static_assert(kBytes <= kSharedBytes);
     if (num_blocks == 0) return cudaSuccess;
-    return launch_kernel<sweep_hopper_kernel<Sweep>, kBytes>({static_cast<unsigned>(num_blocks), kSweepThreads, kBytes},
-                                                             stream, params);
+    return launch_kernel<sweep_hopper_kernel<Sweep>, kBytes>(
+        {static_cast<unsigned>(num_blocks), kSweepThreads<Sweep>, kBytes}, stream, params);
   }
 
  private:
-  // Sums, an Operand, or an array of either.
+  // Accumulators, operands, or an array of either.
   template <typename Registers>
   static PYOPS_DEVICE void fence(Registers& registers) {
     if constexpr (std::rank_v<Registers> == 2) {

@@ -143,6 +143,10 @@ PYOPS_DEVICE void cp_async_or_zeros(uint32_t destination, const void* source, bo
       : "memory");
 }
 
+PYOPS_DEVICE void cp_async_8_bytes(uint32_t destination, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(destination), "l"(source) : "memory");
+}
+
 PYOPS_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but this thread's latest kPending groups. Other threads' copies need a barrier as well.

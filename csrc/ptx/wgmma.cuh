@@ -114,16 +114,18 @@ PYOPS_DEVICE void wgmma(float (*c)[4], const uint32_t (&a)[4], GmmaDesc b) {
 #undef PYOPS_INPUTS
 }
 
-// c += a * b, with a in shared memory too.
-template <typename T, int kN>
+// The same with a in shared memory too.
+template <typename T, int kN, bool kAdd = true>
 PYOPS_DEVICE void wgmma(float (*c)[4], GmmaDesc a, GmmaDesc b) {
-  static_assert(kN == 16 || kN == 32 || kN == 64 || kN == 96 || kN == 128);
-#define PYOPS_INPUTS "l"(a.descriptor()), "l"(b.descriptor())
-  PYOPS_WIDTH(16, "%8, %9, 1, 1, 1, 0, 0;");
-  PYOPS_WIDTH(32, "%16, %17, 1, 1, 1, 0, 0;");
-  PYOPS_WIDTH(64, "%32, %33, 1, 1, 1, 0, 0;");
-  PYOPS_WIDTH(96, "%48, %49, 1, 1, 1, 0, 0;");
-  PYOPS_WIDTH(128, "%64, %65, 1, 1, 1, 0, 0;");
+  static_assert(kN % 16 == 0 && kN != 48 && kN <= 128);
+#define PYOPS_INPUTS "l"(a.descriptor()), "l"(b.descriptor()), "n"(int{kAdd})
+  PYOPS_WIDTH(16, "%8, %9, %10, 1, 1, 0, 0;");
+  PYOPS_WIDTH(32, "%16, %17, %18, 1, 1, 0, 0;");
+  PYOPS_WIDTH(64, "%32, %33, %34, 1, 1, 0, 0;");
+  PYOPS_WIDTH(80, "%40, %41, %42, 1, 1, 0, 0;");
+  PYOPS_WIDTH(96, "%48, %49, %50, 1, 1, 0, 0;");
+  PYOPS_WIDTH(112, "%56, %57, %58, 1, 1, 0, 0;");
+  PYOPS_WIDTH(128, "%64, %65, %66, 1, 1, 0, 0;");
 #undef PYOPS_INPUTS
 }
 // clang-format on

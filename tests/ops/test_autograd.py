@@ -208,13 +208,3 @@ def test_a_graph_holds_both_passes(name):
         incoming.normal_()
         graph.replay()
         assert_same_bits(got, both())
-
-
-@pytest.mark.cuda
-@grid("name", BY_KERNELS)
-def test_the_backward_kernels_run_only_on_request(name, monkeypatch):
-    monkeypatch.delenv("PYOPS_BACKWARD_KERNELS")
-    call, leaves = learner(name, "cuda")
-    results = call()
-    with pytest.raises(RuntimeError, match="untested on a GPU: train on the CPU, or set PYOPS_BACKWARD_KERNELS=1"):
-        gradients(results, leaves)

@@ -27,14 +27,14 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(const __grid_constant_
   clear(b.grad_q, gridDim.x), clear(b.grad_k, p.cache.num_heads), clear(b.grad_v, p.cache.num_heads);
   if (!p.sinks) return;
 
-  // An infinite sink or lse would give exp(inf - inf).
-  const float sink =
-      min_nan(bits_to_float(load_bits(p.sinks, p.sinks_dtype, blockIdx.x * p.sinks_stride), p.sinks_dtype), FLT_MAX);
+  // Rounded as the lse was, which it may equal. Were both infinite, they would give exp(inf - inf).
+  const float sink = bits_to_float(load_bits(p.sinks, p.sinks_dtype, blockIdx.x * p.sinks_stride), p.sinks_dtype);
+  const float exponent = min_nan(sink * kLog2e, FLT_MAX);
   float sum = 0;
-#pragma unroll 4
+#pragma unroll 8
   for (int token = first + threadIdx.x; token < end; token += kThreads) {
-    const int index = token * gridDim.x + blockIdx.x;
-    sum -= ex2_approx((sink - min_nan(max_nan(p.lse[index], -FLT_MAX), FLT_MAX)) * kLog2e) * b.stats[index].delta;
+    const auto [lse, delta] = b.stats[blockIdx.x * p.num_tokens + token];
+    sum -= ex2_approx(exponent - min_nan(max_nan(lse, -FLT_MAX), FLT_MAX)) * delta;
   }
   sum = warp_reduce_sum<32>(sum);
   if (lane_id() == 0) sums[threadIdx.x / 32] = sum;

@@ -4,8 +4,8 @@
 
 namespace pyops {
 
-// What the sweep of the queries leaves for that of the keys, padded for cp.async.
-struct alignas(16) RowStats {
+// What the sweep of the queries leaves for that of the keys.
+struct alignas(8) RowStats {
   float lse;  // in base 2
   float delta;
 };
@@ -19,7 +19,7 @@ struct AttentionBackwardParams {
   HeadTensor grad_k;
   HeadTensor grad_v;
   float* grad_sinks;  // if there are sinks
-  RowStats* stats;    // the launcher's scratch, laid out as the lse
+  RowStats* stats;    // the launcher's scratch: [q_heads, num_tokens]
 };
 
 Status launch_attention_backward(AttentionBackwardParams params, ScratchAllocator& scratch, Stream stream);

@@ -14,36 +14,48 @@
 
 namespace pyops {
 
-// At head dim 128, a warp has no registers for both dK and dV.
-enum class Gradient { kQ, kK, kV, kKAndV };
+// A block's rows or keys, and a step's keys or rows: as many as the registers hold. Under GPT-OSS's window, the 192
+// rows see 151 keys, which is two steps.
+struct SweepShape {
+  int rows, step;
+};
 
-template <typename Products, int kHeadDim, Gradient kGradient>
+constexpr SweepShape shape_of_sweep(bool is_hopper, int head_dim, bool owns_queries) {
+  if (!is_hopper) return {64, owns_queries || head_dim == 64 ? 64 : 32};
+  if (head_dim == 64) return owns_queries ? SweepShape{192, 80} : SweepShape{128, 112};
+  return {128, owns_queries ? 96 : 64};
+}
+
+template <typename Products, int kHeadDim, bool kOwnsQueries>
 struct AttentionSweep {
-  using Params = AttentionBackwardParams;
   using T = typename Products::T;
-  static constexpr bool kOwnsQueries = kGradient == Gradient::kQ;
-  static constexpr bool kSumsScores = kGradient != Gradient::kV;  // for dQ or dK
-  static constexpr bool kSumsValues = kGradient == Gradient::kV || kGradient == Gradient::kKAndV;
-  static constexpr int kRows = Products::kRows, kAtoms = kHeadDim / kAtomSide, kRegisters = 232;
-  static constexpr int kStages = Products::kIsHopper ? 4 : 4 - kAtoms;
+  static constexpr SweepShape kShape = shape_of_sweep(Products::kIsHopper, kHeadDim, kOwnsQueries);
+  static constexpr int kRows = kShape.rows, kStep = kShape.step, kAtoms = kHeadDim / kAtomSide;
+  static constexpr int kRegisters = kRows == 192 ? 160 : 232;
+  static constexpr int kStages = std::min(4, (Products::kSharedBytes / (4 * kHeadDim) - kRows) / kStep);
+
+  struct Params : AttentionBackwardParams {
+    FastDivmod num_kv_heads, tiles_per_sequence;
+  };
 
   // A pair is Q and dO, or K and V.
   struct Shared {
-    char own[kRows / 16][2][kAtoms][kGroupBytes];
-    char stages[kStages][2][kAtoms][kSquareAtomBytes];
-    RowStats stats[kStages][kAtomSide];
+    char own[2][kAtoms][kRows * kAtomRowBytes];
+    char stages[kStages][2][kAtoms][kStep * kAtomRowBytes];
+    RowStats stats[kStages][kOwnsQueries ? 1 : kStep];
   };
 
   // Packed document b has the tiles from number offsets[b] * per_token / kRows + b, which leaves each enough room.
   static constexpr int per_token(const AttentionParams& p) { return kOwnsQueries ? p.group_size.value : 1; }
-  static constexpr int tiles_per_sequence(const AttentionParams& p) {
-    return ceil_div(kOwnsQueries ? p.q_len * p.group_size.value : p.kv_capacity, kRows);
-  }
-  static constexpr int num_tiles(const AttentionParams& p) {
-    return p.q_offsets && p.batch > 0 ? p.num_tokens * per_token(p) / kRows + p.batch : p.batch * tiles_per_sequence(p);
-  }
-  static Status launch(const Params& b, Stream stream) {
-    return Products::template launch<AttentionSweep>(b, num_tiles(b.forward) * b.forward.cache.num_heads, stream);
+
+  static Status launch(const AttentionBackwardParams& b, Stream stream) {
+    const AttentionParams& p = b.forward;
+    const int per_sequence = ceil_div(kOwnsQueries ? p.q_len * p.group_size.value : p.kv_capacity, kRows);
+    const int num_tiles =
+        p.q_offsets && p.batch > 0 ? p.num_tokens * per_token(p) / kRows + p.batch : p.batch * per_sequence;
+    if (num_tiles == 0) return cudaSuccess;
+    const Params params{b, FastDivmod(p.cache.num_heads), FastDivmod(std::max(per_sequence, 1))};
+    return Products::template launch<AttentionSweep>(params, num_tiles * p.cache.num_heads, stream);
   }
 
   const Params& b;
@@ -62,8 +74,8 @@ struct AttentionSweep {
       : b(b),
         p(b.forward),
         shared(shared),
-        kv_head(blockIdx.x % p.cache.num_heads),
-        number((kOwnsQueries ? gridDim.x - 1 - blockIdx.x : blockIdx.x) / p.cache.num_heads),
+        kv_head(b.num_kv_heads.remainder(blockIdx.x)),
+        number(b.num_kv_heads.quotient(kOwnsQueries ? gridDim.x - 1 - blockIdx.x : blockIdx.x)),
         band(p, find_sequence()) {
     const Range all = kOwnsQueries  ? band.rows(p)
                       : p.q_offsets ? Range{band.kv_begin, band.kv_end}
@@ -73,16 +85,16 @@ struct AttentionSweep {
     exists = !own.is_empty();
     involved = kOwnsQueries ? own : own & band.keys_seen_by(p, band.rows(p));
     swept = partners(involved);
-    num_steps = swept.is_empty() ? 0 : ceil_div(swept.end - swept.begin, kAtomSide);
+    num_steps = swept.is_empty() ? 0 : ceil_div(swept.end - swept.begin, kStep);
   }
 
   PYOPS_DEVICE int first_number(int sequence) const {
-    if (!p.q_offsets) return sequence * tiles_per_sequence(p);
+    if (!p.q_offsets) return sequence * b.tiles_per_sequence.value;
     return clamp(load_int(p.q_offsets.at(sequence)), 0, p.num_tokens) * per_token(p) / kRows + sequence;
   }
 
   PYOPS_DEVICE int find_sequence() const {
-    if (!p.q_offsets) return number / tiles_per_sequence(p);
+    if (!p.q_offsets) return b.tiles_per_sequence.quotient(number);
     int found = 0;
     for (int span = p.batch; span > 1;) {  // a 32-way search
       span = ceil_div(span, 32);
@@ -105,21 +117,15 @@ struct AttentionSweep {
     return (band.index * p.q_len + token) * p.group_size.value * p.cache.num_heads + head;
   }
 
+  PYOPS_DEVICE RowStats* stats(int row) const {
+    const auto [token, head] = query(row);
+    return b.stats + (head * p.num_tokens + band.index * p.q_len + token);
+  }
+
   template <bool kIsRow>
   PYOPS_DEVICE char* address(const HeadTensor& tensor, int index) const {
     const auto [token, head] = kIsRow ? query(index) : Query{index, kv_head};
     return tensor.at(band.index, token, head);
-  }
-
-  template <bool kAreRows, int kCount, int kThreads>
-  PYOPS_DEVICE void copy_pair(const void* destination, int first, Range valid) const {
-    const auto copy = [&](const HeadTensor& tensor, int offset) {
-      copy_rows<kCount, kAtoms, kThreads>(shared_address(destination) + offset, [&](int i) {
-        return valid.holds(first + i) ? address<kAreRows>(tensor, first + i) : nullptr;
-      });
-    };
-    copy(kAreRows ? p.q : p.cache.k, 0);
-    copy(kAreRows ? b.grad_out : p.cache.v, kCount * kHeadDim * 2);
   }
 
   struct Loader {
@@ -128,126 +134,146 @@ struct AttentionSweep {
     PYOPS_DEVICE explicit Loader(const AttentionSweep& s) : s(s) {}
 
     PYOPS_DEVICE void load(int step, int stage) const {
-      const int first = s.swept.begin + step * kAtomSide, i = threadIdx.x % kLoaderThreads;
-      s.template copy_pair<!kOwnsQueries, kAtomSide, kLoaderThreads>(s.shared.stages[stage], first, s.swept);
-      if (kOwnsQueries || i >= kAtomSide) return;
-      cp_async_or_zeros(shared_address(&s.shared.stats[stage][i]), s.b.stats + s.lse_index(first + i),
-                        s.swept.holds(first + i));
+      // Unsettled, each row would get counters of its own, for which the loader has no registers.
+      const int first = settled(s.swept.begin + step * kStep), i = threadIdx.x % kLoaderThreads;
+      const auto copy = [&](int which, const HeadTensor& tensor) {
+        copy_rows<kStep, kAtoms>(shared_address(s.shared.stages[stage][which]), s.swept.end - first,
+                                 [&](int row) { return s.template address<!kOwnsQueries>(tensor, first + row); });
+      };
+      if constexpr (kOwnsQueries) {
+        copy(0, s.p.cache.k), copy(1, s.p.cache.v);
+      } else {
+        copy(0, s.p.q), copy(1, s.b.grad_out);
+        if (i < kStep)
+          cp_async_8_bytes(shared_address(&s.shared.stats[stage][i]), s.stats(min(first + i, s.swept.end - 1)));
+      }
     }
   };
 
   class Consumer {
    public:
-    PYOPS_DEVICE explicit Consumer(const AttentionSweep& s) : s_(s) {
-      const int row = first_row_of_warp(), unit = s.own.begin + row / Products::kUnitRows * Products::kUnitRows;
-      first_ = s.own.begin + row;
-      unit_partners_ = s.partners(Range{unit, unit + Products::kUnitRows} & s.involved);
+    PYOPS_DEVICE explicit Consumer(const AttentionSweep& s) : s_(s), first_(first_row_of_warp()) {
+      Quarters scored, other, out;
+      fetch(scored, kOwnsQueries ? s.p.q : s.p.cache.k), fetch(other, kOwnsQueries ? s.b.grad_out : s.p.cache.v);
+      if constexpr (kOwnsQueries) fetch(out, s.p.out), fetch_lse(0), fetch_lse(1);
 
-      s.template copy_pair<kOwnsQueries, 16, 32>(s.shared.own[row / 16], first_, s.involved);
-      cp_async_commit();
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int index = first_ + row_of_element(2 * half);
-        partners_[half] = s.partners(Range{index, index + 1} & s.involved);
-        if constexpr (kOwnsQueries) stats_[half] = describe_row(index);
-      }
-      cp_async_wait<0>();
+      const auto partners = [&](int first, int count) { return s.partners(Range{first, first + count} & s.involved); };
+      unit_partners_ = partners(s.own.begin + unit_row(), Products::kUnitRows);
+      partners_[0] = partners(index(0), 1), partners_[1] = partners(index(1), 1);
+
+      keep(0, scored), keep(1, other);
+      if constexpr (kOwnsQueries) finish_stats(out, other);
       __syncwarp();
-      if constexpr (kKeepsOwn) load_own(0), load_own(1);
     }
 
     PYOPS_DEVICE void consume(int step, int stage) {
-      const int first = s_.swept.begin + step * kAtomSide;
-      if ((Range{first, first + kAtomSide} & unit_partners_).is_empty()) return;
-      const uint32_t pair = shared_address(s_.shared.stages[stage]);
+      const int first = s_.swept.begin + step * kStep;
+      if ((Range{first, first + kStep} & unit_partners_).is_empty()) return;
       const RowStats* columns = s_.shared.stats[stage];
       const auto stats = [&](int n8, int i) -> const RowStats& {
         return kOwnsQueries ? stats_[i / 2] : columns[column_of_element(n8, i)];
       };
 
-      // P's exponentials overlap the product for dP, and dS overlaps the one for dV.
-      Sums p, ds;
-      multiply_own(p, 0, pair);
-      if constexpr (kSumsScores) multiply_own(ds, 1, pair + kTileBytes);
-      Products::template wait<kSumsScores>(p);
+      // P's exponentials overlap the product for dP.
+      Scores p, ds;
+      Products::begin();
+      multiply_own(p, 0, stage), multiply_own(ds, 1, stage);
+      Products::template wait<1>(p);
       const float scale = s_.p.scale * kLog2e;
       for_elements([&](int n8, int i) { p[n8][i] = ex2_approx(fmaf(p[n8][i], scale, -stats(n8, i).lse)); });
-      if (!__all_sync(kAllLanes, (partners_[0] & partners_[1]).holds(first, kAtomSide))) {
-        for_elements([&](int n8, int i) {
-          if (!partners_[i / 2].holds(first + column_of_element(n8, i))) p[n8][i] = 0;
-        });
+      if (!__all_sync(kAllLanes, (partners_[0] & partners_[1]).holds(first, kStep))) {
+        const auto bits = [&](Range range) {
+          return columns_before(range.end - first) & ~columns_before(range.begin - first);
+        };
+        const uint32_t seen[] = {bits(partners_[0]), bits(partners_[1])};
+        for_elements([&](int n8, int i) { p[n8][i] = seen[i / 2] >> (2 * n8 + i % 2) & 1 ? p[n8][i] : 0; });
       }
+      Products::wait(ds);
+      for_elements([&](int n8, int i) { ds[n8][i] = p[n8][i] * (ds[n8][i] - stats(n8, i).delta); });
 
-      Operand p_operand, ds_operand;
-      if constexpr (kSumsValues) add_rows(grad_values_, p_operand, p, pair + kTileBytes);
-      if constexpr (kSumsScores) {
-        Products::template wait<kSumsValues>(ds);
-        for_elements([&](int n8, int i) { ds[n8][i] = p[n8][i] * (ds[n8][i] - stats(n8, i).delta); });
-        add_rows(grad_scored_, ds_operand, ds, pair);
-        Products::template wait<0>(grad_scored_, ds_operand);
+      uint32_t weights[kGradients][kStep / 16][4];
+      round_operand<T>(weights[0], ds);
+      if constexpr (!kOwnsQueries) round_operand<T>(weights[1], p);
+      Products::begin(gradients_, weights);
+#pragma unroll
+      for (int i = 0; i < kGradients * kAtoms; ++i) {
+        const int which = i / kAtoms, atom = i % kAtoms;
+        Products::template add<true>(gradients_[which][atom], weights[which],
+                                     shared_address(s_.shared.stages[stage][which][atom]));
       }
-      if constexpr (kSumsValues) Products::template wait<0>(grad_values_, p_operand);
+      Products::commit();
+      Products::wait(gradients_, weights);
     }
 
     PYOPS_DEVICE void finish() const {
-      if constexpr (kSumsScores) store(kOwnsQueries ? s_.b.grad_q : s_.b.grad_k, grad_scored_, s_.p.scale);
-      if constexpr (kSumsValues) store(s_.b.grad_v, grad_values_, 1);
+      store(kOwnsQueries ? s_.b.grad_q : s_.b.grad_k, gradients_[0], s_.p.scale);
+      if constexpr (!kOwnsQueries) store(s_.b.grad_v, gradients_[1], 1);
     }
 
    private:
-    static constexpr int kTileBytes = kAtoms * kSquareAtomBytes;
-    // In registers, if mma's operands leave room. Not for wgmma: up to CUDA 13.0, ptxas can hand the registers of an
-    // operand that only wgmma reads to P or dS, although the next step needs it.
-    static constexpr bool kKeepsOwn = kAtoms == 1 && !Products::kIsHopper;
+    static constexpr int kGradients = kOwnsQueries ? 1 : 2;
+    using Scores = float[kStep / 8][4];
+    using Quarters = uint4[2][kHeadDim / 32];  // of the lane's two rows or keys, which four lanes share
+
+    PYOPS_DEVICE int unit_row() const { return first_ / Products::kUnitRows * Products::kUnitRows; }
+    PYOPS_DEVICE int index(int half) const { return s_.own.begin + first_ + row_of_element(2 * half); }
+
+    PYOPS_DEVICE void fetch(Quarters& quarters, const HeadTensor& tensor) const {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const auto* row = reinterpret_cast<const uint4*>(s_.template address<kOwnsQueries>(tensor, index(half)));
+#pragma unroll
+        for (int i = 0; i < kHeadDim / 32; ++i)
+          quarters[half][i] = s_.involved.holds(index(half)) ? row[4 * i + lane_id() % 4] : uint4{};
+      }
+    }
+
+    PYOPS_DEVICE void keep(int which, const Quarters& quarters) const {
+#pragma unroll
+      for (int i = 0; i < kHeadDim / 16; ++i) {
+        const uint32_t atom = shared_address(s_.shared.own[which][i / 4]);
+        st_shared_v4(chunk_address(atom, first_ + row_of_element(i % 2 * 2), i / 2 * 4 + lane_id() % 4),
+                     quarters[i % 2][i / 2]);
+      }
+    }
+
+    PYOPS_DEVICE void fetch_lse(int half) {
+      const int at = s_.lse_index(min(index(half), s_.own.end - 1));
+      stats_[half] = {s_.p.lse[at], s_.b.grad_lse[at]};
+    }
+
+    PYOPS_DEVICE void finish_stats(const Quarters& out, const Quarters& grad_out) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        using Values = Vector<T, kHeadDim / 4>;
+        const Values &left = reinterpret_cast<const Values&>(out[half]),
+                     &right = reinterpret_cast<const Values&>(grad_out[half]);
+        float sum = 0;
+#pragma unroll
+        for (int i = 0; i < kHeadDim / 4; ++i)
+          sum = fmaf(static_cast<float>(left.values[i]), static_cast<float>(right.values[i]), sum);
+        stats_[half] = {stats_[half].lse * kLog2e, warp_reduce_sum<4>(sum) - stats_[half].delta};
+        if (index(half) < s_.own.end && lane_id() % 4 == 0) *s_.stats(index(half)) = stats_[half];
+      }
+    }
+
+    // Starts c = one of the warp's pair, times the transpose of its partner in the stage.
+    PYOPS_DEVICE void multiply_own(Scores& c, int which, int stage) const {
+      const uint32_t own = shared_address(s_.shared.own[which]) + unit_row() * kAtomRowBytes;
+      Products::template multiply<kRows, kAtoms>(c, own, shared_address(s_.shared.stages[stage][which]));
+      Products::commit();
+    }
 
     static PYOPS_DEVICE void for_elements(auto visit) {
 #pragma unroll
-      for (int i = 0; i < 32; ++i) visit(i / 4, i % 4);
+      for (int i = 0; i < kStep / 2; ++i) visit(i / 4, i % 4);
     }
 
-    PYOPS_DEVICE void load_own(int which) {
-      const auto& rows = s_.shared.own[(first_ - s_.own.begin) / 16][which];
-#pragma unroll
-      for (int atom = 0; atom < kAtoms; ++atom) load_operand(own_[which][atom], shared_address(rows[atom]));
-    }
-
-    // Starts c = one of the warp's pair, times a tile's transpose.
-    PYOPS_DEVICE void multiply_own(Sums& c, int which, uint32_t tile) {
-      if constexpr (!kKeepsOwn) load_own(which);
-      Products::begin(own_[which]);
-      Products::template multiply<false, false>(c, own_[which][0], tile);
-      if constexpr (kAtoms == 2) Products::template multiply<false, true>(c, own_[which][1], tile + kSquareAtomBytes);
-      Products::commit();
-    }
-
-    // Starts sums += weights times the tile.
-    static PYOPS_DEVICE void add_rows(Sums (&sums)[kAtoms], Operand& rounded, const Sums& weights, uint32_t tile) {
-      round_operand<T>(rounded, weights);
-      Products::begin(sums, rounded);
-#pragma unroll
-      for (int atom = 0; atom < kAtoms; ++atom)
-        Products::template multiply<true, true>(sums[atom], rounded, tile + atom * kSquareAtomBytes);
-      Products::commit();
-    }
-
-    // The four lanes that hold a row share this. Rows past the last repeat it.
-    PYOPS_DEVICE RowStats describe_row(int row) const {
-      using Chunk = Vector<T, 8>;
-      const int source = min(row, s_.own.end - 1), index = s_.lse_index(source);
-      const auto* out = reinterpret_cast<const Chunk*>(s_.template address<true>(s_.p.out, source));
-      const auto* grad_out = reinterpret_cast<const Chunk*>(s_.template address<true>(s_.b.grad_out, source));
-      float sum = 0;
-#pragma unroll
-      for (int i = 0; i < kHeadDim / 32; ++i) {
-        const Chunk left = load_vector(out + 4 * i + lane_id() % 4),
-                    right = load_vector(grad_out + 4 * i + lane_id() % 4);
-#pragma unroll
-        for (int j = 0; j < 8; ++j)
-          sum = fmaf(static_cast<float>(left.values[j]), static_cast<float>(right.values[j]), sum);
-      }
-      const RowStats stats{s_.p.lse[index] * kLog2e, warp_reduce_sum<4>(sum) - s_.b.grad_lse[index]};
-      if (row == source && lane_id() % 4 == 0) s_.b.stats[index] = stats;
-      return stats;
+    // A bit for each of a step's columns that this lane holds, two in every eight, and that comes before `end`.
+    static PYOPS_DEVICE uint32_t columns_before(int end) {
+      static_assert(kStep < 128);
+      const int span = clamp(end - column_of_element(0, 0), 0, kStep);
+      return (1u << (span / 8 * 2 + min(span % 8, 2))) - 1;
     }
 
     // Neighbouring lanes trade halves of two n8 tiles, so that each store fills whole sectors.
@@ -255,29 +281,30 @@ struct AttentionSweep {
       const bool is_odd = lane_id() % 2;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int index = first_ + row_of_element(2 * half);
-        char* row = s_.template address<kOwnsQueries>(tensor, index) + is_odd * 16 + lane_id() % 4 / 2 * 8;
+        uint2 parts[kHeadDim / 16];
 #pragma unroll
-        for (int n8 = 0; n8 < kHeadDim / 8; n8 += 2) {
-          const auto word = [&](int tile) {
-            const float* pair = &sums[tile / 8][tile % 8][2 * half];
+        for (int i = 0; i < kHeadDim / 16; ++i) {
+          const auto word = [&](int n8) {
+            const float* pair = &sums[n8 / 8][n8 % 8][2 * half];
             return pack<T>(pair[0] * factor, pair[1] * factor);
           };
-          const uint32_t left = word(n8), right = word(n8 + 1);
+          const uint32_t left = word(2 * i), right = word(2 * i + 1);
           const uint32_t traded = __shfl_xor_sync(kAllLanes, is_odd ? left : right, 1);
-          if (index < s_.own.end) st_global(row + n8 * 16, is_odd ? uint2{traded, right} : uint2{left, traded});
+          parts[i] = is_odd ? uint2{traded, right} : uint2{left, traded};
         }
+        if (index(half) >= s_.own.end) continue;
+        char* row = s_.template address<kOwnsQueries>(tensor, index(half)) + is_odd * 16 + lane_id() % 4 / 2 * 8;
+#pragma unroll
+        for (int i = 0; i < kHeadDim / 16; ++i) st_global(row + i * 32, parts[i]);
       }
     }
 
     const AttentionSweep& s_;
-    int first_;            // the warp's first row or key
+    int first_;            // the warp's first row or key, in the tile
     Range unit_partners_;  // of the warps that multiply together
     Range partners_[2];    // of the lane's two
-    RowStats stats_[2];
-    Operand own_[2][kAtoms];
-    Sums grad_scored_[kAtoms] = {};  // dQ or dK
-    Sums grad_values_[kAtoms] = {};
+    RowStats stats_[2] = {};
+    Sums gradients_[kGradients][kAtoms] = {};  // dQ, or dK and dV
   };
 };
 
@@ -285,14 +312,11 @@ struct AttentionSweep {
 template <template <typename> class Products>
 Status launch_attention_sweeps(const AttentionBackwardParams& b, Stream stream) {
   return visit_16_bit_type(b.forward.dtype, [&]<typename T>(T) {
-    using enum Gradient;
-    if (b.forward.cache.head_dim == 64) {
-      PYOPS_TRY((AttentionSweep<Products<T>, 64, kQ>::launch(b, stream)));
-      return AttentionSweep<Products<T>, 64, kKAndV>::launch(b, stream);
-    }
-    PYOPS_TRY((AttentionSweep<Products<T>, 128, kQ>::launch(b, stream)));
-    PYOPS_TRY((AttentionSweep<Products<T>, 128, kK>::launch(b, stream)));
-    return AttentionSweep<Products<T>, 128, kV>::launch(b, stream);
+    return visit_bool(b.forward.cache.head_dim == 64, [&](auto is_narrow) {
+      constexpr int kHeadDim = is_narrow ? 64 : 128;
+      PYOPS_TRY((AttentionSweep<Products<T>, kHeadDim, true>::launch(b, stream)));
+      return AttentionSweep<Products<T>, kHeadDim, false>::launch(b, stream);
+    });
   });
 }
 

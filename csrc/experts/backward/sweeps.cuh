@@ -55,7 +55,7 @@ template <typename Products, bool kIsFirst>
 struct ExpertsSweep {
   using Params = ExpertsBackwardParams;
   using T = typename Products::T;
-  static constexpr int kRows = Products::kRows, kInputs = kIsFirst ? 2 : 1, kRegisters = 168;
+  static constexpr int kRows = Products::kIsHopper ? 128 : 64, kInputs = kIsFirst ? 2 : 1, kRegisters = 168;
   static constexpr int kColumns = kIsFirst ? kAtomSide : kWeightAtoms * kAtomSide;  // of a tile
   static constexpr int kStages = Products::kIsHopper ? 5 - kInputs : 2;
 
@@ -115,21 +115,22 @@ struct ExpertsSweep {
     }
 
     PYOPS_DEVICE void load(int step, int index) {
+      const WeightBlock<T> blocks[] = {blocks_[0], blocks_[1], blocks_[2]};
+      fetch(step + 1);  // a whole step before their use
+
       Stage& stage = s_.shared.stages[index];
       const int column = step * kAtomSide;
       const int count = column + static_cast<int>(threadIdx.x % 8) * 8 < s_.depth ? s_.group.count : 0;
 #pragma unroll
       for (int i = 0; i < kInputs; ++i) {
         const auto* input = static_cast<const T*>(!kIsFirst ? s_.b.grad_gate_up : i == 0 ? s_.p.x : s_.b.grad_out);
-        copy_rows<kRows, 1, kLoaderThreads>(shared_address(stage.inputs[i]), [&](int place) -> const char* {
-          if (place >= count) return nullptr;
-          return reinterpret_cast<const char*>(input + column + int64_t{rows_[place / kRoundRows]} * s_.depth);
+        copy_rows<kRows, 1>(shared_address(stage.inputs[i]), count, [&](int place) {
+          return reinterpret_cast<const char*>(input + column) + uint64_t{rows_[place / kRoundRows]} * (2u * s_.depth);
         });
       }
 #pragma unroll
       for (int atom = 0; atom < kWeightAtoms; ++atom)
-        blocks_[atom].store(shared_address(stage.weights[atom]), row(), block());
-      fetch(step + 1);
+        blocks[atom].store(shared_address(stage.weights[atom]), row(), block());
     }
 
    private:
@@ -154,7 +155,7 @@ struct ExpertsSweep {
     }
 
     const ExpertsSweep& s_;
-    int rows_[kRows / kRoundRows];  // of the inputs, that this thread copies
+    uint32_t rows_[kRows / kRoundRows];  // of the inputs, that this thread copies
     WeightBlock<T> blocks_[kWeightAtoms];
   };
 
@@ -170,11 +171,11 @@ struct ExpertsSweep {
       for (int i = 0; i < kInputs; ++i)
         load_operand(inputs[i], shared_address(stage.inputs[i]) + first_ * kAtomRowBytes);
       Products::begin(sums_, inputs);
-      Products::template multiply<!kIsFirst, true>(sums_[0], inputs[0], shared_address(stage.weights[0]));
-      Products::template multiply<!kIsFirst, true>(sums_[1], inputs[0], shared_address(stage.weights[1]));
-      Products::template multiply<true, true>(sums_[2], inputs[kInputs - 1], shared_address(stage.weights[2]));
+      Products::template add<!kIsFirst>(sums_[0], inputs[0], shared_address(stage.weights[0]));
+      Products::template add<!kIsFirst>(sums_[1], inputs[0], shared_address(stage.weights[1]));
+      Products::template add<true>(sums_[2], inputs[kInputs - 1], shared_address(stage.weights[2]));
       Products::commit();
-      Products::template wait<0>(sums_, inputs);
+      Products::wait(sums_, inputs);
     }
 
     PYOPS_DEVICE void finish() const {

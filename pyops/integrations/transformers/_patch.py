@@ -23,7 +23,7 @@ def patch_transformers(model: _Model) -> _Model:
 
     Experts that transformers loaded in MXFP4 stay packed, run on `mxfp4_experts`, and take their released names in the
     `state_dict`. The rest of it is unchanged, and so is every other model: `model.config` becomes a private copy.
-    Patching twice is harmless. On a GPU the patched model needs bf16 or fp16, and by default it trains only on the CPU.
+    Patching twice is harmless. On a GPU the patched model needs bf16 or fp16.
 
     Batches may be padded on the left, or on the right for a single forward pass. Outputs at padded positions are
     finite but meaningless. Rows may be packed, by `position_ids` or `cu_seq_lens_q`. A mask with holes, a 4D mask and
