@@ -185,7 +185,9 @@ Status launch_slot_gemv_hopper(const ExpertsParams& p, ScratchAllocator& scratch
     const SlotPass plan{pass, num_pairs / num_blocks, num_pairs % num_blocks};
     const int shared_bytes = (kGateUp ? 1 : p.num_slots) * kInputVectors * sizeof(uint4) + kWarps * kStageBytes +
                              p.num_slots * (plan.pairs + 1) * 8 * sizeof(float2);
-    const LaunchShape shape{static_cast<unsigned>(num_blocks), 32 * kWarps, shared_bytes};
+    // Two blocks of the first pass would fit on an SM, and go there while a large router still holds many others.
+    const int least_bytes = kGateUp ? kHopperSharedBytes / 2 + 1024 : 0;
+    const LaunchShape shape{static_cast<unsigned>(num_blocks), 32 * kWarps, std::max(shared_bytes, least_bytes)};
     return visit_16_bit_type(p.dtype, [&]<typename T>(T) {
       return launch_kernel<slot_gemv_kernel<T, kGateUp>, kAllSharedBytes>(shape, stream, p, plan);
     });
