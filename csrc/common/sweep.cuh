@@ -61,14 +61,13 @@ struct MmaProducts {
   using T = T_;
   static constexpr int kUnitRows = 16;  // whose warps must multiply together
   static constexpr bool kIsHopper = false;
-  static constexpr int kSharedBytes = kPortableSharedBytes;
 
   // c += a times the atom's transpose or, with kRowsAreK, times the atom itself.
-  template <bool kRowsAreK, int kSlices, int kOctets>
-  static PYOPS_DEVICE void add(float (&c)[kOctets][4], const uint32_t (&a)[kSlices][4], uint32_t atom) {
+  template <bool kRowsAreK, int kSlices, int kN8Tiles>
+  static PYOPS_DEVICE void add(float (&c)[kN8Tiles][4], const uint32_t (&a)[kSlices][4], uint32_t atom) {
 #pragma unroll
-    for (int i = 0; i < kSlices * kOctets / 2; ++i) {
-      const int slice = i / (kOctets / 2), group = i % (kOctets / 2);
+    for (int i = 0; i < kSlices * kN8Tiles / 2; ++i) {
+      const int slice = i / (kN8Tiles / 2), group = i % (kN8Tiles / 2);
       uint32_t b[4];
       if constexpr (kRowsAreK) {
         ldmatrix_x4_trans(b, slice_address(fragment_address(atom), group, 0) + slice * kGroupBytes);
@@ -81,15 +80,15 @@ struct MmaProducts {
   }
 
   // c = a times the transpose of b. Both are in shared memory: `a` is the unit's part of atoms of kRows rows.
-  template <int kRows, int kAtoms, int kOctets>
-  static PYOPS_DEVICE void multiply(float (&c)[kOctets][4], uint32_t a, uint32_t b) {
+  template <int kRows, int kAtoms, int kN8Tiles>
+  static PYOPS_DEVICE void multiply(float (&c)[kN8Tiles][4], uint32_t a, uint32_t b) {
 #pragma unroll
-    for (int i = 0; i < kOctets * 4; ++i) c[i / 4][i % 4] = 0;
+    for (int i = 0; i < kN8Tiles * 4; ++i) c[i / 4][i % 4] = 0;
 #pragma unroll
     for (int atom = 0; atom < kAtoms; ++atom) {
       Operand rows;
       load_operand(rows, a + atom * kRows * kAtomRowBytes);
-      add<false>(c, rows, b + atom * kOctets * 8 * kAtomRowBytes);
+      add<false>(c, rows, b + atom * kN8Tiles * 8 * kAtomRowBytes);
     }
   }
 
@@ -134,7 +133,7 @@ template <typename T>
 template <typename Sweep>
 Status MmaProducts<T>::launch(const typename Sweep::Params& params, int num_blocks, Stream stream) {
   constexpr int kBytes = sizeof(typename Sweep::Shared);
-  static_assert(kBytes <= kSharedBytes && Sweep::kRows == kLoaderThreads / 32 * 16);
+  static_assert(kBytes <= kPortableSharedBytes && Sweep::kRows == kLoaderThreads / 32 * 16);
   if (num_blocks == 0) return cudaSuccess;
   return launch_kernel<sweep_kernel<Sweep>, kBytes>({static_cast<unsigned>(num_blocks), kLoaderThreads, kBytes}, stream,
                                                     params);

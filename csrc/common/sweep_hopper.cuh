@@ -65,7 +65,6 @@ struct WgmmaProducts {
   using T = T_;
   static constexpr int kUnitRows = 64;
   static constexpr bool kIsHopper = true;
-  static constexpr int kSharedBytes = kHopperSharedBytes;
 
   template <bool kRowsAreK, int kSlices>
   static PYOPS_DEVICE void add(Sums& c, const uint32_t (&a)[kSlices][4], uint32_t atom) {
@@ -74,14 +73,14 @@ struct WgmmaProducts {
       wgmma<T, kAtomSide, true, kRowsAreK>(c, a[slice], GmmaDesc::at(atom) + slice * (kRowsAreK ? kGroupBytes : 32));
   }
 
-  template <int kRows, int kAtoms, int kOctets>
-  static PYOPS_DEVICE void multiply(float (&c)[kOctets][4], uint32_t a, uint32_t b) {
+  template <int kRows, int kAtoms, int kN8Tiles>
+  static PYOPS_DEVICE void multiply(float (&c)[kN8Tiles][4], uint32_t a, uint32_t b) {
     const auto slice = [](uint32_t tile, int rows, int i) {
       return GmmaDesc::at(tile) + (i % 4 * 32 + i / 4 * rows * kAtomRowBytes);
     };
-    wgmma<T, kOctets * 8, false>(c, GmmaDesc::at(a), GmmaDesc::at(b));
+    wgmma<T, kN8Tiles * 8, false>(c, GmmaDesc::at(a), GmmaDesc::at(b));
 #pragma unroll
-    for (int i = 1; i < 4 * kAtoms; ++i) wgmma<T, kOctets * 8>(c, slice(a, kRows, i), slice(b, kOctets * 8, i));
+    for (int i = 1; i < 4 * kAtoms; ++i) wgmma<T, kN8Tiles * 8>(c, slice(a, kRows, i), slice(b, kN8Tiles * 8, i));
   }
 
   static PYOPS_DEVICE void begin(auto&... registers) { (fence(registers), ...), wgmma_fence(); }
@@ -94,7 +93,7 @@ struct WgmmaProducts {
   template <typename Sweep>
   static Status launch(const typename Sweep::Params& params, int num_blocks, Stream stream) {
     constexpr int kBytes = sizeof(SweepMemory<Sweep>);
-    static_assert(kBytes <= kSharedBytes);
+    static_assert(kBytes <= kHopperSharedBytes);
     if (num_blocks == 0) return cudaSuccess;
     return launch_kernel<sweep_hopper_kernel<Sweep>, kBytes>(
         {static_cast<unsigned>(num_blocks), kSweepThreads<Sweep>, kBytes}, stream, params);

@@ -16,8 +16,8 @@ PYOPS_DEVICE void wgmma_wait() {
 }
 
 // The compiler does not know that wgmma is asynchronous. This keeps uses of its registers on their side of a wait.
-template <int kOctets>
-PYOPS_DEVICE void fence_operand(float (&accumulator)[kOctets][4]) {
+template <int kN8Tiles>
+PYOPS_DEVICE void fence_operand(float (&accumulator)[kN8Tiles][4]) {
 #pragma unroll
   for (auto& c : accumulator) asm volatile("" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])::"memory");
 }

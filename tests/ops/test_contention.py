@@ -68,13 +68,25 @@ def make_chain(case, seed, device="cuda"):
                 pyops.paged_sink_attention, q, *caches, table, lengths, sinks, q_offsets=offsets, return_lse=True
             )
             q, _ = step(pyops.merge_attention, *whole, q, whole[1])
-            x = step(pyops.sink_attention, q[None], k[None], v[None], sinks).view_as(x)
+            dense = q[None], k[None], v[None], sinks
+            results = step(pyops.sink_attention, *dense, return_lse=True)
+            x = results[0].view_as(x)
             if tokens <= 40:
                 rope = positions, cos_sin, *caches, slots
                 q = step(ops.add_norm_qkv, x, residual, gain, 1e-5, qkv, None, *rope, batch_invariant=True)
                 q = step(pyops.paged_sink_attention, q, *caches, table, lengths, sinks, q_offsets=offsets)
                 x = step(ops.linear, q.flatten(1), qkv[128:], batch_invariant=True)
+            else:
+                grads = step(torch.ops.pyops.sink_attention_backward, *results, *results, *dense, *[None] * 4, True)
+                x = x + (grads[0] + grads[1] + grads[2]).tanh().view_as(x)
             x, routing = step(pyops.add_norm_route, x, residual, gain, 1e-5, router, None, 4, sort=True)
+            if tokens > 40:
+                x = (
+                    x
+                    + step(torch.ops.pyops.mxfp4_experts_backward, x, x, *routing, *weights, 1.702, 7.0, False)[
+                        0
+                    ].tanh()
+                )
             x = step(pyops.mxfp4_experts, x, routing, *weights)
             scored = {"scoring": "sigmoid", "num_groups": 2, "sort": True}
             x, routing = step(pyops.add_norm_route, x, residual, gain, 1e-5, router, None, 4, **scored)

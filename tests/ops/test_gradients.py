@@ -15,7 +15,7 @@ from .attention_cases import DENSE_LAYOUTS, GROUPS, SINKS, VARIANTS, WINDOWS, De
 from .expert_cases import KINDS, PATTERNS, Experts
 from .gradients import check, learning
 from .packed_cases import Packed
-from .support import FLOAT_DTYPES, Random, for_examples, grid, laid_out, peak_cpu_bytes
+from .support import FLOAT_DTYPES, Random, for_examples, grid, int32, laid_out, peak_cpu_bytes
 from .workloads import Call
 
 
@@ -116,11 +116,18 @@ ATTENTION = [
     Dense(70, 70, window=33, layout="padded", batch_invariant=True),
     Dense(3, 700, batch=1, kv_heads=1, group=71),
     Dense(330, 330, batch=1, kv_heads=1, group=2),  # steps that need no mask
+    Dense(400, 400, batch=1, kv_heads=1, group=8, window=128),  # GPT-OSS's shape
+    Dense(24, 160, batch=6, kv_heads=1, group=8, ends=[79, 80, 81, 96, 97, 160]),  # the edges of steps
+    Dense(193, 700, batch=1, kv_heads=1, group=1, window=500),  # a mask at either end, and a tile of one row
+    Dense(24, 300, batch=4, kv_heads=1, group=8, starts=[0, 1, 2, 3], ends=[80, 97, 162, 195], causal=False),
+    Dense(200, 400, batch=3, kv_heads=1, group=1, starts=[-(2**31), 2**31 - 1, 260], ends=[2**31 - 1] * 2 + [390]),
+    Packed([111, 112, 113, 127, 128, 129, 191, 192, 193], kv_heads=1, group=1),  # the edges of tiles
     Packed([5, 0, 140, 1, 33]),
     Packed([5, 0, 140, 1, 33], window=16, sinks="none", margins=(3, 4), max_len=None),
     Packed([], margins=(0, 6)),
     Packed([70, 30], window=20, margins=(1, 0)),
     Packed([3, 0, 9] * 13, kv_heads=1, group=5),  # two rounds of the search for a document
+    Packed([1, 0, 2] * 350, kv_heads=1, group=1),  # three
 ]
 
 
@@ -168,9 +175,22 @@ def test_attention_on_seeded_examples(device):
 @grid("dtype, dim", [VARIANTS[0], VARIANTS[3]])
 def test_small_cases_of_every_backward_kernel(dtype, dim):
     check_attention(Dense(70, 150, starts=[0, 9], ends=[150, 99], window=40, dtype=dtype, dim=dim), "cuda")
+    check_attention(Dense(48, 500, batch=1, kv_heads=1, dtype=dtype, dim=dim), "cuda")  # more steps than stages
     check_attention(Packed([130, 0, 3], margins=(2, 1), dtype=dtype, dim=dim), "cuda")
     case = Experts(tokens=100, experts=2, hidden=352, width=160, dtype=dtype)
     check(_experts_call(case, "cuda"), partial(gradients.experts, case), noise=16)
+
+
+@pytest.mark.cuda
+@pytest.mark.sanitizer
+def test_offsets_out_of_order_spare_the_document_before_them():
+    q, k, v, offsets, sinks, *options = (arguments := Packed([40, 260]).build("cuda")).values()
+    results = pyops.packed_sink_attention(**arguments, return_lse=True)
+    want, got = (
+        torch.ops.pyops.packed_sink_attention_backward(*results, *results, q, k, v, each, sinks, *options)[0]
+        for each in (offsets, int32([0, 40, 300, 120, 2**31 - 1, 100], "cuda"))
+    )
+    assert torch.equal(got[:40], want[:40])
 
 
 @grid("dtype, shift", [(torch.bfloat16, -100), (torch.bfloat16, 60), (torch.float16, -6), (torch.float16, 8)])

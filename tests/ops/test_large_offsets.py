@@ -9,6 +9,7 @@ import pyops
 
 from .attention_cases import Paged
 from .expert_cases import Experts
+from .gradients import gradients, learning
 from .support import assert_same_bits, grid
 from .workloads import workload
 
@@ -81,6 +82,15 @@ def test_huge_strides(device, name, arguments, dim):
     assert_same_bits(call.replace(**dict(zip(names, spread, strict=True))).in_place(), want)
 
 
+@grid("arguments, dim", [("q k v", 0), ("q", 1), ("q", 2), ("k v", 1)])
+def test_gradients_through_huge_strides(device, arguments, dim):
+    (call, leaves), names = learning(workload("dense_prefill", device)), arguments.split()
+    want = gradients(call(), leaves)
+    spread = _spread([leaves[name].detach() for name in names], dim)
+    call, leaves = learning(call.replace(**dict(zip(names, spread, strict=True))))
+    assert_same_bits(gradients(call(), leaves).values(), want.values())
+
+
 def test_huge_residual_stride(device):
     call = workload("add_rms_norm", device)
     x, residual = _spread([call.tensors["x"], call.tensors["residual"]], 0)
@@ -109,8 +119,9 @@ def test_the_last_of_512_large_experts(tokens):
     many = {name: tensor.new_empty(512, *tensor.shape[1:]) for name, tensor in one.items()}
     for name, tensor in many.items():
         tensor[-1] = one[name][0]
-    want = case.module(one)(x, pyops.Routing(weights, ids))
-    assert_same_bits(case.module(many)(x, pyops.Routing(weights, ids + 511)), want)
+    want = case.module(one)(x.requires_grad_(), pyops.Routing(weights, ids))
+    got = case.module(many)(x, pyops.Routing(weights, ids + 511))
+    assert_same_bits([got, *gradients([got], {"x": x}).values()], [want, *gradients([want], {"x": x}).values()])
 
 
 @pytest.mark.cuda

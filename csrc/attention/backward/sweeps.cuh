@@ -14,25 +14,25 @@
 
 namespace pyops {
 
-// A block's rows or keys, and a step's keys or rows: as many as the registers hold. Under GPT-OSS's window, the 192
-// rows see 151 keys, which is two steps.
+// A block's rows or keys, and a step's keys or rows: as many as a consumer's registers hold. Under GPT-OSS's window,
+// 192 rows see 151 keys, which is two steps.
 struct SweepShape {
-  int rows, step;
+  int rows, step, stages, registers;
 };
 
 constexpr SweepShape shape_of_sweep(bool is_hopper, int head_dim, bool owns_queries) {
-  if (!is_hopper) return {64, owns_queries || head_dim == 64 ? 64 : 32};
-  if (head_dim == 64) return owns_queries ? SweepShape{192, 80} : SweepShape{128, 112};
-  return {128, owns_queries ? 96 : 64};
+  if (!is_hopper)
+    return head_dim == 64 ? SweepShape{64, 64, 3} : owns_queries ? SweepShape{64, 64, 2} : SweepShape{64, 32, 3};
+  if (head_dim == 64) return owns_queries ? SweepShape{192, 80, 4, 160} : SweepShape{128, 112, 4, 232};
+  return owns_queries ? SweepShape{128, 96, 3, 232} : SweepShape{128, 64, 4, 232};
 }
 
 template <typename Products, int kHeadDim, bool kOwnsQueries>
 struct AttentionSweep {
   using T = typename Products::T;
   static constexpr SweepShape kShape = shape_of_sweep(Products::kIsHopper, kHeadDim, kOwnsQueries);
-  static constexpr int kRows = kShape.rows, kStep = kShape.step, kAtoms = kHeadDim / kAtomSide;
-  static constexpr int kRegisters = kRows == 192 ? 160 : 232;
-  static constexpr int kStages = std::min(4, (Products::kSharedBytes / (4 * kHeadDim) - kRows) / kStep);
+  static constexpr int kRows = kShape.rows, kStep = kShape.step, kStages = kShape.stages, kRegisters = kShape.registers;
+  static constexpr int kAtoms = kHeadDim / kAtomSide;
 
   struct Params : AttentionBackwardParams {
     FastDivmod num_kv_heads, tiles_per_sequence;
@@ -65,7 +65,7 @@ struct AttentionSweep {
   int number;  // of the tile. The longest come first: later rows, and earlier keys.
   Band band;
   Range own;       // whose gradients the block stores
-  Range involved;  // those of them that see or are seen. The others may hold NaN, and are loaded as zeros.
+  Range involved;  // those of them that are loaded. Keys that no row sees may hold NaN, and become zeros.
   Range swept;
   bool exists;
   int num_steps;
@@ -134,7 +134,7 @@ struct AttentionSweep {
     PYOPS_DEVICE explicit Loader(const AttentionSweep& s) : s(s) {}
 
     PYOPS_DEVICE void load(int step, int stage) const {
-      // Unsettled, each row would get counters of its own, for which the loader has no registers.
+      // Hidden from the compiler, which would keep a running address for each row, and spill.
       const int first = settled(s.swept.begin + step * kStep), i = threadIdx.x % kLoaderThreads;
       const auto copy = [&](int which, const HeadTensor& tensor) {
         copy_rows<kStep, kAtoms>(shared_address(s.shared.stages[stage][which]), s.swept.end - first,
@@ -239,7 +239,7 @@ struct AttentionSweep {
 
     PYOPS_DEVICE void fetch_lse(int half) {
       const int at = s_.lse_index(min(index(half), s_.own.end - 1));
-      stats_[half] = {s_.p.lse[at], s_.b.grad_lse[at]};
+      stats_[half] = {s_.p.lse[at], -s_.b.grad_lse[at]};  // which finish_stats() completes
     }
 
     PYOPS_DEVICE void finish_stats(const Quarters& out, const Quarters& grad_out) {
@@ -252,7 +252,7 @@ struct AttentionSweep {
 #pragma unroll
         for (int i = 0; i < kHeadDim / 4; ++i)
           sum = fmaf(static_cast<float>(left.values[i]), static_cast<float>(right.values[i]), sum);
-        stats_[half] = {stats_[half].lse * kLog2e, warp_reduce_sum<4>(sum) - stats_[half].delta};
+        stats_[half] = {stats_[half].lse * kLog2e, stats_[half].delta + warp_reduce_sum<4>(sum)};
         if (index(half) < s_.own.end && lane_id() % 4 == 0) *s_.stats(index(half)) = stats_[half];
       }
     }

@@ -1,11 +1,12 @@
 // The products of the MXFP4 experts' backward pass. For a slot with routing weight w, whose token has x and dy:
 //
-//   (gate, up) = gate_up x + bias      u = down^T dy      d(gate, up) = swiglu'(gate, up) * w u      dw += u .
-//   activations term = gate_up^T d(gate, up)
+//   first sweep:   (gate, up) = gate_up x + bias               u = down^T dy
+//                  d(gate, up) = swiglu'(gate, up) * w u       dw += u . activations
+//   second sweep:  term = gate_up^T d(gate, up)
 //
-// Each line is a sweep, in which a block owns a group of one expert's positions and three atoms of columns. A
-// transposed product sums across MXFP4 blocks, so weights cannot stay in registers as they do in the forward pass. The
-// loader decodes them into shared memory instead, one block of each atom to a thread.
+// In each, a block owns a group of one expert's positions and three atoms of columns. A transposed product sums across
+// MXFP4 blocks, so weights cannot stay in registers as they do in the forward pass. The loader decodes them into shared
+// memory instead, one block of each atom to a thread.
 #pragma once
 
 #include "common/sweep.cuh"
