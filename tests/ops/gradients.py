@@ -107,6 +107,13 @@ def gradients(results, leaves):
     return dict(zip(leaves, torch.autograd.grad(results, list(leaves.values()), incoming), strict=True))
 
 
+def size_of_sinks_terms(call, formula):
+    """A sink's gradient is a sum over the queries, which may cancel. Its terms' roundings do not."""
+    exact, leaves = learning(call, torch.float64)
+    terms = {"sinks": leaves["sinks"].expand(leaves["q"].shape[:-1])}
+    return gradients(formula(**exact.arguments | terms), terms)["sinks"].flatten(0, -2).norm(dim=0)
+
+
 def check(call, formula, noise=0.0):
     """Each element is within its own rounding, and a share of its tensor's root mean square.
 
@@ -117,10 +124,13 @@ def check(call, formula, noise=0.0):
     call, leaves = learning(call)
     with poisoned_allocations():
         got = gradients(call(), leaves)
-    share = 32 * formulas.FP32_SLACK + noise * formulas.rounding(next(iter(leaves.values())).dtype)[0]
+    rounding, _ = formulas.rounding(next(iter(leaves.values())).dtype)
+    share = 32 * formulas.FP32_SLACK + noise * rounding
     for name, value in want.items():
         assert got[name].dtype == leaves[name].dtype
         relative, absolute = formulas.rounding(got[name].dtype)
         size = value.abs() + (value.square().sum() / max(1, value.count_nonzero())).sqrt()
+        if name == "sinks":
+            absolute = absolute + 2 * rounding * size_of_sinks_terms(call, formula)
         assert_within(got[name], (value, relative * value.abs() + absolute + share * size), f"the gradient of {name}")
     return got
