@@ -81,12 +81,8 @@ def make_chain(case, seed, device="cuda"):
                 x = x + (grads[0] + grads[1] + grads[2]).tanh().view_as(x)
             x, routing = step(pyops.add_norm_route, x, residual, gain, 1e-5, router, None, 4, sort=True)
             if tokens > 40:
-                x = (
-                    x
-                    + step(torch.ops.pyops.mxfp4_experts_backward, x, x, *routing, *weights, 1.702, 7.0, False)[
-                        0
-                    ].tanh()
-                )
+                grads = step(torch.ops.pyops.mxfp4_experts_backward, x, x, *routing, *weights, 1.702, 7.0, False)
+                x = x + grads[0].tanh()
             x = step(pyops.mxfp4_experts, x, routing, *weights)
             scored = {"scoring": "sigmoid", "num_groups": 2, "sort": True}
             x, routing = step(pyops.add_norm_route, x, residual, gain, 1e-5, router, None, 4, **scored)
