@@ -1,7 +1,7 @@
-"""Decoding in SGLang's or LightLLM's server, without and with pyops, on seeded weights. See docs/sglang.md#benchmark.
+"""SGLang's or LightLLM's server, without and with pyops, on seeded weights. See docs/sglang.md#benchmark.
 
 python -m benchmarks.inside_server sglang
-python -m benchmarks.inside_server lightllm --mem_fraction 0.8    # further flags go to both servers
+python -m benchmarks.inside_server lightllm --chunked_prefill_size 8192    # further flags go to both servers
 """
 
 import argparse
@@ -57,7 +57,8 @@ ENGINES = {
         name="LightLLM",
         stock="lightllm.server.api_server",
         ours="pyops.integrations.lightllm",
-        common="--model_dir",
+        # Left to itself, LightLLM gives its cache the memory that its own experts then need.
+        common="--max_total_token_num 140000 --model_dir",
         ready_path="liveness",
         body=lambda prompt, sampling: {"inputs": prompt, "parameters": sampling | {"do_sample": True}},
         num_generated=lambda reply: reply["count_output_tokens"],
@@ -113,12 +114,17 @@ def seconds(engine: Engine, url: str, prompts: list[list[int]], num_new: int) ->
 
 def measure(engine: Engine, url: str, size: str) -> dict[str, float]:
     figures, ids, long = {}, random.Random(0), SHORT_TOKENS + DECODE_STEPS
+
+    def new_prompts(batch: int) -> list[list[int]]:
+        return [ids.choices(range(SIZES[size]["vocab_size"]), k=PROMPT_TOKENS) for _ in range(batch)]
+
     for batch in BATCHES:
-        prompts = [ids.choices(range(SIZES[size]["vocab_size"]), k=PROMPT_TOKENS) for _ in range(batch)]
+        prompts = new_prompts(batch)
         seconds(engine, url, prompts, long)  # Triton compiles, and the prompts enter the prefix cache.
         times_s = [seconds(engine, url, prompts, long) - seconds(engine, url, prompts, SHORT_TOKENS) for _ in range(3)]
         figures[f"Decode, batch {batch}, tokens/s"] = batch * DECODE_STEPS / statistics.median(times_s)
-    return figures
+    times_s = [seconds(engine, url, new_prompts(1), 1) for _ in range(7)]
+    return figures | {f"First token after {PROMPT_TOKENS}, ms": 1e3 * statistics.median(times_s)}
 
 
 def compare(engine: Engine, size: str, flags: Sequence[str], device: str = "cuda") -> str:

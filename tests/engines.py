@@ -10,9 +10,20 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
 from torch.nn.functional import normalize
-from transformers import AutoModelForCausalLM, BertConfig, BertModel, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, BertConfig, BertModel, Mxfp4Config, PreTrainedTokenizerFast
 
-from tests.gpt_oss.checkpoints import VOCAB_SIZE
+from tests.gpt_oss.checkpoints import VOCAB_SIZE, write_checkpoint
+from tests.gpt_oss.support import load_reference
+
+WIDE = {
+    "num_hidden_layers": 2,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "num_local_experts": 32,
+    "sliding_window": 128,
+}
 
 
 def free_port():
@@ -37,6 +48,32 @@ def step_errors(replies, reference):
     for reply in replies:
         logits = model(torch.tensor([reply["tokens"][:-1]])).logits[0, -len(reply["logprobs"]) :]
         yield (reply["logprobs"] - logits.log_softmax(-1)).abs().mean(-1)
+
+
+def write_wide(folder, **overrides):
+    """Two layers at GPT-OSS's own widths, in which each projection about keeps its input's size."""
+
+    def keep_sizes(weights):
+        for name in weights:
+            if name.endswith("gate_up_proj_scales"):
+                weights[name] -= 4
+
+    return write_checkpoint(folder, edit=keep_sizes, **WIDE | overrides)
+
+
+def load_exact(packed, device="cuda"):
+    """transformers' model in fp32, from a checkpoint in MXFP4."""
+    return load_reference(packed, quantization_config=Mxfp4Config(dequantize=True), device_map=device).float()
+
+
+def assert_as_close(ours, stock, exact):
+    """Each has a row of log-probabilities for each token. A router's near tie spoils a few, so the median decides."""
+    pairs = {"pyops to fp32": (ours, exact), "stock to fp32": (stock, exact), "pyops to stock": (ours, stock)}
+    gaps = {name: (a - b).abs().mean(-1) for name, (a, b) in pairs.items()}
+    print(len(ours), "rows:", {name: f"median {gap.median():.4f}, mean {gap.mean():.4f}" for name, gap in gaps.items()})
+    error, stock_error, distance = (gap.median() for gap in gaps.values())
+    assert error <= 1.1 * stock_error
+    assert distance < 0.02
 
 
 def write_bert(folder):

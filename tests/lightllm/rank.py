@@ -1,7 +1,9 @@
 """One rank: builds the model as LightLLM's backend does, and runs the steps of the job in the given folder."""
 
 import sys
+from importlib import import_module
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from lightllm.common.basemodel.batch_objs import ModelInput
@@ -11,8 +13,6 @@ from lightllm.server.core.objs.start_args_type import StartArgs
 from lightllm.utils.config_utils import get_config_json
 from lightllm.utils.dist_utils import init_distributed_env
 from lightllm.utils.envs_utils import set_env_start_args, set_unique_server_name
-
-import pyops.integrations.lightllm._launch  # noqa: F401 (registers the model)
 
 
 def build(args, rank):
@@ -60,18 +60,20 @@ def run_step(model, texts, spans, is_prefill):
 
 
 def main(folder, rank):
-    options, texts, steps = torch.load(folder / "job.pt", weights_only=False)
+    options, texts, steps, is_stock = torch.load(folder / "job.pt", weights_only=False)
+    if not is_stock:
+        import_module("pyops.integrations.lightllm._launch")  # registers the model
     model = build(StartArgs(**options), rank)
-    model.mem_manager.kv_buffer[:, :-1] = torch.nan  # The last token is the padding's.
-    layer_calls, results = [], []
-    model.trans_layers_weight[0].experts.register_forward_hook(lambda *_: layer_calls.append(None))
+    result = {"model": type(model).__name__, "logits": [], "was_replayed": []}
+    if not is_stock:
+        model.mem_manager.kv_buffer[:, :-1] = torch.nan  # The last token is the padding's.
+        experts = [layer.experts.state_dict() for layer in model.trans_layers_weight]
+        result["expert_bytes"] = sum(tensor.nbytes for tensors in experts for tensor in tensors.values())
     for is_prefill, spans in steps:
-        layer_calls.clear()
-        results.append({"logits": run_step(model, texts, spans, is_prefill), "was_replayed": not layer_calls})
-    expert_bytes = sum(
-        each.nbytes for layer in model.trans_layers_weight for each in layer.experts.state_dict().values()
-    )
-    torch.save((results, expert_bytes), folder / f"{rank}.pt")
+        with patch.object(model.post_infer, "token_forward", wraps=model.post_infer.token_forward) as eager:
+            result["logits"].append(run_step(model, texts, spans, is_prefill))
+        result["was_replayed"].append(not eager.called)
+    torch.save(result, folder / f"{rank}.pt")
 
 
 if __name__ == "__main__":

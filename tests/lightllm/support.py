@@ -1,10 +1,14 @@
-"""What LightLLM's processes are started with, and how far their log-probabilities may be from transformers'."""
+"""Starts LightLLM's processes, and says how far their log-probabilities may be from transformers'."""
 
 import os
+import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import torch
+
+from tests.engines import free_port
 
 ROOT = Path(__file__).parents[2]
 HAS_GPU = torch.cuda.is_available()
@@ -29,3 +33,26 @@ ENVIRONMENT = os.environ | {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
+
+
+def plan(prefills, decodes):
+    """A prefill gives the tokens that each request adds, and a decode its requests. A step has their new positions."""
+    lengths, steps = Counter(), []
+    for index, counts in enumerate([*prefills, *map(Counter, decodes)]):
+        steps.append((index < len(prefills), {i: range(lengths[i], lengths[i] + n) for i, n in counts.items()}))
+        lengths.update(counts)
+    return steps
+
+
+def run_ranks(folder, texts, steps, is_stock=False, tp=1, **options):
+    options |= {"nccl_port": free_port(), "disable_symm_mem_allreduce": True, "disable_flashinfer_allreduce": True}
+    folder.mkdir(exist_ok=True)
+    torch.save((SMALL | options | {"tp": tp}, texts, steps, is_stock), folder / "job.pt")
+    command = [sys.executable, "-m", "tests.lightllm.rank", folder]
+    ranks = [subprocess.Popen([*command, str(rank)], env=ENVIRONMENT) for rank in range(tp)]
+    try:
+        assert not any(rank.wait(600) for rank in ranks)
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return [torch.load(folder / f"{rank}.pt") for rank in range(tp)]

@@ -20,11 +20,13 @@ def test_a_small_run(monkeypatch, capfd):
     table = inside_server.compare(engine, "small", [f"--{name}={value}" for name, value in SMALL.items()], "cpu")
     header, _, *rows = table.splitlines()
     assert header == "| Case | LightLLM | With pyops | Gain |"
-    assert [row.split(" | ")[0] for row in rows] == ["| Decode, batch 1, tokens/s", "| Decode, batch 3, tokens/s"]
+    cases = [row.split("|")[1].strip() for row in rows]
+    assert cases == ["Decode, batch 1, tokens/s", "Decode, batch 3, tokens/s", "First token after 8, ms"]
     assert re.findall(r"loaded model class <class '(\w+)\.", capfd.readouterr().err) == [first, "pyops"]
 
 
 def test_what_both_lengths_cost_is_not_counted(monkeypatch):
     monkeypatch.setattr(inside_server, "seconds", lambda engine, url, prompts, num_new: 5 + num_new / 100)
     expected = {"Decode, batch 1, tokens/s": 100, "Decode, batch 64, tokens/s": 6400}
+    expected["First token after 1024, ms"] = 5010
     assert inside_server.measure(ENGINE, "", "small") == pytest.approx(expected)

@@ -35,11 +35,12 @@ ROUNDS = [
 ]
 
 
-def run_engine(scratch, model, *, graphs=True, update=None, **options):
+def run_engine(scratch, model, *, graphs=True, update=None, rounds=ROUNDS, **options):
+    scratch.mkdir(exist_ok=True)
     options = SMALL | {"model_path": str(model)} | options
     if not graphs:
         options |= {"disable_decode_cuda_graph": True, "disable_prefill_cuda_graph": True}
-    torch.save((options, ROUNDS, update and str(update)), scratch / "job.pt")
+    torch.save((options, rounds, update and str(update)), scratch / "job.pt")
     env = os.environ | {"SIMULATE_GRAPHS": str(int(graphs)), "DESCRIPTION": str(scratch / "description.pt")}
     env["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join("0" * options.get("tp_size", 1))  # or each rank needs a NUMA node
     subprocess.run([sys.executable, "-m", "tests.sglang.engine", scratch], check=True, cwd=ROOT, env=env, timeout=900)

@@ -26,6 +26,6 @@ def test_a_small_run(tmp_path, monkeypatch, launcher):
         figures = inside_server.measure(ENGINE, url, "small")
         with pytest.raises(RuntimeError, match=r"SGLang did not generate 2 tokens: .*context length"):
             inside_server.seconds(ENGINE, url, [[1] * SMALL["context_length"]], 2)
-    assert len(figures) == 2 and all(map(math.isfinite, figures.values()))
+    assert len(figures) == 3 and all(map(math.isfinite, figures.values()))
     with pytest.raises(requests.ConnectionError):
         requests.get(url, timeout=300)

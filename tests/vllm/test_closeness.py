@@ -5,20 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests.gpt_oss.checkpoints import write_checkpoint
+from tests.engines import write_wide
 
 from .support import run_engine
 
-SIZES = {
-    "num_hidden_layers": 2,
-    "hidden_size": 2880,
-    "intermediate_size": 2880,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-    "num_local_experts": 32,
-    "sliding_window": 128,
-    "vocab_size": 1024,
-}
+VOCAB_SIZE = 1024
 ENGINES = {
     "default": {},
     "marlin": {"moe_backend": "marlin"},
@@ -29,13 +20,8 @@ ENGINES = {
 
 @pytest.mark.cuda
 def test_log_probabilities(tmp_path):
-    def keep_sizes(weights):  # so that each projection about keeps its input's size
-        for name in weights:
-            if name.endswith("gate_up_proj_scales"):
-                weights[name] -= 4
-
-    model = write_checkpoint(tmp_path / "model", edit=keep_sizes, **SIZES)
-    text = torch.randint(SIZES["vocab_size"], (1500,), generator=torch.Generator().manual_seed(0)).tolist()
+    model = write_wide(tmp_path / "model", vocab_size=VOCAB_SIZE)
+    text = torch.randint(VOCAB_SIZE, (1500,), generator=torch.Generator().manual_seed(0)).tolist()
     # With the prefix cache, a prefill gives one row, short chunks the next hundred, and single tokens the rest.
     rounds = [[text[:end]] for end in range(1000, 1500, 5)] + [[text[: end + 1] for end in range(16, 1500, 16)]]
 

@@ -86,17 +86,17 @@ class PyopsBackend(AttentionBackend):
         """With `cos_sin_cache`, the launch that writes the cache first rotates `q` and `k`."""
         if others:
             refuse(_WHAT, {name: value is not None for name, value in others.items()})
-        metadata, pool = self.forward_metadata, int(layer.layer_id in self.window_layers)
-        q, cache = q.reshape(len(q), layer.tp_q_head_num, layer.head_dim), self._cache_arguments(layer)
+        metadata, q = self.forward_metadata, q.reshape(len(q), layer.tp_q_head_num, layer.head_dim)
+        cache = self.write_arguments(layer, len(q))
         if save_kv_cache and k is not None and v is not None:
-            slots = metadata.slots[pool, : len(q)]
             if cos_sin_cache is None:
-                ops.append_kv(k, v, slots=slots, **cache)
+                ops.append_kv(k, v, **cache)
             else:
-                ops.rope_append_kv(q, k, v, forward_batch.positions[: len(q)], cos_sin_cache, slots=slots, **cache)
+                ops.rope_append_kv(q, k, v, forward_batch.positions[: len(q)], cos_sin_cache, **cache)
+        del cache["slots"]
         out: Tensor = ops.paged_sink_attention(
             q,
-            page_table=metadata.page_tables[pool],
+            page_table=metadata.page_tables[self._pool(layer)],
             kv_lens=metadata.kv_lens,
             sinks=sinks,
             q_offsets=metadata.q_offsets,
@@ -109,6 +109,13 @@ class PyopsBackend(AttentionBackend):
         return out.flatten(1)
 
     forward_decode = forward_extend
+
+    def write_arguments(self, layer: Any, num_tokens: int) -> dict[str, Any]:
+        """The keywords that describe a layer's cache to the ops, and this step's slots in it. Nothing is copied."""
+        k, v = (each.unflatten(0, (-1, self.page_size)) for each in self.token_to_kv_pool.get_kv_buffer(layer.layer_id))
+        scales = {"k_scale": layer.k_scale, "v_scale": layer.v_scale} if k.element_size() == 1 else {}
+        slots = self.forward_metadata.slots[self._pool(layer), :num_tokens]
+        return {"k_cache": k, "v_cache": v, "slots": slots, **scales}
 
     def _allocate(self, batch_size: int, num_tokens: int, max_len: int) -> Metadata:
         num_pools, num_pages = 2 if self.window_layers else 1, -(-max_len // self.page_size)
@@ -128,11 +135,8 @@ class PyopsBackend(AttentionBackend):
         metadata.kv_lens.copy_(batch.seq_lens)
         self.forward_metadata = metadata
 
-    def _cache_arguments(self, layer: Any) -> dict[str, Any]:
-        """The keywords that describe a layer's cache to the ops. Nothing is copied."""
-        k, v = (each.unflatten(0, (-1, self.page_size)) for each in self.token_to_kv_pool.get_kv_buffer(layer.layer_id))
-        scales = {"k_scale": layer.k_scale, "v_scale": layer.v_scale} if k.element_size() == 1 else {}
-        return {"k_cache": k, "v_cache": v, **scales}
+    def _pool(self, layer: Any) -> int:
+        return int(layer.layer_id in self.window_layers)
 
     def _check(self, layer: Any) -> None:
         sizes = {layer.qk_head_dim, layer.v_head_dim}

@@ -1,4 +1,4 @@
-"""GPT-OSS from SGLang's embedding and dense projections, with everything between them on pyops."""
+"""GPT-OSS from SGLang's embedding and vocabulary projection, with everything between them on pyops."""
 
 import re
 from collections.abc import Iterable
@@ -9,6 +9,7 @@ from sglang.srt.distributed import tensor_model_parallel_all_reduce
 from sglang.srt.layers.linear import ReplicatedLinear
 from sglang.srt.layers.logits_processor import LogitsProcessor
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.model_loader.weight_utils import default_weight_loader
 from sglang.srt.models import gpt_oss
 from sglang.srt.runtime_context import get_parallel
@@ -49,12 +50,18 @@ class Attention(gpt_oss.GptOssAttention):
         own = scale.expand(count).narrow(0, count * parallel.tp_rank // parallel.tp_size, self.num_kv_heads)
         self.attn.get_buffer(name.rpartition(".")[2]).copy_(own)
 
-    def forward(self, x: Tensor, forward_batch: Any) -> Tensor:
-        """This rank's term of the sum."""
-        q, k, v = self.qkv_proj(x)[0].split([self.q_size, self.kv_size, self.kv_size], dim=1)
-        out = self.attn(q, k, v, forward_batch, sinks=self.sinks, cos_sin_cache=self.rotary_emb.cos_sin_cache)
-        term: Tensor = self.o_proj(out)[0]
-        return term
+    def forward(self, x: Tensor, residual: Tensor, norm: tuple[Tensor, float], forward_batch: Any) -> Tensor:
+        """From the norm before it, which adds `x` to `residual`, to this rank's term of the sum."""
+        projection, cos_sin = (self.qkv_proj.weight, self.qkv_proj.bias), self.rotary_emb.cos_sin_cache
+        if forward_batch.forward_mode.is_decode():
+            cache = get_attn_backend().write_arguments(self.attn, len(x))
+            q = ops.add_norm_qkv(x, residual, *norm, *projection, forward_batch.positions, cos_sin, **cache)
+            out = self.attn(q, None, None, forward_batch, sinks=self.sinks)
+        else:  # A prefill's graph cannot hold the slots, so the backend writes the cache.
+            qkv = ops.linear(ops.add_rms_norm(x, residual, *norm), *projection)
+            q, k, v = qkv.split([self.q_size, self.kv_size, self.kv_size], dim=1)
+            out = self.attn(q, k, v, forward_batch, sinks=self.sinks, cos_sin_cache=cos_sin)
+        return ops.linear(out, self.o_proj.weight, self.o_proj.bias if get_parallel().tp_rank == 0 else None)
 
 
 class Layer(nn.Module):
@@ -67,17 +74,15 @@ class Layer(nn.Module):
         router = ReplicatedLinear(config.hidden_size, config.num_local_experts)
         self.mlp = nn.ModuleDict({"router": router, "experts": Experts(config)})
 
-    def forward(self, x: Tensor, residual: Tensor | None, forward_batch: Any) -> tuple[Tensor, Tensor]:
-        if residual is None:
-            x, residual = ops.rms_norm(x, self.input_layernorm.weight, self.eps), x.clone()
-        else:
-            x = ops.add_rms_norm(x, residual, self.input_layernorm.weight, self.eps)
-        x = tensor_model_parallel_all_reduce(self.self_attn(x, forward_batch))
+    def forward(self, x: Tensor, residual: Tensor, forward_batch: Any) -> Tensor:
+        """Updates `residual` in place. The hidden state is its sum with the result."""
+        x = self.self_attn(x, residual, (self.input_layernorm.weight, self.eps), forward_batch)
+        x = tensor_model_parallel_all_reduce(x)
 
         mlp: Any = self.mlp
         norm, router = (self.post_attention_layernorm.weight, self.eps), (mlp.router.weight, mlp.router.bias)
         x, routing = ops.add_norm_route(x, residual, *norm, *router, self.top_k, sort=mlp.experts.has_all)
-        return tensor_model_parallel_all_reduce(mlp.experts(x, routing)), residual
+        return tensor_model_parallel_all_reduce(mlp.experts(x, routing))
 
 
 class Model(nn.Module):
@@ -94,9 +99,9 @@ class Model(nn.Module):
         self, input_ids: Tensor, positions: Tensor, forward_batch: Any, input_embeds: Tensor | None = None
     ) -> Tensor:
         x = self.embed_tokens(input_ids) if input_embeds is None else input_embeds
-        residual: Any = None
+        residual = torch.zeros_like(x)
         for layer in self.layers:
-            x, residual = layer(x, residual, forward_batch)
+            x = layer(x, residual, forward_batch)
         return ops.add_rms_norm(x, residual, self.norm.weight, self.eps)
 
 
