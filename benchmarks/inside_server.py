@@ -30,7 +30,8 @@ from benchmarks.inside_vllm import DECODE_STEPS, PROMPT_TOKENS, in_new_process, 
 from benchmarks.seeded_model import SIZES
 from tests.engines import free_port, wait_for
 
-BATCHES, SHORT_TOKENS, TIMEOUT_S = (1, 64), 16, 600
+BATCHES, TIMEOUT_S = (1, 64), 600
+SHORT_TOKENS = 128  # The last request must join the batch before the first ends, or the two lengths start differently.
 
 
 class Engine(NamedTuple):

@@ -4,7 +4,6 @@ SGLang replays a decode as one CUDA graph, which reads this backend's buffers: `
 refills them before each replay. In a prefill's graph the attention is a gap that runs eagerly, on new tensors.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,19 +16,9 @@ from torch.nn.functional import pad
 
 from pyops import ops
 from pyops.integrations._support import refuse
+from pyops.integrations.sglang._places import Places, longest
 
 _WHAT = "pyops' attention"
-
-
-@dataclass
-class Metadata:
-    """A batch's places in each pool: first the full one, then that of the window layers if they have their own."""
-
-    page_tables: Tensor  # [pools, batch, pages]
-    slots: Tensor  # [pools, tokens]
-    kv_lens: Tensor
-    q_offsets: Tensor | None = None
-    max_q_len: int | None = None
 
 
 class PyopsBackend(AttentionBackend):
@@ -52,11 +41,11 @@ class PyopsBackend(AttentionBackend):
                 self._check(layer)
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
-        metadata = self._allocate(forward_batch.batch_size, len(forward_batch.out_cache_loc), _longest(forward_batch))
+        places = self._allocate(forward_batch.batch_size, len(forward_batch.out_cache_loc), longest(forward_batch))
         if forward_batch.forward_mode.is_extend():
-            metadata.q_offsets = pad(forward_batch.extend_seq_lens.cumsum(0, dtype=torch.int32), (1, 0))
-            metadata.max_q_len = int(max(forward_batch.extend_seq_lens_cpu))
-        self._fill(metadata, forward_batch)
+            places.q_offsets = pad(forward_batch.extend_seq_lens.cumsum(0, dtype=torch.int32), (1, 0))
+            places.max_q_len = int(max(forward_batch.extend_seq_lens_cpu))
+        self._fill(places, forward_batch)
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         self.buffers = self._allocate(max_bs, max_num_tokens, self.req_to_token_pool.req_to_token.shape[1])
@@ -66,10 +55,7 @@ class PyopsBackend(AttentionBackend):
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
         rows, buffers = slice(forward_batch.batch_size), self.buffers
-        metadata = Metadata(buffers.page_tables[:, rows], buffers.slots[:, rows], buffers.kv_lens[rows])
-        if len(forward_batch.out_cache_loc) < forward_batch.batch_size:  # The rows that pad a batch write nothing.
-            metadata.slots.fill_(-1)
-        self._fill(metadata, forward_batch)
+        self._fill(Places(buffers.page_tables[:, rows], buffers.slots[:, rows], buffers.kv_lens[rows]), forward_batch)
 
     def forward_extend(
         self,
@@ -86,7 +72,7 @@ class PyopsBackend(AttentionBackend):
         """With `cos_sin_cache`, the launch that writes the cache first rotates `q` and `k`."""
         if others:
             refuse(_WHAT, {name: value is not None for name, value in others.items()})
-        metadata, q = self.forward_metadata, q.reshape(len(q), layer.tp_q_head_num, layer.head_dim)
+        places, q = self.forward_metadata, q.reshape(len(q), layer.tp_q_head_num, layer.head_dim)
         cache = self.write_arguments(layer, len(q))
         if save_kv_cache and k is not None and v is not None:
             if cos_sin_cache is None:
@@ -96,11 +82,11 @@ class PyopsBackend(AttentionBackend):
         del cache["slots"]
         out: Tensor = ops.paged_sink_attention(
             q,
-            page_table=metadata.page_tables[self._pool(layer)],
-            kv_lens=metadata.kv_lens,
+            page_table=places.page_tables[self._pool(layer)],
+            kv_lens=places.kv_lens,
             sinks=sinks,
-            q_offsets=metadata.q_offsets,
-            max_q_len=metadata.max_q_len,
+            q_offsets=places.q_offsets,
+            max_q_len=places.max_q_len,
             window=layer.sliding_window_size + 1 if layer.sliding_window_size > 0 else None,  # with a query's own key
             scale=layer.scaling,
             causal=layer.attn_type is AttentionType.DECODER,
@@ -117,23 +103,16 @@ class PyopsBackend(AttentionBackend):
         slots = self.forward_metadata.slots[self._pool(layer), :num_tokens]
         return {"k_cache": k, "v_cache": v, "slots": slots, **scales}
 
-    def _allocate(self, batch_size: int, num_tokens: int, max_len: int) -> Metadata:
+    def _allocate(self, batch_size: int, num_tokens: int, max_len: int) -> Places:
         num_pools, num_pages = 2 if self.window_layers else 1, -(-max_len // self.page_size)
         new = self.req_to_token_pool.req_to_token.new_empty  # int32
-        return Metadata(new(num_pools, batch_size, num_pages), new(num_pools, num_tokens), new(batch_size))
+        return Places(new(num_pools, batch_size, num_pages), new(num_pools, num_tokens), new(batch_size))
 
-    def _fill(self, metadata: Metadata, batch: Any) -> None:
-        """Entries past the longest sequence keep whatever they held, which the kernels allow."""
-        page_starts = self.req_to_token_pool.req_to_token[:, : _longest(batch) : self.page_size]
-        starts, slots = page_starts[batch.req_pool_indices], batch.out_cache_loc
-        for pool in range(len(metadata.slots)):
-            if pool:
-                starts, slots = map(self.token_to_kv_pool.translate_loc_from_full_to_swa, (starts, slots))
-            pages = starts // self.page_size if self.page_size > 1 else starts  # A launch saved in each step.
-            metadata.page_tables[pool, :, : pages.shape[1]] = pages
-            metadata.slots[pool, : len(slots)] = slots
-        metadata.kv_lens.copy_(batch.seq_lens)
-        self.forward_metadata = metadata
+    def _fill(self, places: Places, batch: Any) -> None:
+        """Never in a graph: SGLang 0.5.17 lets its scheduler write these tables as soon as a replay starts."""
+        full_to_window = self.token_to_kv_pool.full_to_swa_index_mapping if self.window_layers else None
+        places.fill(batch, self.req_to_token_pool.req_to_token, full_to_window, self.page_size)
+        self.forward_metadata = places
 
     def _pool(self, layer: Any) -> int:
         return int(layer.layer_id in self.window_layers)
@@ -158,7 +137,3 @@ class PyopsBackend(AttentionBackend):
         is_plain = k.shape[1:] == (layer.tp_k_head_num, layer.head_dim)
         is_known = k.dtype in (torch.bfloat16, torch.float16, torch.float8_e4m3fn)
         refuse(_WHAT, {f"a cache of {k.dtype} {list(k.shape)}": not (is_plain and is_known)})
-
-
-def _longest(batch: Any) -> int:
-    return int(batch.seq_lens_cpu.max())

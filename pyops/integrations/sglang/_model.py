@@ -82,7 +82,8 @@ class Layer(nn.Module):
         mlp: Any = self.mlp
         norm, router = (self.post_attention_layernorm.weight, self.eps), (mlp.router.weight, mlp.router.bias)
         x, routing = ops.add_norm_route(x, residual, *norm, *router, self.top_k, sort=mlp.experts.has_all)
-        return tensor_model_parallel_all_reduce(mlp.experts(x, routing))
+        x = tensor_model_parallel_all_reduce(mlp.experts(x, routing))
+        return x
 
 
 class Model(nn.Module):
