@@ -1,6 +1,7 @@
 """The `pyops` command: its arguments and its exit status."""
 
 import argparse
+import importlib
 import io
 import os
 import sys
@@ -11,24 +12,18 @@ from typing import NoReturn
 import pyops
 from pyops import _interrupt
 from pyops.cli._errors import CommandError, note
-from pyops.cli._sampling import PARSERS, number
+from pyops.cli._sampling import PARSERS, checked
 
 __all__ = ["main"]
+
+# Python passes on invalid bytes as surrogates, which do not encode.
+_some_text = checked(str, "some text in UTF-8", str.encode)
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         note(f"error: {message} (see `{self.prog} --help`)")
         self.exit(2)
-
-
-def _some_text(text: str) -> str:
-    try:
-        if text.encode():  # Python passes on invalid bytes as surrogates.
-            return text
-    except UnicodeError:
-        pass
-    raise argparse.ArgumentTypeError(f"expected some text in UTF-8, got {text!r}")
 
 
 def _add_model_arguments(command: argparse.ArgumentParser, max_new_tokens: int | None) -> None:
@@ -38,7 +33,7 @@ def _add_model_arguments(command: argparse.ArgumentParser, max_new_tokens: int |
     add("--reasoning-effort", choices=["low", "medium", "high"], help="how long GPT-OSS thinks (default: medium)")
     add(
         "--max-new-tokens",
-        type=number(int, "a positive integer", lambda n: n > 0),
+        type=checked(int, "a positive integer", lambda n: n > 0),
         default=max_new_tokens,
         metavar="N",
         help=f"the longest reply (default: {max_new_tokens or 'what the context holds'})",
@@ -57,7 +52,7 @@ def _add_model_arguments(command: argparse.ArgumentParser, max_new_tokens: int |
     add("--min-p", type=PARSERS["min_p"], metavar="P", help="drop tokens less than P times as likely as the likeliest")
     add(
         "--seed",
-        type=number(int, "an integer from 0 to 2**64 - 1", lambda n: 0 <= n < 2**64),
+        type=checked(int, "an integer from 0 to 2**64 - 1", lambda n: 0 <= n < 2**64),
         metavar="N",
         help="make sampling repeatable",
     )
@@ -103,26 +98,6 @@ def _build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run(args: argparse.Namespace) -> None:
-    # Imported here because transformers takes seconds to load, and only the models need it.
-    if args.command == "chat":
-        from pyops.cli import _chat as chat
-
-        chat.run(args)
-    elif args.command == "generate":
-        from pyops.cli import _generate as generate
-
-        generate.run(args)
-    elif args.command == "inspect":
-        from pyops.cli import _inspect as inspect
-
-        inspect.run(args)
-    else:
-        from pyops.cli import _info as info
-
-        info.run()
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command line `argv`, by default the process's own, and returns the exit status."""
     if argv is None:
@@ -134,7 +109,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
-            _run(args)
+            # Imported only now, because transformers takes seconds to load and only the models need it.
+            importlib.import_module(f"pyops.cli._{args.command}").run(args)
         sys.stdout.flush()
     except CommandError as error:
         note(f"error: {error}")

@@ -1,5 +1,6 @@
 """`pyops info`: what was compiled, and what this machine can run."""
 
+import argparse
 import platform
 from collections.abc import Iterator
 from importlib import metadata
@@ -48,6 +49,6 @@ def _rows() -> Iterator[tuple[str, str]]:
     yield "CPU", f"{platform.machine()}{free}: runs the CPU path, in plain PyTorch"
 
 
-def run() -> None:
+def run(_args: argparse.Namespace) -> None:
     for label, value in _rows():
         print(f"{label:<14}{value}")

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeVar
 from pyops._utils.values import whole
 from pyops.cli._errors import CommandError, note
 
-_Number = TypeVar("_Number", int, float)
+_Value = TypeVar("_Value", int, float, str)
 
 
-def number(kind: type[_Number], expected: str, is_valid: Callable[[_Number], bool]) -> Callable[[str], _Number]:
-    def parse(text: str) -> _Number:
+def checked(kind: type[_Value], expected: str, is_valid: Callable[[_Value], object]) -> Callable[[str], _Value]:
+    def parse(text: str) -> _Value:
         try:
             if is_valid(value := kind(text)):
                 return value
@@ -24,10 +24,10 @@ def number(kind: type[_Number], expected: str, is_valid: Callable[[_Number], boo
 
 
 PARSERS: dict[str, Callable[[str], Any]] = {
-    "temperature": number(float, "0 or a positive number", lambda t: 0 <= t < math.inf),
-    "top_k": number(int, "0 or a positive integer", lambda k: k >= 0),
-    "top_p": number(float, "a number above 0 and at most 1", lambda p: 0 < p <= 1),
-    "min_p": number(float, "a number from 0 to 1", lambda p: 0 <= p <= 1),
+    "temperature": checked(float, "0 or a positive number", lambda t: 0 <= t < math.inf),
+    "top_k": checked(int, "0 or a positive integer", lambda k: k >= 0),
+    "top_p": checked(float, "a number above 0 and at most 1", lambda p: 0 < p <= 1),
+    "min_p": checked(float, "a number from 0 to 1", lambda p: 0 <= p <= 1),
 }
 # What generation_config.json may ask for and does not get, with the values that ask for nothing.
 _IGNORED = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "typical_p": 1, "num_beams": 1}
