@@ -105,8 +105,7 @@ class Session:
         """Streams a reply, says how fast it came and what computed it, and returns its answer."""
         room = self._model.context - len(prompt_ids)
         limit = min(self._max_new_tokens or room, room)
-        answer = text.Answer(self.stops)
-        reply = text.start_reply(self._tokenizer, prompt_ids, answer, is_chat=self.prompter.is_chat)
+        reply = text.start_reply(self._tokenizer, prompt_ids, self.stops, is_chat=self.prompter.is_chat)
         # A marker may be left out of the text, where no stop would find it.
         stop_ids = {each for token, each in self._tokenizer.get_added_vocab().items() if token in self.stops}
         arrivals_s: list[float] = []
@@ -117,14 +116,14 @@ class Session:
             if token_id in stop_ids:
                 return False
             reply.push(token_id)
-            return not (answer.is_stopped or is_cancelled())
+            return not (reply.is_stopped or is_cancelled())
 
         with _running_on(self._device):
             self._model.reply(prompt_ids, limit, sampling, push)
         reply.finish()
 
         print(text.dimmed(f"\n{_summary(arrivals_s, self._device, self._dtype)}"), file=sys.stderr)
-        if len(arrivals_s) == limit and not answer.is_stopped:
+        if len(arrivals_s) == limit and not reply.is_stopped:
             cause = "filled the model's context" if limit == room else f"reached --max-new-tokens {limit}"
             note(f"the reply {cause}")
-        return answer.text.rstrip("\n")
+        return reply.answer.rstrip("\n")

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 from pathlib import Path
-from typing import Protocol, TextIO
+from typing import TextIO
 
 from pyops.cli._errors import CommandError, note, reported_as
 from pyops.tokenizers import Detokenizer, HarmonyParser, TokenizerLike, get_tokenizer
@@ -42,88 +42,80 @@ def _inert(text: str, stream: TextIO) -> str:
     return text.translate(_ESCAPES) if stream.isatty() else text
 
 
-class Answer:
-    """Prints text on standard output, up to the first of `stops`. What may be the start of one is held back."""
+class Reply:
+    """Prints an answer on standard output as its ids arrive, up to the first of `stops`.
 
-    def __init__(self, stops: list[str]) -> None:
-        self.text, self.is_stopped = "", False
-        self._stops, self._num_printed = stops, 0
+    What may be the start of one is held back.
+    """
 
-    def write(self, text: str) -> None:
+    def __init__(self, decoder: Detokenizer | HarmonyParser, stops: list[str]) -> None:
+        self.answer, self.is_stopped = "", False
+        self._decoder, self._stops, self._num_printed = decoder, stops, 0
+
+    def push(self, token_id: int) -> None:
+        self._write(self._decoder.push(token_id))
+
+    def finish(self) -> None:
+        self._write(self._decoder.finish())
+        self._end_with("\n")
+
+    def _write(self, text: str) -> None:
         if self.is_stopped:
             return
-        self.text += text
-        held = self.text[self._num_printed :]
+        self.answer += text
+        held = self.answer[self._num_printed :]
         if found := [held.index(stop) for stop in self._stops if stop in held]:
-            self.text, self.is_stopped = self.text[: self._num_printed + min(found)], True
+            self.answer, self.is_stopped = self.answer[: self._num_printed + min(found)], True
         else:
             starts = (each for each in range(len(held)) if any(stop.startswith(held[each:]) for stop in self._stops))
             self._print(held[: next(starts, len(held))])
 
-    def end_with(self, line_ends: str) -> None:
-        self.text += line_ends
-        self._print(self.text[self._num_printed :])
+    def _end_with(self, line_ends: str) -> None:
+        self.answer += line_ends
+        self._print(self.answer[self._num_printed :])
 
     def _print(self, text: str) -> None:
         print(_inert(text, sys.stdout), end="", flush=True)
         self._num_printed += len(text)
 
 
-class Reply(Protocol):
-    """Prints a reply as its ids arrive."""
-
-    def push(self, token_id: int) -> None: ...
-
-    def finish(self) -> None: ...
-
-
-def start_reply(tokenizer: TokenizerLike, prompt_ids: list[int], answer: Answer, *, is_chat: bool) -> Reply:
+def start_reply(tokenizer: TokenizerLike, prompt_ids: list[int], stops: list[str], *, is_chat: bool) -> Reply:
     try:
         parser = HarmonyParser(tokenizer)
     except ValueError:  # not GPT-OSS's vocabulary
-        return _PlainReply(Detokenizer(tokenizer, prompt_ids), answer)
+        return Reply(Detokenizer(tokenizer, prompt_ids), stops)
     if is_chat:
         start_id = tokenizer.convert_tokens_to_ids("<|start|>")
         last_start = max((index for index, each in enumerate(prompt_ids) if each == start_id), default=len(prompt_ids))
-        return _HarmonyReply(parser, prompt_ids[last_start:], answer)
+        return _HarmonyReply(parser, prompt_ids[last_start:], stops)
     # Without its markers, a header would run into the text around it.
-    return _PlainReply(Detokenizer(tokenizer, prompt_ids, skip_special_tokens=False), answer)
+    return Reply(Detokenizer(tokenizer, prompt_ids, skip_special_tokens=False), stops)
 
 
-class _PlainReply:
-    def __init__(self, detokenizer: Detokenizer, answer: Answer) -> None:
-        self._detokenizer, self._answer = detokenizer, answer
-
-    def push(self, token_id: int) -> None:
-        self._answer.write(self._detokenizer.push(token_id))
-
-    def finish(self) -> None:
-        self._answer.write(self._detokenizer.finish())
-        self._answer.end_with("\n")
-
-
-class _HarmonyReply:
+class _HarmonyReply(Reply):
     """Reasoning and tool calls are no part of the answer. They go to standard error, dimmed, each under a label."""
 
-    def __init__(self, parser: HarmonyParser, header_ids: list[int], answer: Answer) -> None:
-        self._parser, self._answer = parser, answer
+    _decoder: HarmonyParser
+
+    def __init__(self, parser: HarmonyParser, header_ids: list[int], stops: list[str]) -> None:
+        super().__init__(parser, stops)
         for token_id in header_ids:  # The template writes the start of the first header, or all of it.
             parser.push(token_id)
         self._number: int | None = None  # which of the parser's messages is being printed
         self._is_aside = False
 
     def push(self, token_id: int) -> None:
-        number = len(self._parser.messages)
-        self._print(number, self._parser.push(token_id))
+        number = len(self._decoder.messages)
+        self._route(number, self._decoder.push(token_id))
 
     def finish(self) -> None:
-        number = len(self._parser.messages)
-        self._print(number, self._parser.finish())
+        number = len(self._decoder.messages)
+        self._route(number, self._decoder.finish())
         self._end_with("\n")
         if self._number is None or self._is_aside:
             note("the reply ended before the model answered")
 
-    def _print(self, number: int, text: str) -> None:
+    def _route(self, number: int, text: str) -> None:
         if not text:
             return
         if number != self._number:
@@ -134,15 +126,15 @@ class _HarmonyReply:
         if self._is_aside:
             print(dimmed(_inert(text, sys.stderr)), end="", file=sys.stderr, flush=True)
         else:
-            self._answer.write(text)
+            self._write(text)
 
     def _end_with(self, line_ends: str) -> None:
         if self._is_aside:
             print(end=line_ends, file=sys.stderr, flush=True)
         else:
-            self._answer.end_with(line_ends)
+            super()._end_with(line_ends)
 
     def _label(self) -> str:
-        if self._parser.recipient:
-            return f"[call to {self._parser.recipient}] "
-        return "[reasoning] " if self._parser.channel == "analysis" else ""
+        if self._decoder.recipient:
+            return f"[call to {self._decoder.recipient}] "
+        return "[reasoning] " if self._decoder.channel == "analysis" else ""
