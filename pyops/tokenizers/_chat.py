@@ -19,6 +19,8 @@ ENCODING_OPTIONS = frozenset(
     {"padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"}
     | {"tokenizer_kwargs", "split_special_tokens", "sanitize_control_tokens", "add_special_tokens"}
 )
+# The keywords that say how a prompt ends, which every format takes.
+_ENDING_OPTIONS = ("add_generation_prompt", "continue_final_message")
 # What every format does anyway.
 _DEFAULTS = {"tool_choice": "auto", "parallel_tool_calls": True, "response_format": {"type": "text"}}
 # The fields that clients keep on a message for themselves.
@@ -97,7 +99,7 @@ def check_keywords(options: Mapping[str, Any], read: Collection[str], lenient: b
     A `lenient` format only warns of a keyword that is no part of a chat request.
     """
     for name, value in options.items():
-        if value is None or name in read or name in ENCODING_OPTIONS:
+        if value is None or name in read or name in _ENDING_OPTIONS or name in ENCODING_OPTIONS:
             continue
         if name == "tool_choice" and value == "none" and not options.get("tools"):
             continue

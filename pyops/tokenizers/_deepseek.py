@@ -34,10 +34,7 @@ FIELDS = {
     "tool": (),
 }
 # DeepSeek defines these for both formats, though each format gives some of them no effect.
-_KEYWORDS = frozenset(
-    {"tools", "thinking", "enable_thinking", "reasoning_effort", "drop_thinking"}
-    | {"add_generation_prompt", "continue_final_message"}
-)
+_KEYWORDS = ("tools", "thinking", "enable_thinking", "reasoning_effort", "drop_thinking")
 
 
 class DeepseekTokenizer(HfTokenizer):

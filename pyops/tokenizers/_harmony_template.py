@@ -53,8 +53,7 @@ class Template:
         self._frames: dict[str, tuple[str, ...]] = {}
         if self._opens_reply and self._continues:
             raise ValueError("continue_final_message and add_generation_prompt cannot both be set")
-        read = {*variables_of(source), "add_generation_prompt", "continue_final_message"}
-        check_keywords({**variables, "tools": tools}, read, **_ALWAYS_SO)
+        check_keywords({**variables, "tools": tools}, variables_of(source), **_ALWAYS_SO)
 
     def is_a_fine_tunes(self, turns: Sequence[Turn]) -> bool:
         """Whether it has its own way with turns or tools, or with a field of these turns."""

@@ -74,8 +74,7 @@ class KimiAudioTokenizer(PlainTokenizer):
             _check_customary(messages, tools)
             template = _CUSTOMARY_TEMPLATE
         variables = {"bos_token": "[BOS]", "eos_token": "[EOS]", **options, "chat_template": template}
-        read = {*variables_of(template), "add_generation_prompt", "continue_final_message"}
-        check_keywords(options | {"tools": tools}, read)
+        check_keywords(options | {"tools": tools}, variables_of(template))
 
         def render(messages: Any, tools: Any, documents: Any) -> str:
             texts = render_jinja_template([messages], tools=tools, **(variables | {"documents": documents}))[0]

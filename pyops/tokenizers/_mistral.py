@@ -109,8 +109,7 @@ class MistralTokenizer(PlainTokenizer):
         check_messages(messages, ("system", "user", "assistant", "tool"))
         check_fields(enumerate(messages), {"assistant": (*REASONING_FIELDS, "tool_calls", "prefix")})
         thinks = options.get("reasoning_effort") not in (None, "none")  # vLLM says so with both keywords
-        read = ("tools", "reasoning_effort", "add_generation_prompt", "continue_final_message")
-        check_keywords(options | {"tools": tools}, read, enable_thinking=thinks)
+        check_keywords(options | {"tools": tools}, ("tools", "reasoning_effort"), enable_thinking=thinks)
         # mistral-common edits the lists that it is given.
         request: dict[str, Any] = copy.deepcopy({"messages": list(messages), "tools": list(tools) if tools else None})
         request["messages"] = [
