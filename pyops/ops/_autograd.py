@@ -7,7 +7,7 @@ overload writes a copy and returns it last. Torch's own `copy_` then does the wr
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -23,12 +23,12 @@ _Backward = TypeVar("_Backward", bound=Callable[..., Gradients])
 DIFFERENTIABLE: dict[str, Callable[[tuple[Any, ...], Tensor | None], Any]] = {}
 
 
-def backward_of(name: str, *result_names: str) -> Callable[[_Backward], _Backward]:
+def backward_of(name: str, *result_names: str, keeps: Sequence[str] = ()) -> Callable[[_Backward], _Backward]:
     """Makes a function the backward pass of an op. It runs without autocast.
 
     Its positional parameters receive the gradients of the results. Its keyword-only ones name what to keep for it: the
-    op's arguments, its results, or `needs`, the set of arguments that want a gradient. It returns gradients by their
-    arguments' names, in any float dtype.
+    op's arguments, its results, or `needs`, the set of arguments that want a gradient. `keeps` names more, for its
+    `**keywords`. It returns gradients by their arguments' names, in any float dtype.
     """
 
     def attach(backward: _Backward) -> _Backward:
@@ -36,11 +36,30 @@ def backward_of(name: str, *result_names: str) -> Callable[[_Backward], _Backwar
         names = [each.name for each in op._schema.arguments]
         written = [index for index, each in enumerate(op._schema.arguments) if each.alias_info]
         differentiable = _define(name, op, names, written)
-        _register_backward(differentiable, names, result_names, backward)
+        _register_backward(differentiable, names, result_names, backward, keeps)
         DIFFERENTIABLE[name] = _caller(differentiable, names, written)
         return backward
 
     return attach
+
+
+def backward_op_of(
+    name: str, *result_names: str, call: Callable[..., Any], gradients: Sequence[str], optional: Sequence[str] = ()
+) -> None:
+    """`backward_of` where the op `name_backward` does all the work. Its schema names what to keep.
+
+    Args:
+        call: the backward op's `caller`.
+        gradients: the arguments whose gradients it returns.
+        optional: those that it works out only on request, for which its schema ends with a flag.
+    """
+    schema = getattr(torch.ops.pyops, f"{name}_backward").default._schema
+    keeps = [each.name for each in schema.arguments[len(result_names) : -1 if optional else None]]
+
+    @backward_of(name, *result_names, keeps=keeps)
+    def backward(*incoming: Tensor, needs: set[str], **kept: Any) -> Gradients:
+        flag = [not needs.isdisjoint(optional)] if optional else []
+        return dict(zip(gradients, call((*incoming, *(kept[key] for key in keeps), *flag)), strict=True))
 
 
 def as_tuple(results: Any) -> tuple[Any, ...]:
@@ -68,10 +87,10 @@ def _define(name: str, op: Any, names: list[str], written: list[int]) -> Any:
 
 
 def _register_backward(
-    op: Any, names: list[str], result_names: tuple[str, ...], backward: Callable[..., Gradients]
+    op: Any, names: list[str], result_names: tuple[str, ...], backward: Callable[..., Gradients], keeps: Sequence[str]
 ) -> None:
     parameters = inspect.getfullargspec(backward)
-    kept, defaults = parameters.kwonlyargs, parameters.kwonlydefaults or {}
+    kept, defaults = [*parameters.kwonlyargs, *keeps], parameters.kwonlydefaults or {}
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         values = defaults | dict(zip((*names, *result_names), (*inputs, *as_tuple(output)), strict=True))
@@ -93,9 +112,8 @@ def _register_backward(
 
 def _caller(op: Any, names: list[str], written: list[int]) -> Callable[[tuple[Any, ...], Tensor | None], Any]:
     def call(arguments: tuple[Any, ...], out: Tensor | None) -> Any:
-        first = (
-            arguments[0] if out is None else arguments[0].clone()
-        )  # `out` may be it, and the backward pass reads it.
+        # `out` may be the first argument, which the backward pass reads.
+        first = arguments[0] if out is None else arguments[0].clone()
         results = list(as_tuple(op(first, *arguments[1:])))
         if out is not None:
             expect("out", out, (first.dtype,), first.shape)
