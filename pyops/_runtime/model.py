@@ -40,7 +40,7 @@ class CausalLM(nn.Module, ABC):
     def __init__(self, config: ModelConfig, group: Group) -> None:
         super().__init__()
         self.config = config
-        self._parallel = ParallelState.of(config, group)
+        self._parallel = ParallelState(config, group)
         self._spare = Spare()
         self._era = 0  # how many times the cached keys have been declared stale
         self.register_load_state_dict_post_hook(CausalLM._forget)  # Inference tensors do not count their edits.

@@ -1,6 +1,5 @@
 """How a model is divided among the ranks of a process group, and how their results are combined."""
 
-from dataclasses import dataclass
 from typing import TypeAlias
 
 import torch
@@ -13,31 +12,20 @@ from pyops._runtime.config import ModelConfig
 Group: TypeAlias = "dist.ProcessGroup | None"
 
 
-@dataclass(frozen=True)
 class ParallelState:
     """What one rank holds. Sizes need not divide evenly."""
 
-    group: Group
-    rank: int
-    num_ranks: int
-    q_heads: range
-    kv_heads: range
-    experts: range
-    vocabulary: range
-
-    @classmethod
-    def of(cls, config: ModelConfig, group: Group) -> "ParallelState":
+    def __init__(self, config: ModelConfig, group: Group) -> None:
         if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
             raise TypeError(f"group must be a torch.distributed group that this process is in, or None, got {group!r}")
         rank, num_ranks = (0, 1) if group is None else (group.rank(), group.size())
         for name in "num_attention_heads", "num_local_experts", "vocab_size":
             if num_ranks > getattr(config, name):
                 raise ValueError(f"group has {num_ranks} ranks, more than the model's {name}, {getattr(config, name)}")
-        experts, vocabulary = (
-            part_of(config.num_local_experts, num_ranks, rank),
-            part_of(config.vocab_size, num_ranks, rank),
-        )
-        return cls(group, rank, num_ranks, *_heads(config, num_ranks, rank), experts, vocabulary)
+        self.group, self.rank, self.num_ranks = group, rank, num_ranks
+        self.q_heads, self.kv_heads = _heads(config, num_ranks, rank)
+        self.experts = part_of(config.num_local_experts, num_ranks, rank)
+        self.vocabulary = part_of(config.vocab_size, num_ranks, rank)
 
     def sum(self, partial: Tensor, batch_invariant: bool = False) -> Tensor:
         """Adds up the ranks' tensors in place.

@@ -67,7 +67,7 @@ class GptOssLayer(GptOssModule):
         if not is_integer(index) or not 0 <= index < config.num_hidden_layers:
             raise ValueError(f"index must be 0 to {config.num_hidden_layers - 1}, got {index!r}")
         dense_dtype = expect_fp8_or_none("dense_dtype", dense_dtype) or dtype
-        self._parallel = parallel = ParallelState.of(config, group)
+        self._parallel = parallel = ParallelState(config, group)
         self.window: int | None = config.window_of(index)
         self.num_kv_heads = len(parallel.kv_heads)
         num_q_heads = len(parallel.q_heads)
