@@ -1,3 +1,4 @@
+from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
 
@@ -27,10 +28,7 @@ def sink_attention(
     lse: Tensor | None,
 ) -> None:
     attend = partial(_attend, sinks, window, scale, causal, batch_invariant)
-    batch, kv_len = k.shape[:2]
-    starts = [0] * batch if kv_starts is None else kv_starts.clamp(0, kv_len).tolist()
-    ends = [kv_len] * batch if kv_ends is None else kv_ends.clamp(0, kv_len).tolist()
-    for b, (start, end) in enumerate(zip(starts, ends, strict=True)):
+    for b, (start, end) in enumerate(key_ranges(k, kv_starts, kv_ends)):
         seen = slice(max(start, _first_seen_key(q.shape[1], end, window)), end)
         attend(q[b], k[b, seen], v[b, seen], out[b], None if lse is None else lse[b])
 
@@ -55,7 +53,7 @@ def varlen_sink_attention(
 ) -> None:
     attend = partial(_attend, sinks, window, scale, causal, batch_invariant)
     starts, ends = kv_starts.clamp(0, len(k)).tolist(), kv_ends.clamp(0, len(k)).tolist()
-    for b, rows in _sequences(q_offsets, max_q_len, out, lse):
+    for b, rows in _sequences(_checked_offsets(q_offsets, len(q), max_q_len), out, lse):
         seen = slice(max(starts[b], _first_seen_key(len(q[rows]), ends[b], window)), ends[b])
         keys, values = k[seen].float() * head_scale(k_scales), v[seen].float() * head_scale(v_scales)
         attend(q[rows], keys, values, out[rows], None if lse is None else lse[rows])
@@ -73,8 +71,7 @@ def packed_sink_attention(
     out: Tensor,
     lse: Tensor | None,
 ) -> None:
-    _checked_offsets(offsets, len(q), max_len, "offsets", "max_len")
-    for _, rows in _sequences(offsets, None, out, lse):
+    for _, rows in _sequences(_checked_offsets(offsets, len(q), max_len, "offsets", "max_len"), out, lse):
         results = out[rows], None if lse is None else lse[rows]
         _attend(sinks, window, scale, True, False, q[rows], k[rows], v[rows], *results)
 
@@ -105,7 +102,7 @@ def paged_sink_attention(
         max_q_len = tree_mask.shape[1]
     num_pages, page_size = k_cache.shape[:2]
     ends = kv_lens.long().clamp(0, page_table.shape[1] * page_size if num_pages else 0).tolist()
-    for b, rows in _sequences(q_offsets, max_q_len, out, lse):
+    for b, rows in _sequences(_checked_offsets(q_offsets, len(q), max_q_len), out, lse):
         seen = torch.arange(_first_seen_key(len(q[rows]), ends[b], window), ends[b], device=q.device)
         slots = page_table[b, seen // page_size].long().clamp(0, num_pages - 1), seen % page_size
         keys = k_cache[slots].float().mul_(head_scale(k_scales, k_scale))
@@ -114,11 +111,35 @@ def paged_sink_attention(
         attend(q[rows], keys, values, out[rows], None if lse is None else lse[rows], tree)
 
 
-def _sequences(
-    q_offsets: Tensor | None, max_q_len: int | None, out: Tensor, lse: Tensor | None
-) -> list[tuple[int, slice]]:
+def key_ranges(k: Tensor, kv_starts: Tensor | None, kv_ends: Tensor | None) -> Iterator[tuple[int, int]]:
+    """Where each sequence's keys start and end, in a dense batch."""
+    batch, kv_len = k.shape[:2]
+    starts = [0] * batch if kv_starts is None else kv_starts.clamp(0, kv_len).tolist()
+    ends = [kv_len] * batch if kv_ends is None else kv_ends.clamp(0, kv_len).tolist()
+    return zip(starts, ends, strict=True)
+
+
+def query_blocks(
+    q: Tensor, kv_len: int, window: int | None, causal: bool, one_at_a_time: bool = False
+) -> Iterator[tuple[slice, slice, Tensor | None]]:
+    """A sequence's queries in blocks, each with the keys that it sees and, if causal, which each query does not."""
+    q_len, q_heads, _ = q.shape
+    window = min(window, kv_len) if window and causal else kv_len
+    block = 1 if one_at_a_time else max(1, min(_MAX_BLOCK_QUERIES, _MAX_BLOCK_SCORES // (q_heads * max(window, 1))))
+    for begin in range(0, q_len, block):
+        end = min(begin + block, q_len)
+        if not causal:
+            yield slice(begin, end), slice(kv_len), None
+            continue
+        end_key = max(0, kv_len - q_len + end)
+        first_key = _first_seen_key(end - begin, end_key, window)
+        positions = torch.arange(begin, end, device=q.device) + (kv_len - q_len)
+        distances = positions[:, None] - torch.arange(first_key, end_key, device=q.device)
+        yield slice(begin, end), slice(first_key, end_key), (distances < 0) | (distances >= window)
+
+
+def _sequences(offsets: list[int], out: Tensor, lse: Tensor | None) -> list[tuple[int, slice]]:
     """Each sequence that has queries, with its rows. Clears the rows that belong to none."""
-    offsets = list(range(len(out) + 1)) if q_offsets is None else _checked_offsets(q_offsets, len(out), max_q_len)
     for padding in slice(offsets[0]), slice(offsets[-1], None):
         out[padding] = 0
         if lse is not None:
@@ -127,9 +148,11 @@ def _sequences(
 
 
 def _checked_offsets(
-    q_offsets: Tensor, tokens: int, max_q_len: int | None, name: str = "q_offsets", bound: str = "max_q_len"
+    q_offsets: Tensor | None, tokens: int, max_q_len: int | None, name: str = "q_offsets", bound: str = "max_q_len"
 ) -> list[int]:
     """The CPU can read the offsets without waiting for a device, so it reports what a kernel could only contain."""
+    if q_offsets is None:
+        return list(range(tokens + 1))
     offsets: list[int] = q_offsets.tolist()
     if any(after < before for before, after in pairwise([0, *offsets, tokens])):
         raise ValueError(f"{name} must ascend from 0 to at most the {tokens} tokens of q, got {offsets}")
@@ -171,11 +194,10 @@ def _attend(
     (q_len, q_heads, dim), (kv_len, kv_heads, _) = q.shape, k.shape
     seen = None if tree is None else _seen_in_tree(tree, kv_len, window)
     is_band = causal and tree is None
-    window = min(window, kv_len) if window and is_band else kv_len
     scale = dim**-0.5 if scale is None else scale
     k, v = k.float().transpose(0, 1), v.float().transpose(0, 1)
     no_sinks = q.new_full((q_heads,), -torch.inf)
-    if sinks is None and is_band and not one_at_a_time and 0 < q_len == kv_len == window and scale > 0:
+    if sinks is None and is_band and not one_at_a_time and 0 < q_len == kv_len <= (window or kv_len) and scale > 0:
         # Plain causal attention. Torch's own is fused, and leaves the bits of a patched fp32 model as they were.
         heads_first = q.float().transpose(0, 1)[None], k[None], v[None]
         result = F.scaled_dot_product_attention(*heads_first, is_causal=True, scale=scale, enable_gqa=True)
@@ -186,29 +208,22 @@ def _attend(
 
     sinks = no_sinks if sinks is None else sinks
     sinks = sinks.float().reshape(kv_heads, -1, 1, 1)
-    block = 1 if one_at_a_time else max(1, min(_MAX_BLOCK_QUERIES, _MAX_BLOCK_SCORES // (q_heads * max(window, 1))))
 
-    for begin in range(0, q_len, block):
-        end = min(begin + block, q_len)
-        end_key = max(0, kv_len - q_len + end) if is_band else kv_len
-        first_key = _first_seen_key(end - begin, end_key, window) if window else 0
-
+    for queries, keys, hidden in query_blocks(q, kv_len, window, is_band, one_at_a_time):
         # [kv_heads, group, queries, keys], with the sink as one more key
-        rows = q[begin:end].float().transpose(0, 1).reshape(kv_heads, -1, dim)
-        scores = (rows @ k[:, first_key:end_key].mT * scale).unflatten(1, (-1, end - begin))
-        if is_band:
-            positions = torch.arange(begin, end, device=q.device) + (kv_len - q_len)
-            distances = positions[:, None] - torch.arange(first_key, end_key, device=q.device)
-            scores.masked_fill_((distances < 0) | (distances >= window), -torch.inf)
+        rows = q[queries].float().transpose(0, 1).reshape(kv_heads, -1, dim)
+        scores = (rows @ k[:, keys].mT * scale).unflatten(1, (q_heads // kv_heads, -1))
+        if hidden is not None:
+            scores.masked_fill_(hidden, -torch.inf)
         elif seen is not None:
-            scores.masked_fill_(~seen[begin:end], -torch.inf)
-        scores = torch.cat([scores, sinks.expand(-1, -1, end - begin, 1)], dim=-1)
+            scores.masked_fill_(~seen[queries], -torch.inf)
+        scores = torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], dim=-1)
 
         limits = torch.finfo(torch.float32)
         row_max = scores.amax(-1, keepdim=True).clamp_(limits.min, limits.max)
         p = scores.sub_(row_max).exp_()
         row_sum = p.sum(-1, keepdim=True)
-        values = (p[..., :-1].flatten(1, 2) @ v[:, first_key:end_key]).unflatten(1, (-1, end - begin))
-        out[begin:end] = (values / row_sum.clamp(min=limits.tiny)).flatten(0, 1).transpose(0, 1)
+        values = (p[..., :-1].flatten(1, 2) @ v[:, keys]).unflatten(1, (q_heads // kv_heads, -1))
+        out[queries] = (values / row_sum.clamp(min=limits.tiny)).flatten(0, 1).transpose(0, 1)
         if lse is not None:
-            lse[begin:end] = (row_max + row_sum.log()).reshape(q_heads, -1).T
+            lse[queries] = (row_max + row_sum.log()).reshape(q_heads, -1).T

@@ -9,7 +9,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from pyops.reference.attention import _MAX_BLOCK_QUERIES, _MAX_BLOCK_SCORES, _first_seen_key
+from pyops.reference.attention import key_ranges, query_blocks
 
 _Index = tuple[int | slice, ...]
 
@@ -30,10 +30,7 @@ def sink_attention_backward(
     causal: bool,
     *gradients: Tensor,
 ) -> None:
-    batch, kv_len = k.shape[:2]
-    starts = [0] * batch if kv_starts is None else kv_starts.clamp(0, kv_len).tolist()
-    ends = [kv_len] * batch if kv_ends is None else kv_ends.clamp(0, kv_len).tolist()
-    sequences = (((b,), (b, slice(start, end))) for b, (start, end) in enumerate(zip(starts, ends, strict=True)))
+    sequences = (((b,), (b, slice(*ends))) for b, ends in enumerate(key_ranges(k, kv_starts, kv_ends)))
     _backward(sequences, (grad_out, grad_lse, out, lse, q), k, v, sinks, window, scale, causal, *gradients)
 
 
@@ -98,26 +95,19 @@ def _sequence_backward(
     scale: float,
     causal: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    (q_len, q_heads, dim), (kv_len, kv_heads, _) = q.shape, k.shape
-    window = min(window or kv_len, kv_len)
+    kv_len, kv_heads, _ = k.shape
     grad_q, grad_k, grad_v = (torch.zeros_like(each) for each in (q, k, v))
-    block = max(1, min(_MAX_BLOCK_QUERIES, _MAX_BLOCK_SCORES // (q_heads * max(window, 1))))
 
-    for begin in range(0, q_len, block):
-        end = min(begin + block, q_len)
-        end_key = max(0, kv_len - q_len + end) if causal else kv_len
-        keys = slice(_first_seen_key(end - begin, end_key, window) if causal and window else 0, end_key)
+    for queries, keys, hidden in query_blocks(q, kv_len, window, causal):
         # h: KV heads, g: a group's heads, q: queries, k: keys, d: dim
         rows, grad_rows, row_lse, row_delta = (
-            each[begin:end].unflatten(1, (kv_heads, -1)) for each in (q, grad_out, lse[..., None], delta[..., None])
+            each[queries].unflatten(1, (kv_heads, -1)) for each in (q, grad_out, lse[..., None], delta[..., None])
         )
         p = torch.einsum("qhgd,khd->qhgk", rows, k[keys]).mul_(scale).sub_(row_lse).exp_()
-        if causal:
-            positions = torch.arange(begin, end, device=q.device) + (kv_len - q_len)
-            distances = positions[:, None, None, None] - torch.arange(keys.start, keys.stop, device=q.device)
-            p.masked_fill_((distances < 0) | (distances >= window), 0)
+        if hidden is not None:
+            p.masked_fill_(hidden[:, None, None], 0)
         grad_scores = torch.einsum("qhgd,khd->qhgk", grad_rows, v[keys]).sub_(row_delta).mul_(p).mul_(scale)
-        grad_q[begin:end] = torch.einsum("qhgk,khd->qhgd", grad_scores, k[keys]).reshape(-1, q_heads, dim)
+        grad_q[queries] = torch.einsum("qhgk,khd->qhgd", grad_scores, k[keys]).flatten(1, 2)
         grad_k[keys] += torch.einsum("qhgk,qhgd->khd", grad_scores, rows)
         grad_v[keys] += torch.einsum("qhgk,qhgd->khd", p, grad_rows)
     return grad_q, grad_k, grad_v
