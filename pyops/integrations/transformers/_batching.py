@@ -8,7 +8,7 @@ import functools
 from typing import Any
 
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import ContinuousBatchingManager, PreTrainedModel
 
 from pyops.ops import varlen_sink_attention
@@ -53,18 +53,6 @@ def attend_continuous_batch(
         (q, k, v, offsets[:-1], offsets[1:], sinks, q_offsets, None, window, scale, None, None, True, False, False)
     )[0]
     return out[None]
-
-
-def skip_masks(model: PreTrainedModel) -> None:
-    """Keeps the model from building masks for a continuous batch, which would be refused as packed sequences."""
-    if _pass_placeholder not in model.base_model._forward_pre_hooks.values():
-        model.base_model.register_forward_pre_hook(_pass_placeholder, with_kwargs=True)
-
-
-def _pass_placeholder(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
-    if not is_continuous_batch(kwargs):
-        return None
-    return args, {**kwargs, "attention_mask": kwargs["cu_seq_lens_q"][None, None, None]}  # Any 4D tensor would do.
 
 
 def admit(implementation: str) -> None:

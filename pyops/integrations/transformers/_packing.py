@@ -29,7 +29,9 @@ def find_documents(model: PreTrainedModel) -> None:
 
 
 def _pass_offsets(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
-    if is_continuous_batch(kwargs) or len(args) > len(_POSITIONAL):
+    if is_continuous_batch(kwargs):  # It has its offsets, and the masks that the model would build would refuse it.
+        return args, {**kwargs, "attention_mask": kwargs["cu_seq_lens_q"][None, None, None]}  # Any 4D tensor would do.
+    if len(args) > len(_POSITIONAL):
         return None
     given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
     tokens = given.get("input_ids") if given.get("inputs_embeds") is None else given["inputs_embeds"]

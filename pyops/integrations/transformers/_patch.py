@@ -9,7 +9,6 @@ from transformers import PreTrainedModel
 from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
 
 from pyops.integrations.transformers._attention import IMPLEMENTATION
-from pyops.integrations.transformers._batching import skip_masks
 from pyops.integrations.transformers._experts import adopt
 from pyops.integrations.transformers._modules import REPLACEMENTS
 from pyops.integrations.transformers._packing import find_documents
@@ -49,7 +48,6 @@ def patch_transformers(model: _Model) -> _Model:
         for stock, replacement in REPLACEMENTS.items():
             if isinstance(module, stock):
                 _replace_class(module, replacement)
-    skip_masks(model)
     find_documents(model)
     _adopt_mxfp4_experts(model)
     return model
