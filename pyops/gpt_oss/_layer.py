@@ -82,11 +82,10 @@ class GptOssLayer(GptOssModule):
         self.experts_norm = new_weight(hidden, dtype=dtype)
         self.router_weight = new_weight(config.num_local_experts, hidden, dtype=dtype)
         self.router_bias = new_weight(config.num_local_experts, dtype=dtype)
+        shapes = layers.expert_shapes(len(parallel.experts), hidden, config.intermediate_size, mxfp4=config.mxfp4)
         tensors = {
-            name: new_weight(
-                len(parallel.experts), *shape, dtype=torch.uint8 if name.endswith(_names.PACKED) else dtype
-            )
-            for name, shape in _names.expert_shapes(config).items()
+            name: new_weight(*shape, dtype=torch.uint8 if name.endswith(_names.PACKED) else dtype)
+            for name, shape in shapes.items()
         }
         experts = layers.Mxfp4Experts if config.mxfp4 else layers.DenseExperts
         self.experts = experts(**tensors, alpha=config.swiglu_alpha, limit=config.swiglu_limit)

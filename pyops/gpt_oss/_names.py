@@ -9,6 +9,7 @@ import torch
 from pyops._runtime.parallel import ParallelState
 from pyops._utils.limits import FLOAT_DTYPES
 from pyops.gpt_oss._config import GptOssConfig
+from pyops.layers import expert_shapes
 from pyops.loader import TensorInfo
 
 # A layer's weights: our name, the Hugging Face layout's and the original/ layout's.
@@ -76,19 +77,6 @@ def layer_prefix(index: int, is_original: bool) -> str:
     return f"block.{index}." if is_original else f"model.layers.{index}."
 
 
-def expert_shapes(config: GptOssConfig) -> dict[str, tuple[int, ...]]:
-    """Of one expert, by the arguments of its module."""
-    hidden, width = config.hidden_size, config.intermediate_size
-    shapes: dict[str, tuple[int, ...]] = {}
-    for name, inputs, outputs in ("gate_up", hidden, 2 * width), ("down", width, hidden):
-        if config.mxfp4:
-            shapes |= {f"{name}_blocks": (outputs, inputs // 32, 16), f"{name}_scales": (outputs, inputs // 32)}
-        else:
-            shapes[name] = inputs, outputs
-        shapes[f"{name}_bias"] = (outputs,)
-    return shapes
-
-
 def layer_recipes(config: GptOssConfig, parallel: ParallelState, index: int, is_original: bool) -> Recipes:
     prefix = layer_prefix(index, is_original)
     hidden, num_experts = config.hidden_size, config.num_local_experts
@@ -120,8 +108,8 @@ def layer_recipes(config: GptOssConfig, parallel: ParallelState, index: int, is_
     add("experts_norm", (hidden,))
     add("router_weight", (num_experts, hidden))
     add("router_bias", (num_experts,))
-    for name, shape in expert_shapes(config).items():
-        add(f"experts.{name}", (num_experts, *shape), parallel.experts)
+    for name, shape in expert_shapes(num_experts, hidden, config.intermediate_size, mxfp4=config.mxfp4).items():
+        add(f"experts.{name}", shape, parallel.experts)
     return recipes
 
 

@@ -14,6 +14,19 @@ from pyops.ops import Routing, dense_experts, mxfp4_experts
 _BLOCK_VALUES = 32
 
 
+def expert_shapes(num_experts: int, hidden: int, width: int, *, mxfp4: bool) -> dict[str, tuple[int, ...]]:
+    """Of the tensors that `Mxfp4Experts` or `DenseExperts` takes, by name and in order."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, inputs, outputs in ("gate_up", hidden, 2 * width), ("down", width, hidden):
+        if mxfp4:
+            scales = num_experts, outputs, inputs // _BLOCK_VALUES
+            shapes |= {f"{name}_blocks": (*scales, 16), f"{name}_scales": scales}
+        else:
+            shapes[name] = num_experts, inputs, outputs
+        shapes[f"{name}_bias"] = num_experts, outputs
+    return shapes
+
+
 class _Experts(nn.Module):
     """What both kinds of experts share: their tensors, the checks, and `forward`."""
 
@@ -127,23 +140,11 @@ class Mxfp4Experts(_Experts):
         alpha: float = 1.702,
         limit: float = 7.0,
     ) -> None:
-        bytes_ = (torch.uint8,)
         layout = ("experts", "2 * width", "hidden / 32", 16)
-        num_experts, rows, blocks, _ = expect("gate_up_blocks", gate_up_blocks, bytes_, layout)
-        _, hidden, width = sizes = _check_sizes("gate_up_blocks", num_experts, blocks * _BLOCK_VALUES, rows)
-        expect("gate_up_scales", gate_up_scales, bytes_, (num_experts, rows, blocks))
-        expect("gate_up_bias", gate_up_bias, FLOAT_DTYPES, (num_experts, rows))
-        expect("down_blocks", down_blocks, bytes_, (num_experts, hidden, width // _BLOCK_VALUES, 16))
-        expect("down_scales", down_scales, bytes_, down_blocks.shape[:-1])
-        expect("down_bias", down_bias, FLOAT_DTYPES, (num_experts, hidden))
-        tensors = {
-            "gate_up_blocks": gate_up_blocks,
-            "gate_up_scales": gate_up_scales,
-            "gate_up_bias": gate_up_bias,
-            "down_blocks": down_blocks,
-            "down_scales": down_scales,
-            "down_bias": down_bias,
-        }
+        num_experts, rows, blocks, _ = expect("gate_up_blocks", gate_up_blocks, (torch.uint8,), layout)
+        sizes = _check_sizes("gate_up_blocks", num_experts, blocks * _BLOCK_VALUES, rows)
+        given = gate_up_blocks, gate_up_scales, gate_up_bias, down_blocks, down_scales, down_bias
+        tensors = _check_tensors(given, expert_shapes(*sizes, mxfp4=True))
         super().__init__(tensors, sizes, alpha, limit)
 
     def _run(self, x: Tensor, routing: Routing, tensors: list[Tensor], batch_invariant: bool) -> Tensor:
@@ -174,14 +175,11 @@ class DenseExperts(_Experts):
         limit: float = 7.0,
     ) -> None:
         shape = expect("gate_up", gate_up, FLOAT_DTYPES, ("experts", "hidden", "2 * width"))
-        num_experts, hidden, width = sizes = _check_sizes("gate_up", *shape)
-        expect("gate_up_bias", gate_up_bias, FLOAT_DTYPES, (num_experts, 2 * width))
-        expect("down", down, (gate_up.dtype,), (num_experts, width, hidden))
-        expect("down_bias", down_bias, FLOAT_DTYPES, (num_experts, hidden))
+        sizes = _check_sizes("gate_up", *shape)
+        tensors = _check_tensors((gate_up, gate_up_bias, down, down_bias), expert_shapes(*sizes, mxfp4=False))
         for name, matrices in ("gate_up", gate_up), ("down", down):
             if not self._is_dense(matrices):
                 raise ValueError(f"pyops: {name} or its transpose must be contiguous, got strides {matrices.stride()}")
-        tensors = {"gate_up": gate_up, "gate_up_bias": gate_up_bias, "down": down, "down_bias": down_bias}
         super().__init__(tensors, sizes, alpha, limit)
 
     def _is_dense(self, tensor: Tensor) -> bool:
@@ -220,3 +218,11 @@ def _check_sizes(name: str, num_experts: int, hidden: int, columns: int) -> tupl
             f"got {hidden} and {columns / 2:g}"
         )
     return num_experts, hidden, columns // 2
+
+
+def _check_tensors(given: tuple[Tensor, ...], shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
+    """Returns them by name. All but the biases have the dtype of the first."""
+    tensors = dict(zip(shapes, given, strict=True))
+    for name, tensor in tensors.items():
+        expect(name, tensor, FLOAT_DTYPES if name.endswith("_bias") else (given[0].dtype,), shapes[name])
+    return tensors

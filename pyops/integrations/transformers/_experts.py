@@ -6,7 +6,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from pyops.layers import expert_shapes
 from pyops.ops import Routing, mxfp4_experts
+
+_PROJECTIONS = "gate_up_proj", "down_proj"
 
 
 class PyopsMxfp4Experts(nn.Module):
@@ -15,10 +18,8 @@ class PyopsMxfp4Experts(nn.Module):
     def __init__(self, config: PreTrainedConfig, dtype: torch.dtype) -> None:
         super().__init__()
         self.alpha, self.limit = getattr(config, "swiglu_alpha", 1.702), getattr(config, "swiglu_limit", 7.0)
-        for projection, shape in scale_shapes(config).items():
-            self.hold(f"{projection}_blocks", torch.empty(*shape, 16, dtype=torch.uint8, device="meta"))
-            self.hold(f"{projection}_scales", torch.empty(shape, dtype=torch.uint8, device="meta"))
-            self.hold(f"{projection}_bias", torch.empty(shape[:2], dtype=dtype, device="meta"))
+        for name, shape in _stored_shapes(config).items():
+            self.hold(name, torch.empty(shape, dtype=dtype if name.endswith("_bias") else torch.uint8, device="meta"))
 
     def hold(self, name: str, tensor: Tensor) -> None:
         self.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
@@ -35,13 +36,15 @@ class PyopsMxfp4Experts(nn.Module):
         return mxfp4_experts(x, routing, *tensors, alpha=self.alpha, limit=self.limit).to(hidden_states.dtype)
 
 
-def scale_shapes(config: PreTrainedConfig) -> dict[str, tuple[int, int, int]]:
-    experts, hidden, width = config.num_local_experts, config.hidden_size, config.intermediate_size
-    return {"gate_up_proj": (experts, 2 * width, hidden // 32), "down_proj": (experts, hidden, width // 32)}
+def _stored_shapes(config: PreTrainedConfig) -> dict[str, tuple[int, ...]]:
+    """By the checkpoint's names, in which `down_bias` is `down_proj_bias`."""
+    shapes = expert_shapes(config.num_local_experts, config.hidden_size, config.intermediate_size, mxfp4=True)
+    return {"_proj_".join(name.rsplit("_", 1)): shape for name, shape in shapes.items()}
 
 
 def why_not_adoptable(theirs: nn.Module, config: PreTrainedConfig) -> str | None:
-    for projection, (experts, rows, blocks) in scale_shapes(config).items():
+    for projection in _PROJECTIONS:
+        experts, rows, blocks = _stored_shapes(config)[f"{projection}_scales"]
         precision = getattr(theirs, f"{projection}_precision_config")
         if precision is None or getattr(theirs, f"{projection}_bias").is_meta:
             return "is offloaded, or was never loaded"
@@ -53,7 +56,7 @@ def why_not_adoptable(theirs: nn.Module, config: PreTrainedConfig) -> str | None
 def adopt(theirs: nn.Module, config: PreTrainedConfig, dtype: torch.dtype) -> PyopsMxfp4Experts:
     """Our module, with the weights of transformers' `Mxfp4GptOssExperts`."""
     ours = PyopsMxfp4Experts(config, dtype).train(theirs.training)
-    for projection in scale_shapes(config):
+    for projection in _PROJECTIONS:
         bias = getattr(theirs, f"{projection}_bias").detach()
         # transformers puts the matrices on any GPU that it finds, and `model.to` leaves them. Biases follow the model.
         scales = _unswizzled(getattr(theirs, f"{projection}_precision_config").weight_scale, bias.device)
