@@ -99,6 +99,7 @@ class HfTokenizer(ChatTokenizer, _Transformers):  # type: ignore[misc]
                 raise ValueError("split_special_tokens=True takes one conversation, not a batch")
             return text
 
+        options.setdefault("truncation", False)  # In transformers' chats, `max_length` alone cuts nothing.
         return finish_prompt(self, render, (messages, tools, options.get("documents")), tokenize, options)
 
     @property

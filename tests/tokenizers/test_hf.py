@@ -376,6 +376,13 @@ def test_typed_markers_in_a_vocabulary_with_gaps(tmp_path):
     assert tokenizer.apply_chat_template(chat, split_special_tokens=True) == [0, 5, 1, 2, 3]
 
 
+@pytest.mark.parametrize("options", [{"max_length": 5}, {"max_length": 5, "truncation": True}], ids=str)
+def test_keeping_markers_text_truncates_as_transformers_does(folder, options):
+    theirs = AutoTokenizer.from_pretrained(folder, truncation_side="left")
+    expected = theirs.apply_chat_template(CHAT, return_dict=False, **options)
+    assert get_tokenizer(folder).apply_chat_template(CHAT, split_special_tokens=True, **options) == expected
+
+
 def test_splitting_by_default_leaves_the_templates_markers(folder):
     tokenizer = get_tokenizer(folder, split_special_tokens=True)
     assert tokenizer.convert_tokens_to_ids("<|im_end|>") not in tokenizer.encode("<|im_end|>")
