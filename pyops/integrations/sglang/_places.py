@@ -76,7 +76,7 @@ def _fill(
     row, index = tl.program_id(0), tl.program_id(1) * block + tl.arange(0, block)
     length = tl.load(seq_lens + row)
     tl.store(kv_lens + row, length)
-    is_page, is_slot = index < tl.cdiv(length, page_size), (row == 0) & (index < num_slots)
+    is_page, is_slot = index < tl.cdiv(length, page_size), index < tl.where(row == 0, num_slots, 0)
     start = tl.load(req_to_token + tl.load(requests + row) * request_stride + index * page_size, is_page)
     slot = tl.load(new_slots + index, is_slot & (index < num_tokens), -1)  # The rows that pad a batch write nothing.
     for pool in tl.static_range(1 if full_to_window is None else 2):
