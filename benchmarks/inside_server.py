@@ -31,7 +31,7 @@ from benchmarks.seeded_model import SIZES
 from tests.engines import free_port, wait_for
 
 BATCHES, TIMEOUT_S = (1, 64), 600
-SHORT_TOKENS = 128  # The last request must join the batch before the first ends, or the two lengths start differently.
+SHORT_TOKENS = 256  # The last request must join the batch before the first ends, or the two lengths start differently.
 
 
 class Engine(NamedTuple):
@@ -121,7 +121,7 @@ def measure(engine: Engine, url: str, size: str) -> dict[str, float]:
 
     for batch in BATCHES:
         prompts = new_prompts(batch)
-        seconds(engine, url, prompts, long)  # Triton compiles, and the prompts enter the prefix cache.
+        seconds(engine, url, prompts, SHORT_TOKENS)  # Triton compiles, and the prompts enter the prefix cache.
         times_s = [seconds(engine, url, prompts, long) - seconds(engine, url, prompts, SHORT_TOKENS) for _ in range(3)]
         figures[f"Decode, batch {batch}, tokens/s"] = batch * DECODE_STEPS / statistics.median(times_s)
     times_s = [seconds(engine, url, new_prompts(1), 1) for _ in range(7)]

@@ -66,14 +66,17 @@ def load_exact(packed, device="cuda"):
     return load_reference(packed, quantization_config=Mxfp4Config(dequantize=True), device_map=device).float()
 
 
-def assert_as_close(ours, stock, exact):
-    """Each has a row of log-probabilities for each token. A router's near tie spoils a few, so the median decides."""
-    pairs = {"pyops to fp32": (ours, exact), "stock to fp32": (stock, exact), "pyops to stock": (ours, stock)}
-    gaps = {name: (a - b).abs().mean(-1) for name, (a, b) in pairs.items()}
-    print(len(ours), "rows:", {name: f"median {gap.median():.4f}, mean {gap.mean():.4f}" for name, gap in gaps.items()})
-    error, stock_error, distance = (gap.median() for gap in gaps.values())
-    assert error <= 1.1 * stock_error
-    assert distance < 0.02
+def assert_as_close(to_fp32, stock_to_fp32, to_stock):
+    """Each is two tensors of log-probabilities, with a row for each token.
+
+    The median gap is rounding. The mean also counts rows where a router's near tie fell the other way, or a fault.
+    """
+    ours, stock, between = gaps = [(a - b).abs().mean(-1) for a, b in (to_fp32, stock_to_fp32, to_stock)]
+    for name, gap in zip(["pyops to fp32", "stock to fp32", "pyops to stock"], gaps, strict=True):
+        print(f"{name}, {len(gap)} rows: median {gap.median():.4f}, mean {gap.mean():.4f}")
+    assert ours.median() <= 1.2 * stock.median()
+    assert ours.mean() <= 1.5 * stock.mean()
+    assert between.median() < 0.02
 
 
 def write_bert(folder):

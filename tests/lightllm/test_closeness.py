@@ -35,5 +35,7 @@ def test_log_probabilities(tmp_path):
     reference = load_exact(model)
     whole = [reference_logits(reference, text).cpu() for text in TEXTS]
     exact = [torch.cat([whole[request][span] for request, span in spans.items()]) for _, spans in steps]
+    logits = ours["logits"], stock["logits"], exact
     for phase in slice(len(PREFILLS)), slice(len(PREFILLS), None):
-        assert_as_close(*(torch.cat(each[phase]).log_softmax(-1) for each in (ours["logits"], stock["logits"], exact)))
+        mine, theirs, fp32 = (torch.cat(each[phase]).log_softmax(-1) for each in logits)
+        assert_as_close((mine, fp32), (theirs, fp32), (mine, theirs))

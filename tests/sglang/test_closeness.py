@@ -30,10 +30,14 @@ def test_log_probabilities(tmp_path):
     assert (ours["model"], stock["model"]) == ("PyopsGptOssForCausalLM", "GptOssForCausalLM")
     assert set(ours["replays"]) == set(stock["replays"]) == {"prefill", "decode"}
 
-    reference, rows = load_exact(model), []
-    for mine, theirs in zip(ours["replies"], stock["replies"], strict=True):
-        if (text := mine["tokens"][:-1]) == theirs["tokens"][:-1]:  # After a near tie, the two texts differ.
-            exact = reference_logits(reference, text)[-NUM_NEW:].log_softmax(-1).cpu()
-            rows.append((mine["logprobs"], theirs["logprobs"], exact))
-    assert len(rows) > 0.75 * len(ours["replies"])
-    assert_as_close(*map(torch.cat, zip(*rows, strict=True)))
+    reference = load_exact(model)
+
+    def beside_exact(replies):
+        exact = [reference_logits(reference, reply["tokens"][:-1])[-NUM_NEW:] for reply in replies]
+        return torch.cat([reply["logprobs"] for reply in replies]), torch.cat(exact).log_softmax(-1).cpu()
+
+    mine, theirs = beside_exact(ours["replies"]), beside_exact(stock["replies"])
+    pairs = zip(ours["replies"], stock["replies"], strict=True)  # After a near tie, their greedy texts differ.
+    agree = torch.tensor([a["tokens"][:-1] == b["tokens"][:-1] for a, b in pairs]).repeat_interleave(NUM_NEW)
+    assert agree.float().mean() > 0.75
+    assert_as_close(mine, theirs, (mine[0][agree], theirs[0][agree]))
