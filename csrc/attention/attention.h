@@ -59,6 +59,6 @@ struct AttentionParams {
   TreeMask tree;
 };
 
-Status launch_attention(const AttentionParams& params, ScratchAllocator& scratch, Stream stream);
+Status launch_attention(const AttentionParams& params, Stream stream);
 
 }  // namespace pyops

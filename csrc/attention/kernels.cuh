@@ -8,14 +8,11 @@
 namespace pyops {
 
 // If config.max_q_len is params.max_q_len, this serves the whole call, and clears the rows that belong to no sequence.
-Status launch_decode(const AttentionParams& params, const DecodeConfig& config, ScratchAllocator& scratch,
-                     Stream stream);
+Status launch_decode(const AttentionParams& params, const DecodeConfig& config, Stream stream);
 
 // Both serve the sequences that config.decode leaves, and clear the rows that belong to no sequence.
-Status launch_prefill(const AttentionParams& params, const AttentionConfig& config, ScratchAllocator& scratch,
-                      Stream stream);
-Status launch_prefill_hopper(const AttentionParams& params, const AttentionConfig& config, ScratchAllocator& scratch,
-                             Stream stream);
+Status launch_prefill(const AttentionParams& params, const AttentionConfig& config, Stream stream);
+Status launch_prefill_hopper(const AttentionParams& params, const AttentionConfig& config, Stream stream);
 
 // Calls `visit(T{}, head_dim, is_fp8)`, the last two as integral constants.
 template <typename Visitor>

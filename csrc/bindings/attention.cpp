@@ -8,9 +8,7 @@
 
 namespace pyops {
 
-inline Status launch(const AttentionParams& params, CudaCall& call) {
-  return launch_attention(params, call, call.stream());
-}
+inline Status launch(const AttentionParams& params, CudaCall& call) { return launch_attention(params, call.stream()); }
 
 namespace {
 

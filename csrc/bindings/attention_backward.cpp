@@ -13,7 +13,7 @@ struct AttentionBackwardCall {
 };
 
 inline Status launch(const AttentionBackwardCall& backward, CudaCall& call) {
-  return launch_attention_backward(backward.params, call, call.stream());
+  return launch_attention_backward(backward.params, call.stream());
 }
 
 namespace {

@@ -8,7 +8,7 @@
 namespace pyops {
 
 inline Status launch(const ExpertsCall& experts, CudaCall& call) {
-  return launch_mxfp4_experts(experts.params, call, call.stream());
+  return launch_mxfp4_experts(experts.params, call.stream());
 }
 
 namespace {

@@ -10,7 +10,7 @@ struct ExpertsBackwardCall {
 };
 
 inline Status launch(const ExpertsBackwardCall& backward, CudaCall& call) {
-  return launch_mxfp4_experts_backward(backward.params, call, call.stream());
+  return launch_mxfp4_experts_backward(backward.params, call.stream());
 }
 
 namespace {

@@ -16,7 +16,7 @@ inline Status launch(const WithCopies<GemvParams>& gemv, CudaCall& call) {
   return launch_gemv(gemv.params, call.stream());
 }
 inline Status launch(const WithCopies<QkvParams>& qkv, CudaCall& call) {
-  return launch_qkv_gemv(qkv.params, call, call.stream());
+  return launch_qkv_gemv(qkv.params, call.stream());
 }
 
 namespace {

@@ -34,10 +34,10 @@ class CudaCall final : public ScratchAllocator {
     if (device != current_device) guard();
   }
 
-  Stream stream() const {
+  Stream stream() {
     void* handle;
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device_, &handle));
-    return {device_, static_cast<CUstream_st*>(handle)};
+    return {device_, static_cast<CUstream_st*>(handle), this};
   }
 
   void* allocate(size_t bytes) override {

@@ -19,13 +19,11 @@ struct RoutingCall {
 };
 
 inline Status launch(const RoutingCall<TopkParams>& topk, CudaCall& call) {
-  return launch_topk_route(topk.params, topk.scoring, call, call.stream());
+  return launch_topk_route(topk.params, topk.scoring, call.stream());
 }
-inline Status launch(const SortCall& sort, CudaCall& call) {
-  return launch_sort_routing(sort.routing, call, call.stream());
-}
+inline Status launch(const SortCall& sort, CudaCall& call) { return launch_sort_routing(sort.routing, call.stream()); }
 inline Status launch(const RoutingCall<RouteParams>& route, CudaCall& call) {
-  return launch_route(route.params, route.scoring, call, call.stream());
+  return launch_route(route.params, route.scoring, call.stream());
 }
 
 namespace {

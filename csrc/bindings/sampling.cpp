@@ -10,9 +10,7 @@ struct SampleCall {
   Copies copies;
 };
 
-inline Status launch(const SampleCall& sample, CudaCall& call) {
-  return launch_sample(sample.params, call, call.stream());
-}
+inline Status launch(const SampleCall& sample, CudaCall& call) { return launch_sample(sample.params, call.stream()); }
 
 namespace {
 

@@ -9,12 +9,6 @@ namespace pyops {
 
 using Status = int;  // a cudaError_t
 
-// Where a launcher queues its work. The device is current.
-struct Stream {
-  int device;
-  CUstream_st* handle;
-};
-
 // Lends device memory, in stream order, for the kernels queued before the next allocation or the end of the call.
 class ScratchAllocator {
  public:
@@ -22,6 +16,18 @@ class ScratchAllocator {
 
  protected:
   ~ScratchAllocator() = default;
+};
+
+// Where a launcher queues its work. The device is current.
+struct Stream {
+  int device;
+  CUstream_st* handle;
+  ScratchAllocator* allocator;
+
+  template <typename T>
+  T* scratch(size_t count) const {
+    return static_cast<T*>(allocator->allocate(sizeof(T) * count));
+  }
 };
 
 }  // namespace pyops

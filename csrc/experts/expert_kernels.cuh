@@ -23,8 +23,7 @@ struct Pass {
   void* outputs;
 };
 
-Status launch_slot_gemv_hopper(const ExpertsParams& p, ScratchAllocator& scratch,
-                               Stream stream);  // It does the sum too.
+Status launch_slot_gemv_hopper(const ExpertsParams& p, Stream stream);  // It does the sum too.
 Status launch_grouped_gemv(const ExpertsParams& p, const Pass& gate_up, const Pass& down, Stream stream);
 Status launch_grouped_gemv_hopper(const ExpertsParams& p, const Pass& gate_up, const Pass& down, Stream stream);
 

@@ -76,15 +76,14 @@ struct Workspace {
   char* gathered;
   int* counters;
 
-  Workspace(const ExpertsParams& p, bool gathers, ScratchAllocator& scratch) {
+  Workspace(const ExpertsParams& p, bool gathers, Stream stream) {
     const auto atom_bytes = [&](const Projection& matrix) {
       return size_t{kAtomRowBytes} * p.num_slots * ceil_div(matrix.num_blocks, kAtomBlocks);
     };
     const size_t term_bytes = sizeof(float) * p.num_slots * p.down.num_rows;
     const size_t gathered_bytes = gathers ? atom_bytes(p.gate_up) : 0,
                  counter_bytes = sizeof(int) * (p.num_experts + 1);
-    activations =
-        static_cast<char*>(scratch.allocate(atom_bytes(p.down) + term_bytes + gathered_bytes + counter_bytes));
+    activations = stream.scratch<char>(atom_bytes(p.down) + term_bytes + gathered_bytes + counter_bytes);
     terms = activations + atom_bytes(p.down), gathered = terms + term_bytes;
     counters = reinterpret_cast<int*>(gathered + gathered_bytes);
   }
@@ -119,7 +118,7 @@ Status launch_projections(ExpertsKernel kernel, const ExpertsParams& p, const Wo
 
 }  // namespace
 
-Status launch_mxfp4_experts(const ExpertsParams& p, ScratchAllocator& scratch, Stream stream) {
+Status launch_mxfp4_experts(const ExpertsParams& p, Stream stream) {
   if (p.num_tokens == 0) return cudaSuccess;
   const int hidden = p.down.num_rows, width = p.gate_up.num_rows / 2;
   const ExpertsKernel kernel = choose_experts(p.num_tokens, p.top_k.value, p.num_experts, std::max(hidden, width),
@@ -130,9 +129,9 @@ Status launch_mxfp4_experts(const ExpertsParams& p, ScratchAllocator& scratch, S
                kNames[static_cast<int>(kernel)]);
 
   if constexpr (kHasHopperKernels) {
-    if (kernel == ExpertsKernel::kSlotGemvHopper) return launch_slot_gemv_hopper(p, scratch, stream);
+    if (kernel == ExpertsKernel::kSlotGemvHopper) return launch_slot_gemv_hopper(p, stream);
   }
-  const Workspace memory(p, is_gemm(kernel), scratch);
+  const Workspace memory(p, is_gemm(kernel), stream);
   PYOPS_TRY(launch_projections(kernel, p, memory, stream));
 
   const FastDivmod blocks_per_token(ceil_div(hidden, 4 * kSumThreads));

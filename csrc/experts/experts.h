@@ -42,6 +42,6 @@ struct ExpertsParams {
   bool batch_invariant;
 };
 
-Status launch_mxfp4_experts(const ExpertsParams& params, ScratchAllocator& scratch, Stream stream);
+Status launch_mxfp4_experts(const ExpertsParams& params, Stream stream);
 
 }  // namespace pyops

@@ -176,8 +176,8 @@ __global__ void PYOPS_MAX_REGISTERS(32 * kPassWarps<kGateUp>, 72)
 
 }  // namespace
 
-Status launch_slot_gemv_hopper(const ExpertsParams& p, ScratchAllocator& scratch, Stream stream) {
-  void* activations = scratch.allocate(size_t{1} * p.num_slots * p.gate_up.num_rows);
+Status launch_slot_gemv_hopper(const ExpertsParams& p, Stream stream) {
+  void* activations = stream.scratch<uint16_t>(int64_t{p.num_slots} * (p.gate_up.num_rows / 2));
   const auto launch = [&]<bool kGateUp>(const Pass& pass) {
     constexpr int kWarps = kPassWarps<kGateUp>;
     const int num_pairs = pass.matrix.num_rows / 2, num_sms = sms_of_short_kernel(describe_gpu(stream.device));

@@ -30,6 +30,6 @@ struct QkvParams {
 };
 
 Status launch_gemv(const GemvParams& params, Stream stream);
-Status launch_qkv_gemv(const QkvParams& params, ScratchAllocator& scratch, Stream stream);
+Status launch_qkv_gemv(const QkvParams& params, Stream stream);
 
 }  // namespace pyops

@@ -105,12 +105,12 @@ class QkvEnds {
 
 }  // namespace
 
-Status launch_qkv_gemv(const QkvParams& p, ScratchAllocator& scratch, Stream stream) {
+Status launch_qkv_gemv(const QkvParams& p, Stream stream) {
   GemvParams projection = p.gemv;
   if (projection.num_tokens == 0) return cudaSuccess;
   QkvPlan plan{p.norm, NormShape(p.norm), p.rope};
   if (int64_t{projection.num_tokens} * plan.shape.num_warps.value > kGemvWarps || !is_aligned(p.norm)) {
-    projection.x = scratch.allocate(size_t{2} * projection.num_tokens * projection.num_columns);
+    projection.x = stream.scratch<uint16_t>(int64_t{projection.num_tokens} * projection.num_columns);
     plan.norm.out = {const_cast<void*>(projection.x), 1, {projection.num_columns}};
     PYOPS_TRY(launch_rms_norm(plan.norm, stream));
     plan.norm.num_rows = 0;

@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(kThreads) route_strided_kernel(const __grid_co
   sorting.finish_block(r, sets);
 }
 
-Status launch_route_strided(const RouteParams& p, ScratchAllocator& scratch, Stream stream) {
+Status launch_route_strided(const RouteParams& p, Stream stream) {
   const auto num_blocks = static_cast<unsigned>(ceil_div<int64_t>(p.routing.num_tokens, kTokens));
   Sorting sorting{};
   PYOPS_TRY(sorting.prepare(p.routing, num_blocks, stream));
@@ -112,7 +112,7 @@ Status launch_route_strided(const RouteParams& p, ScratchAllocator& scratch, Str
     return launch_kernel<route_strided_kernel<T>>({num_blocks, kThreads}, stream, p, norm_warps(p.hidden * sizeof(T)),
                                                   sorting);
   }));
-  return sorting.finish_launch(p.routing, scratch, stream);
+  return sorting.finish_launch(p.routing, stream);
 }
 
 bool is_aligned_16_bit(const RouteParams& p) {
@@ -122,45 +122,45 @@ bool is_aligned_16_bit(const RouteParams& p) {
   return p.dtype != Dtype::kFp32 && (p.norm.num_rows == 0 || is_aligned(p.norm));
 }
 
-Status launch_router(const RouteParams& p, ScratchAllocator& scratch, Stream stream) {
+Status launch_router(const RouteParams& p, Stream stream) {
   const Routing& r = p.routing;
   const RouterCall call{r.num_tokens,        r.num_experts,        p.hidden,
                         p.norm.num_rows > 0, is_aligned_16_bit(p), p.batch_invariant};
   const RouterConfig config = choose_router(call, describe_gpu(stream.device));
-  if (config.kernel == Router::kNormThenRoute) return launch_norm_then_route(p, scratch, stream);
+  if (config.kernel == Router::kNormThenRoute) return launch_norm_then_route(p, stream);
 
   static constexpr const char* kNames[] = {"strided", "split experts", "streaming", "Hopper streaming", "cluster"};
   print_config(call.has_norm ? "add_norm_route, " : "route, ", r.num_tokens, " tokens of ", p.hidden, ", ",
                r.num_experts, " experts: ", kNames[static_cast<int>(config.kernel)], ", tiles of up to ", config.tokens,
                " tokens by ", config.experts, " experts");
   if constexpr (kHasHopperKernels) {
-    if (config.kernel == Router::kCluster) return launch_route_cluster_hopper(p, scratch, stream);
-    if (config.kernel == Router::kStreamingHopper) return launch_route_streaming_hopper(p, config, scratch, stream);
+    if (config.kernel == Router::kCluster) return launch_route_cluster_hopper(p, stream);
+    if (config.kernel == Router::kStreamingHopper) return launch_route_streaming_hopper(p, config, stream);
   }
-  if (config.kernel == Router::kStreaming) return launch_route_streaming(p, config, scratch, stream);
-  if (config.kernel == Router::kSplitExperts) return launch_route_split_experts(p, config, scratch, stream);
-  return launch_route_strided(p, scratch, stream);
+  if (config.kernel == Router::kStreaming) return launch_route_streaming(p, config, stream);
+  if (config.kernel == Router::kSplitExperts) return launch_route_split_experts(p, config, stream);
+  return launch_route_strided(p, stream);
 }
 
 }  // namespace
 
-Status launch_norm_then_route(const RouteParams& p, ScratchAllocator& scratch, Stream stream) {
+Status launch_norm_then_route(const RouteParams& p, Stream stream) {
   PYOPS_TRY(launch_rms_norm(p.norm, stream));
   RouteParams normed = p;
   normed.x = as_matrix(p.norm.out), normed.norm = {};
-  return launch_router(normed, scratch, stream);
+  return launch_router(normed, stream);
 }
 
-Status launch_route(const RouteParams& p, const Scoring& scoring, ScratchAllocator& scratch, Stream stream) {
+Status launch_route(const RouteParams& p, const Scoring& scoring, Stream stream) {
   const Routing& r = p.routing;
-  if (r.num_tokens == 0) return launch_sort_routing(r, scratch, stream);
-  if (is_plain(r, scoring)) return launch_router(p, scratch, stream);
+  if (r.num_tokens == 0) return launch_sort_routing(r, stream);
+  if (is_plain(r, scoring)) return launch_router(p, stream);
   RouteParams projection = p;  // It needs no scratch of its own, which would end the loan of this.
-  projection.logits = static_cast<float*>(scratch.allocate(sizeof(float) * r.num_tokens * r.num_experts));
+  projection.logits = stream.scratch<float>(r.num_tokens * r.num_experts);
   projection.routing.expert_offsets = nullptr;
   // With no selection to share its last block, a fused norm is slower than a launch of its own.
-  PYOPS_TRY((p.norm.num_rows > 0 ? launch_norm_then_route : launch_router)(projection, scratch, stream));
-  return launch_topk_scored({r, {projection.logits, r.num_experts, 1}, Dtype::kFp32}, scoring, scratch, stream);
+  PYOPS_TRY((p.norm.num_rows > 0 ? launch_norm_then_route : launch_router)(projection, stream));
+  return launch_topk_scored({r, {projection.logits, r.num_experts, 1}, Dtype::kFp32}, scoring, stream);
 }
 
 }  // namespace pyops

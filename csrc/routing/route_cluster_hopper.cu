@@ -189,7 +189,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 }  // namespace
 
-Status launch_route_cluster_hopper(const RouteParams& p, ScratchAllocator& scratch, Stream stream) {
+Status launch_route_cluster_hopper(const RouteParams& p, Stream stream) {
   const NormShape shape(p.norm);
   const unsigned cluster_size = shape.num_warps.value;
   const int share = kRows / cluster_size;
@@ -197,10 +197,10 @@ Status launch_route_cluster_hopper(const RouteParams& p, ScratchAllocator& scrat
     LaunchShape launch{cluster_size, kThreads, sizeof(Shared), cluster_size};
     int resident;
     PYOPS_TRY((count_resident_clusters<route_cluster_kernel<T>, sizeof(Shared)>(launch, stream, &resident)));
-    if (resident == 0) return launch_norm_then_route(p, scratch, stream);  // on a small share of a GPU
+    if (resident == 0) return launch_norm_then_route(p, stream);  // on a small share of a GPU
     launch.grid.y = std::min<int64_t>(resident, ceil_div<int64_t>(p.routing.num_tokens, share * cluster_size));
     PYOPS_TRY((launch_kernel<route_cluster_kernel<T>, sizeof(Shared)>(launch, stream, p, shape, share)));
-    return launch_sort_routing(p.routing, scratch, stream);
+    return launch_sort_routing(p.routing, stream);
   });
 }
 

@@ -17,10 +17,10 @@ PYOPS_DEVICE void prefetch_token(const RouteParams& p, int64_t token) {
 }
 
 // For the calls that choose_router() gives them.
-Status launch_route_split_experts(const RouteParams& p, RouterConfig tile, ScratchAllocator& scratch, Stream stream);
-Status launch_route_streaming(const RouteParams& p, RouterConfig tile, ScratchAllocator& scratch, Stream stream);
-Status launch_route_streaming_hopper(const RouteParams& p, RouterConfig tile, ScratchAllocator& scratch, Stream stream);
-Status launch_route_cluster_hopper(const RouteParams& p, ScratchAllocator& scratch, Stream stream);
-Status launch_norm_then_route(const RouteParams& p, ScratchAllocator& scratch, Stream stream);
+Status launch_route_split_experts(const RouteParams& p, RouterConfig tile, Stream stream);
+Status launch_route_streaming(const RouteParams& p, RouterConfig tile, Stream stream);
+Status launch_route_streaming_hopper(const RouteParams& p, RouterConfig tile, Stream stream);
+Status launch_route_cluster_hopper(const RouteParams& p, Stream stream);
+Status launch_norm_then_route(const RouteParams& p, Stream stream);
 
 }  // namespace pyops

@@ -176,7 +176,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 }  // namespace
 
-Status launch_route_split_experts(const RouteParams& p, RouterConfig tile, ScratchAllocator& scratch, Stream stream) {
+Status launch_route_split_experts(const RouteParams& p, RouterConfig tile, Stream stream) {
   const Routing& r = p.routing;
   // Each tile of tokens needs a counter. Only a batch-invariant call has more, and its norm is done by now.
   if (const int64_t most = (kNumCounters - 1) * tile.tokens; r.num_tokens > most) {
@@ -186,9 +186,9 @@ Status launch_route_split_experts(const RouteParams& p, RouterConfig tile, Scrat
       if (p.logits) part.logits += first * r.num_experts;
       part.routing.weights += first * r.top_k, part.routing.ids += first * r.top_k;
       part.routing.num_tokens = std::min(most, r.num_tokens - first), part.routing.expert_offsets = nullptr;
-      PYOPS_TRY(launch_route_split_experts(part, tile, scratch, stream));
+      PYOPS_TRY(launch_route_split_experts(part, tile, stream));
     }
-    return launch_sort_routing(r, scratch, stream);
+    return launch_sort_routing(r, stream);
   }
   const bool has_norm = p.norm.num_rows > 0;
   const unsigned num_splits = ceil_div(r.num_experts, tile.experts),
@@ -198,8 +198,7 @@ Status launch_route_split_experts(const RouteParams& p, RouterConfig tile, Scrat
   PYOPS_TRY(plan.sorting.prepare(r, num_tiles, stream));
   const LaunchShape shape{{num_splits, num_tiles}, kThreads, has_norm ? tile.tokens * row_pitch(p.hidden) : 0};
   if (num_splits > 1) {
-    if (r.num_tokens > 1 && !p.logits)
-      plan.logits = static_cast<float*>(scratch.allocate(sizeof(float) * r.num_tokens * r.num_experts));
+    if (r.num_tokens > 1 && !p.logits) plan.logits = stream.scratch<float>(r.num_tokens * r.num_experts);
     PYOPS_TRY(find_counters(stream, &plan.counters));
   }
   PYOPS_TRY(visit_16_bit_type(p.dtype, [&]<typename T>(T) {
@@ -207,7 +206,7 @@ Status launch_route_split_experts(const RouteParams& p, RouterConfig tile, Scrat
       return launch_kernel<route_split_experts_kernel<T, norm>, kRowBytes>(shape, stream, p, plan);
     });
   }));
-  return plan.sorting.finish_launch(r, scratch, stream);
+  return plan.sorting.finish_launch(r, stream);
 }
 
 }  // namespace pyops

@@ -150,8 +150,8 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
 
 }  // namespace
 
-Status launch_route_streaming(const RouteParams& p, RouterConfig tile, ScratchAllocator& scratch, Stream stream) {
-  return launch_tiles(p, tile, scratch, stream, [&]<typename T>(T, dim3 grid, const Tiling& tiling) {
+Status launch_route_streaming(const RouteParams& p, RouterConfig tile, Stream stream) {
+  return launch_tiles(p, tile, stream, [&]<typename T>(T, dim3 grid, const Tiling& tiling) {
     return launch_kernel<route_streaming_kernel<T>, kSharedBytes>({grid, 32 * kWarps, kSharedBytes}, stream, p, tiling);
   });
 }

@@ -125,9 +125,8 @@ Status launch(const RouteParams& p, const Tiling& tiling, dim3 grid, Stream stre
 
 }  // namespace
 
-Status launch_route_streaming_hopper(const RouteParams& p, RouterConfig tile, ScratchAllocator& scratch,
-                                     Stream stream) {
-  return launch_tiles(p, tile, scratch, stream, [&]<typename T>(T, dim3 grid, const Tiling& tiling) {
+Status launch_route_streaming_hopper(const RouteParams& p, RouterConfig tile, Stream stream) {
+  return launch_tiles(p, tile, stream, [&]<typename T>(T, dim3 grid, const Tiling& tiling) {
     if (tile.experts == 32) return launch<T, 32>(p, tiling, grid, stream);
     return tile.experts == 64 ? launch<T, 64>(p, tiling, grid, stream) : launch<T, 128>(p, tiling, grid, stream);
   });

@@ -21,13 +21,13 @@ struct Tiling {
 
 // Calls `launch(T{}, grid, tiling)`: once, unless there are more tiles than counters.
 template <typename Launch>
-Status launch_tiles(const RouteParams& p, RouterConfig size, ScratchAllocator& scratch, Stream stream, Launch launch) {
+Status launch_tiles(const RouteParams& p, RouterConfig size, Stream stream, Launch launch) {
   const Routing& r = p.routing;
   const int64_t num_tiles = ceil_div<int64_t>(r.num_tokens, size.tokens);
   const unsigned num_splits = ceil_div(r.num_experts, size.experts);
   Tiling tiling{.tokens = size.tokens, .experts_shift = std::countr_zero<unsigned>(size.experts), .logits = p.logits};
   if (num_splits > 1 && !p.logits) {
-    tiling.logits = static_cast<float*>(scratch.allocate(sizeof(float) * r.num_tokens * r.num_experts));
+    tiling.logits = stream.scratch<float>(r.num_tokens * r.num_experts);
     PYOPS_TRY(find_counters(stream, &tiling.counters));
   }
   const int64_t most_tiles = tiling.counters ? kNumCounters : INT32_MAX;
@@ -36,7 +36,7 @@ Status launch_tiles(const RouteParams& p, RouterConfig size, ScratchAllocator& s
     const dim3 grid(std::min(most_tiles, num_tiles - tile), num_splits);
     PYOPS_TRY(visit_16_bit_type(p.dtype, [&](auto type) { return launch(type, grid, tiling); }));
   }
-  return launch_sort_routing(r, scratch, stream);
+  return launch_sort_routing(r, stream);
 }
 
 template <int kLanes, int kPerLane>

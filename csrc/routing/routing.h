@@ -64,9 +64,9 @@ struct RouteParams {
 };
 
 // Sorts the ids, if the routing has a place for that.
-Status launch_sort_routing(const Routing& routing, ScratchAllocator& scratch, Stream stream);
-Status launch_topk_route(const TopkParams& params, const Scoring& scoring, ScratchAllocator& scratch, Stream stream);
-Status launch_topk_scored(const TopkParams& params, const Scoring& scoring, ScratchAllocator& scratch, Stream stream);
-Status launch_route(const RouteParams& params, const Scoring& scoring, ScratchAllocator& scratch, Stream stream);
+Status launch_sort_routing(const Routing& routing, Stream stream);
+Status launch_topk_route(const TopkParams& params, const Scoring& scoring, Stream stream);
+Status launch_topk_scored(const TopkParams& params, const Scoring& scoring, Stream stream);
+Status launch_route(const RouteParams& params, const Scoring& scoring, Stream stream);
 
 }  // namespace pyops

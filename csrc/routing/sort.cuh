@@ -96,8 +96,8 @@ struct Sorting {
     sets.sort(r);
   }
 
-  Status finish_launch(const Routing& r, ScratchAllocator& scratch, Stream stream) const {
-    return is_fused ? cudaSuccess : launch_sort_routing(r, scratch, stream);
+  Status finish_launch(const Routing& r, Stream stream) const {
+    return is_fused ? cudaSuccess : launch_sort_routing(r, stream);
   }
 };
 

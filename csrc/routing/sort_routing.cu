@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__
 }
 
 template <int kOwnBins>
-Status launch(const Routing& r, ScratchAllocator& scratch, Stream stream) {
+Status launch(const Routing& r, Stream stream) {
   const int num_slots = static_cast<int>(r.num_tokens) * r.top_k, num_bins = r.num_experts + 1;
   const int most_chunks = num_slots <= kThreads ? 1 : kMostChunks;
   const int span = std::max(1, ceil_div(num_slots, most_chunks * kSpans * 32)) * 32;
@@ -143,16 +143,16 @@ Status launch(const Routing& r, ScratchAllocator& scratch, Stream stream) {
   SortParams p{r, num_slots, span, FastDivmod(num_bins)};
   const auto block = [&](int least_warps) { return 32u * std::max(least_warps, ceil_div(num_bins, 32 * kOwnBins)); };
   if (num_chunks == 1) return launch_kernel<place_kernel<kOwnBins>>({1, block(kSpans)}, stream, p);
-  p.chunk_counts = static_cast<int*>(scratch.allocate(sizeof(int) * num_chunks * num_bins));
+  p.chunk_counts = stream.scratch<int>(num_chunks * num_bins);
   PYOPS_TRY(launch_kernel<count_kernel<kOwnBins>>({num_chunks, block(16)}, stream, p));
   return launch_kernel<place_kernel<kOwnBins>>({num_chunks, block(num_bins > 64 ? 32 : 16)}, stream, p);
 }
 
 }  // namespace
 
-Status launch_sort_routing(const Routing& r, ScratchAllocator& scratch, Stream stream) {
+Status launch_sort_routing(const Routing& r, Stream stream) {
   if (r.expert_offsets == nullptr) return cudaSuccess;
-  return r.num_experts < kBinThreads ? launch<1>(r, scratch, stream) : launch<2>(r, scratch, stream);
+  return r.num_experts < kBinThreads ? launch<1>(r, stream) : launch<2>(r, stream);
 }
 
 }  // namespace pyops

@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kMostThreads<kLanes, kSorts>, kSorts ? 1 : 0)
 }
 
 template <typename T, int kLanes, int kPerLane>
-Status launch(const TopkParams& p, ScratchAllocator& scratch, Stream stream) {
+Status launch(const TopkParams& p, Stream stream) {
   const int64_t num_threads = p.routing.num_tokens * kLanes;
   Sorting sorting{};
   PYOPS_TRY(sorting.prepare(p.routing, ceil_div<int64_t>(num_threads, kMostThreads<kLanes, true>), stream));
@@ -52,23 +52,23 @@ Status launch(const TopkParams& p, ScratchAllocator& scratch, Stream stream) {
     const auto grid = static_cast<unsigned>(ceil_div<int64_t>(num_threads, block));
     return launch_kernel<topk_route_kernel<T, kLanes, kPerLane, sorts>>({grid, block}, stream, p, sorting);
   }));
-  return sorting.finish_launch(p.routing, scratch, stream);
+  return sorting.finish_launch(p.routing, stream);
 }
 
 }  // namespace
 
-Status launch_topk_route(const TopkParams& params, const Scoring& scoring, ScratchAllocator& scratch, Stream stream) {
+Status launch_topk_route(const TopkParams& params, const Scoring& scoring, Stream stream) {
   const Routing& r = params.routing;
-  if (r.num_tokens == 0) return launch_sort_routing(r, scratch, stream);
-  if (!is_plain(r, scoring)) return launch_topk_scored(params, scoring, scratch, stream);
+  if (r.num_tokens == 0) return launch_sort_routing(r, stream);
+  if (!is_plain(r, scoring)) return launch_topk_scored(params, scoring, stream);
   const TopkConfig config = choose_topk(r, params.dtype);
   print_config("topk_route, ", r.num_tokens, " tokens, ", r.num_experts, " experts: ", config.lanes, " lanes a token");
   return visit_type(params.dtype, [&]<typename T>(T) {
     if constexpr (sizeof(T) == 2) {
-      if (config == TopkConfig{8, 16}) return launch<T, 8, 16>(params, scratch, stream);
+      if (config == TopkConfig{8, 16}) return launch<T, 8, 16>(params, stream);
     }
-    if (config.lanes == 8) return launch<T, 8, 4>(params, scratch, stream);
-    return config.lanes == 16 ? launch<T, 16, 8>(params, scratch, stream) : launch<T, 32, 16>(params, scratch, stream);
+    if (config.lanes == 8) return launch<T, 8, 4>(params, stream);
+    return config.lanes == 16 ? launch<T, 16, 8>(params, stream) : launch<T, 32, 16>(params, stream);
   });
 }
 

@@ -300,7 +300,7 @@ __global__ void __launch_bounds__(kSortingThreads, kPerLane <= 16 ? 2 : 1)
 }
 
 template <int kPerLane>
-Status launch(const TopkParams& params, const Scoring& scoring, ScratchAllocator& scratch, Stream stream) {
+Status launch(const TopkParams& params, const Scoring& scoring, Stream stream) {
   constexpr int kMostBytes = kTokens * Groups<kPerLane>{.count = 16 * kPerLane}.warp_bytes();  // for groups of two
   static_assert(kMostBytes + sizeof(Chooser<kPerLane>[kTokens]) + sizeof(TokenSets<32 * kPerLane>) <=
                 kPortableSharedBytes);
@@ -312,12 +312,12 @@ Status launch(const TopkParams& params, const Scoring& scoring, ScratchAllocator
   const LaunchShape shape{num_blocks, p.sorting.is_fused ? kSortingThreads : 32u * kTokens,
                           p.has_groups ? kTokens * groups.warp_bytes() : 0};
   PYOPS_TRY((launch_kernel<topk_scored_kernel<kPerLane>, kMostBytes>(shape, stream, p)));
-  return p.sorting.finish_launch(r, scratch, stream);
+  return p.sorting.finish_launch(r, stream);
 }
 
 }  // namespace
 
-Status launch_topk_scored(const TopkParams& params, const Scoring& scoring, ScratchAllocator& scratch, Stream stream) {
+Status launch_topk_scored(const TopkParams& params, const Scoring& scoring, Stream stream) {
   const Routing& r = params.routing;
   const int per_lane = choose_scored_topk(r.num_experts).logits_per_lane;
   print_config("topk_route, ", r.num_tokens, " tokens, ", r.num_experts, " experts: scored, ", per_lane, " a lane");
@@ -325,7 +325,7 @@ Status launch_topk_scored(const TopkParams& params, const Scoring& scoring, Scra
           : per_lane == 8  ? launch<8>
           : per_lane == 12 ? launch<12>
           : per_lane == 16 ? launch<16>
-                           : launch<32>)(params, scoring, scratch, stream);
+                           : launch<32>)(params, scoring, stream);
 }
 
 }  // namespace pyops

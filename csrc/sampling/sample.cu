@@ -249,10 +249,10 @@ __global__ void __launch_bounds__(kSearchThreads, kLeastBlocksPerSm)
 
 }  // namespace
 
-Status launch_sample(const SampleParams& p, ScratchAllocator& scratch, Stream stream) {
+Status launch_sample(const SampleParams& p, Stream stream) {
   if (p.num_rows == 0) return cudaSuccess;
   const int num_segments = ceil_div(p.vocab, kSegmentTokens);
-  auto* segments = static_cast<Segment*>(scratch.allocate(sizeof(Segment) * p.num_rows * num_segments));
+  Segment* segments = stream.scratch<Segment>(p.num_rows * num_segments);
   const unsigned rows = p.num_rows, cluster = choose_draw_cluster(rows, describe_gpu(stream.device));
   print_config("sample, ", rows, " rows of ", p.vocab, ": ", cluster, " blocks a row");
   return visit_type(p.dtype, [&]<typename T>(T) -> Status {

@@ -30,6 +30,6 @@ struct SampleParams {
   int64_t* tokens;
 };
 
-Status launch_sample(const SampleParams& params, ScratchAllocator& scratch, Stream stream);
+Status launch_sample(const SampleParams& params, Stream stream);
 
 }  // namespace pyops

@@ -52,14 +52,14 @@ Status launch_sweeps(const AttentionBackwardParams& b, bool on_hopper, Stream st
 
 }  // namespace
 
-Status launch_attention_backward(AttentionBackwardParams b, ScratchAllocator& scratch, Stream stream) {
+Status launch_attention_backward(AttentionBackwardParams b, Stream stream) {
   const AttentionParams& p = b.forward;
   const unsigned num_heads = p.group_size.value * p.cache.num_heads;
   const bool on_hopper = describe_gpu(stream.device).is_hopper;
   print_config("backward of attention of ", p.num_tokens, " tokens in ", p.batch, " sequences, head dim ",
                p.cache.head_dim, ": ", on_hopper ? "Hopper" : "portable", " sweeps");
 
-  if (p.num_tokens > 0) b.stats = static_cast<RowStats*>(scratch.allocate(sizeof(RowStats) * p.num_tokens * num_heads));
+  if (p.num_tokens > 0) b.stats = stream.scratch<RowStats>(size_t{num_heads} * p.num_tokens);
   PYOPS_TRY(launch_sweeps(b, on_hopper, stream));
   if (!p.sinks && !p.q_offsets) return cudaSuccess;
   return launch_kernel<finish_kernel>({num_heads, kThreads}, stream, b);

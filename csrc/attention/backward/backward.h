@@ -22,6 +22,6 @@ struct AttentionBackwardParams {
   RowStats* stats;    // the launcher's scratch: [q_heads, num_tokens]
 };
 
-Status launch_attention_backward(AttentionBackwardParams params, ScratchAllocator& scratch, Stream stream);
+Status launch_attention_backward(AttentionBackwardParams params, Stream stream);
 
 }  // namespace pyops

@@ -185,11 +185,11 @@ __global__ void __launch_bounds__(Shape::kThreads, kOccupancy)
 
 // Goes through all that decode_tiling() can give, and launches the instance that the config has.
 template <typename T, int kHeadDim, bool kFp8, int kIndex = 0>
-Status launch(const AttentionParams& p, const DecodeConfig& config, ScratchAllocator& scratch, Stream stream) {
+Status launch(const AttentionParams& p, const DecodeConfig& config, Stream stream) {
   constexpr int kRows[] = {8, 32, 64};
   constexpr DecodeTiling k = decode_tiling(kHeadDim, kFp8, kRows[kIndex / 3], SplitKv{kIndex % 3});
   if constexpr (kIndex < 8) {
-    if (config.tiling != k) return launch<T, kHeadDim, kFp8, kIndex + 1>(p, config, scratch, stream);
+    if (config.tiling != k) return launch<T, kHeadDim, kFp8, kIndex + 1>(p, config, stream);
   }
   using Shape = DecodeShape<kHeadDim, kFp8, k.rows, k.blocks_per_sm != 0, k.warps, k.step_keys, k.stages>;
   constexpr int kStateBytes = k.rows * sizeof(SoftmaxState<kHeadDim>);
@@ -208,7 +208,7 @@ Status launch(const AttentionParams& p, const DecodeConfig& config, ScratchAlloc
                     .prefetches = config.prefetches};
   const LaunchShape shape{num_blocks, Shape::kThreads, Shape::kPipelines * schedule.pipeline_bytes};
   if constexpr (Shape::kSplitKv) {
-    schedule.states = scratch.allocate(size_t{num_blocks} * 2 * kStateBytes);
+    schedule.states = stream.scratch<SoftmaxState<kHeadDim>>(size_t{num_blocks} * 2 * k.rows);
     PYOPS_TRY(find_counters(stream, &schedule.counters));
     return launch_kernel<split_kv_decode_kernel<T, Shape, k.occupancy>, kMaxSharedBytes>(shape, stream, p, schedule);
   } else {
@@ -218,10 +218,9 @@ Status launch(const AttentionParams& p, const DecodeConfig& config, ScratchAlloc
 
 }  // namespace
 
-Status launch_decode(const AttentionParams& p, const DecodeConfig& config, ScratchAllocator& scratch, Stream stream) {
-  return visit_head_type(p, [&]<typename T>(T, auto head_dim, auto is_fp8) {
-    return launch<T, head_dim, is_fp8>(p, config, scratch, stream);
-  });
+Status launch_decode(const AttentionParams& p, const DecodeConfig& config, Stream stream) {
+  return visit_head_type(
+      p, [&]<typename T>(T, auto head_dim, auto is_fp8) { return launch<T, head_dim, is_fp8>(p, config, stream); });
 }
 
 }  // namespace pyops

@@ -301,25 +301,24 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 template <typename T, typename S>
-Status launch(const AttentionParams& p, const AttentionConfig& config, ScratchAllocator& scratch, Stream stream) {
+Status launch(const AttentionParams& p, const AttentionConfig& config, Stream stream) {
   static_assert(sizeof(S) <= kHopperSharedBytes);
   PrefillSchedule schedule;
-  PYOPS_TRY(make_schedule<S::kHeadDim>(p, config, scratch, stream, &schedule));
+  PYOPS_TRY(make_schedule<S::kHeadDim>(p, config, stream, &schedule));
   const LaunchShape shape{static_cast<unsigned>(config.prefill.num_blocks), kThreads, sizeof(S)};
   return launch_kernel<prefill_hopper_kernel<T, S>, sizeof(S)>(shape, stream, p, schedule);
 }
 
 }  // namespace
 
-Status launch_prefill_hopper(const AttentionParams& p, const AttentionConfig& config, ScratchAllocator& scratch,
-                             Stream stream) {
+Status launch_prefill_hopper(const AttentionParams& p, const AttentionConfig& config, Stream stream) {
   return visit_head_type(p, [&]<typename T>(T, auto head_dim, auto is_fp8) {
     if constexpr (head_dim == 64) {
-      if (config.prefill.steps.seen == 80) return launch<T, Shared<64, is_fp8, 96, 80>>(p, config, scratch, stream);
-      if (config.prefill.steps.seen == 144) return launch<T, Shared<64, is_fp8, 160, 144>>(p, config, scratch, stream);
-      if (config.prefill.steps.seen == 160) return launch<T, Shared<64, is_fp8, 160>>(p, config, scratch, stream);
+      if (config.prefill.steps.seen == 80) return launch<T, Shared<64, is_fp8, 96, 80>>(p, config, stream);
+      if (config.prefill.steps.seen == 144) return launch<T, Shared<64, is_fp8, 160, 144>>(p, config, stream);
+      if (config.prefill.steps.seen == 160) return launch<T, Shared<64, is_fp8, 160>>(p, config, stream);
     }
-    return launch<T, Shared<head_dim, is_fp8, hopper_step_keys(head_dim, is_fp8)>>(p, config, scratch, stream);
+    return launch<T, Shared<head_dim, is_fp8, hopper_step_keys(head_dim, is_fp8)>>(p, config, stream);
   });
 }
 

@@ -23,15 +23,15 @@ struct PrefillSchedule {
 };
 
 template <int kHeadDim>
-Status make_schedule(const AttentionParams& p, const AttentionConfig& config, ScratchAllocator& scratch, Stream stream,
+Status make_schedule(const AttentionParams& p, const AttentionConfig& config, Stream stream,
                      PrefillSchedule* schedule) {
   const PrefillConfig& c = config.prefill;
   *schedule = {FastDivmod(p.cache.num_heads), c, config.decode.max_q_len};
   const size_t of_splits = c.saved_per_head * p.cache.num_heads,
                of_blocks = c.has_segments ? c.num_blocks * c.rows / 8 : 0;
   if (of_splits + of_blocks > 0) {
-    schedule->memory.states = scratch.allocate((of_splits + of_blocks) * sizeof(SavedRows<kHeadDim>));
-    schedule->memory.own_states = static_cast<SavedRows<kHeadDim>*>(schedule->memory.states) + of_splits;
+    auto* states = stream.scratch<SavedRows<kHeadDim>>(of_splits + of_blocks);
+    schedule->memory = {.states = states, .own_states = states + of_splits};
   }
   return find_counters(stream, &schedule->memory.counters);
 }

@@ -78,7 +78,7 @@ Status launch_sweeps(const ExpertsBackwardParams& b, bool on_hopper, Stream stre
 
 }  // namespace
 
-Status launch_mxfp4_experts_backward(ExpertsBackwardParams b, ScratchAllocator& scratch, Stream stream) {
+Status launch_mxfp4_experts_backward(ExpertsBackwardParams b, Stream stream) {
   const ExpertsParams& p = b.forward;
   const size_t slots = p.num_slots, hidden = p.down.num_rows, width = p.gate_up.num_rows / 2;
   const bool on_hopper = describe_gpu(stream.device).is_hopper;
@@ -88,8 +88,7 @@ Status launch_mxfp4_experts_backward(ExpertsBackwardParams b, ScratchAllocator& 
   return visit_16_bit_type(p.dtype, [&]<typename T>(T) {
     if (slots > 0) {
       // A gate and its up take as much room as a float.
-      b.terms = static_cast<float*>(
-          scratch.allocate(sizeof(float) * slots * (hidden + width + ceil_div<size_t>(width, kAtomSide))));
+      b.terms = stream.scratch<float>(slots * (hidden + width + ceil_div<size_t>(width, kAtomSide)));
       b.grad_gate_up = b.terms + slots * hidden;
       b.weight_terms = b.terms + slots * (hidden + width);
       PYOPS_TRY(launch_sweeps(b, on_hopper, stream));

@@ -18,6 +18,6 @@ struct ExpertsBackwardParams {
   float* weight_terms;  // [slots, width / 64, rounded up]: each tile's part of the gradient of a routing weight
 };
 
-Status launch_mxfp4_experts_backward(ExpertsBackwardParams params, ScratchAllocator& scratch, Stream stream);
+Status launch_mxfp4_experts_backward(ExpertsBackwardParams params, Stream stream);
 
 }  // namespace pyops
