@@ -29,8 +29,7 @@ using Operand = uint32_t[4][4];
 PYOPS_DEVICE int row_of_element(int i) { return lane_id() / 4 + i / 2 * 8; }
 PYOPS_DEVICE int column_of_element(int n8, int i) { return n8 * 8 + lane_id() % 4 * 2 + i % 2; }
 
-// The same for every lane, which lets the compiler use uniform registers.
-PYOPS_DEVICE int first_row_of_warp() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0) * 16; }
+PYOPS_DEVICE int first_row_of_warp() { return uniform(threadIdx.x / 32) * 16; }
 
 PYOPS_DEVICE void load_operand(Operand& operand, uint32_t rows) {
 #pragma unroll

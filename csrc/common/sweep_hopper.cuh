@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kSweepThreads<Sweep>, 1)
   if (!sweep.exists) return;
 
   PipelineState<Sweep::kStages> state;
-  if (__shfl_sync(kAllLanes, threadIdx.x, 0) >= kConsumers) {
+  if (uniform(threadIdx.x) >= kConsumers) {
     if constexpr (Sweep::kRegisters > kEvenRegisters) setmaxnreg_dec<kLoaderRegisters>();
     typename Sweep::Loader loader(sweep);
 #pragma unroll 1

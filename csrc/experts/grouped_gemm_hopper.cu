@@ -75,9 +75,6 @@ struct RingState : PipelineState<kInputStages> {
   }
 };
 
-// Tells the compiler that every lane has the same, so that it keeps the pipelines' states in uniform registers.
-PYOPS_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
-
 // Calls `body(tile, its stage)` for each of the block's tiles.
 template <typename Body>
 PYOPS_DEVICE void for_each_tile(Shared& shared, Body body) {
@@ -230,7 +227,7 @@ class Consumer {
 
   PYOPS_DEVICE void run(const ExpertsParams& p, const Tile& tile, int tile_stage) {
     const Pass& pass = plan_.passes[uniform(tile.pass)];
-    const int warp = uniform(threadIdx.x / 32), lane = lane_id(), num_blocks = pass.matrix.num_blocks;
+    const int warp = warp_id(), lane = lane_id(), num_blocks = pass.matrix.num_blocks;
     WeightTile<T> m16(pass, tile.group.expert, uniform(tile.first_row) / 16 + warp);
     // This lane's part of an ldmatrix of a stage's first two blocks.
     const uint32_t chunk = (16 * warp + lane % 16) * kAtomRowBytes + swizzle(lane, lane / 16);
@@ -333,7 +330,7 @@ __global__ void __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
     grouped_gemm_hopper_kernel(const __grid_constant__ ExpertsParams p, const __grid_constant__ Plan plan) {
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory + kRoom);
-  const int producer = uniform(threadIdx.x / 32) - kConsumerThreads / 32;
+  const int producer = warp_id() - kConsumerThreads / 32;
   if (threadIdx.x == 0) {
     shared.tile_pipeline.init(32, blockDim.x - 32);
     shared.weight_pipeline.init(kWeightThreads, kConsumerThreads);

@@ -238,7 +238,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
   const Projection& matrix = pass.matrix;
   // By the warp that will add them up, then by the thread that made them.
   float4* partial_sums = reinterpret_cast<float4*>(stages + Loader::kStages * tile_bytes(matrix));
-  const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  const int lane = threadIdx.x % 32, warp = warp_id();
   const int own_block = warp * kWarpBlocks + lane % 4;
   const typename Weights<T>::Places places(matrix, own_block);
   Loader::prepare();

@@ -21,7 +21,7 @@ class TmaLoader {
   PYOPS_DEVICE TmaLoader(const ExpertsParams& p, const GemvPass& pass, const GemvPass& next_pass,
                          const GemvGroups& groups, const TileScheduler& tiles, uint32_t stages)
       : p_(p), pass_(pass), next_pass_(next_pass), groups_(groups), stages_(stages), tiles_(tiles) {
-    const bool copies = __shfl_sync(kAllLanes, threadIdx.x / 32, 0) == blockDim.x / 32 - 1;
+    const bool copies = warp_id() == blockDim.x / 32 - 1;
     copies_left_ = copies ? tiles_.left + pass.is_gate_up : 0;
   }
 

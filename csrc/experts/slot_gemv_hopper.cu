@@ -54,7 +54,7 @@ __global__ void PYOPS_MAX_REGISTERS(32 * kPassWarps<kGateUp>, 72)
   __shared__ Mbarrier barriers[kWarps];
   extern __shared__ uint4 inputs[];  // then the warps' stages, and the items' diagonals
   const Projection& matrix = pass.matrix;
-  const int lane = lane_id(), warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  const int lane = lane_id(), warp = warp_id();
   const int num_blocks = matrix.num_blocks, num_inputs = kGateUp ? 1 : p.num_slots;
   const int num_pairs = pass.pairs + (blockIdx.x < pass.longer), num_items = p.num_slots * num_pairs;
   const int item = warp + lane * kWarps, slot = settled(item / num_pairs);

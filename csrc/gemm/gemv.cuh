@@ -151,7 +151,7 @@ __global__ void PYOPS_MAX_REGISTERS(kThreads, 112)
   constexpr int kWidening = kFp8 ? 2 : 1;  // bytes of x for one of weights
   extern __shared__ __align__(128)
       float2 partial_sums[];  // [warps][round_pairs][tokens], the warps' stages, the tokens
-  const int lane = lane_id(), warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  const int lane = lane_id(), warp = warp_id();
   const int round_sums = plan.round_pairs * plan.tokens;
   const uint32_t stages = shared_address(partial_sums + kGemvWarps * round_sums);
   const uint32_t tokens = stages + kGemvWarps * plan.stages * kGemvStageBytes;

@@ -19,7 +19,11 @@ namespace pyops {
 
 constexpr unsigned kAllLanes = 0xffffffff;
 
+// Lane 0's value. The compiler then knows that a whole warp has the same, and can keep it in a uniform register.
+PYOPS_DEVICE auto uniform(auto value) { return __shfl_sync(kAllLanes, value, 0); }
+
 PYOPS_DEVICE int lane_id() { return threadIdx.x % 32; }
+PYOPS_DEVICE int warp_id() { return uniform(threadIdx.x / 32); }
 
 // ---- Programmatic dependent launch (sm_90; nothing before it) ----
 

@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Routing& r = p.routing;
-  const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  const int lane = threadIdx.x % 32, warp = warp_id();
   const int rank = cluster_rank(), cluster_size = shape.num_warps.value, tile_tokens = share * cluster_size;
   const int multiplying_threads = ceil_div(r.num_experts, 64) * kWarpgroupThreads;
   const int selected = kRows - 1 - warp;  // among the block's share; the last warps multiply nothing

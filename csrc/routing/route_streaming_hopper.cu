@@ -32,7 +32,7 @@ __global__ void PYOPS_MAX_REGISTERS(kThreads, 112)
   using S = Shape<kExperts>;
   extern __shared__ __align__(1024) char memory[];
   TileOfLogits tile{p, tiling};
-  const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  const int lane = threadIdx.x % 32, warp = warp_id();
   const int num_vectors = static_cast<int>(p.hidden) / 8, stage_vectors = kAtoms * kAtomRowBytes / 16;
   const int num_stages = ceil_div(num_vectors, stage_vectors);
 

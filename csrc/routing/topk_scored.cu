@@ -283,7 +283,7 @@ __global__ void __launch_bounds__(kSortingThreads, kPerLane <= 16 ? 2 : 1)
     topk_scored_kernel(const __grid_constant__ ScoredParams<kPerLane> p) {
   __shared__ TokenSets<32 * kPerLane> sets;
   const Routing& r = p.topk.routing;
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), bytes = size_in_bytes(p.topk.dtype);
+  const int warp = warp_id(), bytes = size_in_bytes(p.topk.dtype);
   const int64_t token = int64_t{blockIdx.x} * kTokens + warp;
   const bool has_token = warp < kTokens && token < r.num_tokens;
   const char* row = static_cast<const char*>(p.topk.logits.data) + token * p.topk.logits.row_stride * bytes;

@@ -26,7 +26,7 @@ PYOPS_DEVICE void decode_tile(const AttentionParams& p, const Tile& tile, int be
   constexpr int kSlices = Shape::kHeadDim / 4, kRowsAtOnce = Shape::kThreads / kSlices;
   extern __shared__ __align__(128) char shared[];
   __shared__ RowTarget targets[Shape::kRows];
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  const int warp = warp_id();
   const auto rows_of = [&](int warp) {
     return reinterpret_cast<Row*>(shared +
                                   warp * (Shape::kPipelines > 1 ? pipeline_bytes : Shape::kWarpRows * sizeof(Row)));

@@ -37,7 +37,7 @@ PYOPS_DEVICE void attend(const AttentionParams& p, const SplitMemory& memory, co
   constexpr bool kFp8 = S::kFp8;
   using Loader = typename S::Loader;
   using Rows = M16Tile<T, kFp8, kHeadDim, S::kWarpRows * kAtomRowBytes>;
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), first_row = warp * S::kWarpRows;
+  const int warp = warp_id(), first_row = warp * S::kWarpRows;
   const uint32_t stages = shared_address(shared.kv), staging = shared_address(shared.q[warp]);
 
   const Tile tile = work.tile;

@@ -60,7 +60,7 @@ template <typename T, typename S>
 PYOPS_DEVICE void produce(const AttentionParams& p, const PrefillSchedule& schedule, S& shared) {
   // Warps 0 and 1 have more rows to describe, so the others take the odd jobs.
   constexpr int kPlanner = 2, kScheduler = 3;
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32 % 4, 0);
+  const int warp = uniform(threadIdx.x / 32 % 4);
   PipelineState<S::kKvStages> kv_state;
 
   // A stage of FP8 is widened in place, while the next loads are in flight.
@@ -220,7 +220,7 @@ struct Consumer : M16Tile<T, S::kFp8, S::kHeadDim, kRows * kAtomRowBytes, S::kQS
 
 template <typename T, typename S>
 PYOPS_DEVICE void consume(const AttentionParams& p, const SplitMemory& memory, S& shared) {
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  const int warp = warp_id();
   PipelineState<S::kKvStages> kv_state;
 
   for (int count = 0;; ++count) {
@@ -279,8 +279,8 @@ template <typename T, typename S>
 __global__ void __launch_bounds__(kThreads, 1)
     prefill_hopper_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ PrefillSchedule schedule) {
   extern __shared__ __align__(1024) char memory[];
-  // The shuffle keeps the compiler from reading the address from a special register again in every step.
-  S& shared = *static_cast<S*>(__cvta_shared_to_generic(__shfl_sync(kAllLanes, shared_address(memory), 0)));
+  // uniform() keeps the compiler from reading the address from a special register again in every step.
+  S& shared = *static_cast<S*>(__cvta_shared_to_generic(uniform(shared_address(memory))));
   if (threadIdx.x == 0) {
     shared.q_pipeline.init(2 * kWarpgroupThreads, kConsumerThreads);  // a thread's copies, and its part of the table
     shared.kv_pipeline.init(kWarpgroupThreads, kConsumerThreads);
@@ -290,7 +290,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   __syncthreads();
   pdl_wait(), pdl_trigger();
 
-  if (__shfl_sync(kAllLanes, threadIdx.x, 0) >= kConsumerThreads) {
+  if (uniform(threadIdx.x) >= kConsumerThreads) {
     setmaxnreg_dec<32>();
     produce<T>(p, schedule, shared);
   } else {

@@ -65,7 +65,7 @@ PYOPS_DEVICE void merge_splits(const SplitMemory& memory, const Split& split, in
 
   const int stride = ceil_div(num_rows, 8), num_splits = split.num_splits;
 #pragma unroll 1
-  for (int rows = __shfl_sync(kAllLanes, threadIdx.x / 32, 0); rows < stride; rows += kThreads / 32) {
+  for (int rows = warp_id(); rows < stride; rows += kThreads / 32) {
     const auto* saved = static_cast<const SavedRows<kHeadDim>*>(memory.states) + split.first_saved + rows;
     State total;
 #pragma unroll 1

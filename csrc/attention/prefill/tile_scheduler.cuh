@@ -69,8 +69,8 @@ class PrefillTileScheduler {
         longest = max(longest, demand.keys);
       }
       longest = __reduce_max_sync(kAllLanes, longest);
-      cursor.split_keys = choose_split_keys(__shfl_sync(kAllLanes, warp_reduce_sum<32>(total), 0) * p.cache.num_heads,
-                                            longest, gridDim.x);
+      cursor.split_keys =
+          choose_split_keys(uniform(warp_reduce_sum<32>(total)) * p.cache.num_heads, longest, gridDim.x);
       if (longest > cursor.split_keys / 2) cursor.rank = 0;
     }
     if (lane_id() == 0) cursor_ = cursor, works_[kWorks - 1].split.continues = false;
@@ -86,7 +86,7 @@ class PrefillTileScheduler {
   // Finds the block's work number `count`. Tickets count from the end of the first wave, so a block's first is
   // blockIdx.x - gridDim.x. It keeps a ticket for as long as the work continues.
   PYOPS_DEVICE void find(const AttentionParams& p, const PrefillSchedule& s, int ticket, unsigned count) {
-    const int index = gridDim.x + __shfl_sync(kAllLanes, ticket, 0);
+    const int index = gridDim.x + uniform(ticket);
     bool exists = true;
     while (exists && s.num_kv_heads.quotient(index) >= cursor_.numbers) exists = advance(p, s);
     const int lane = settled(threadIdx.x) % 32, number = s.num_kv_heads.quotient(settled(index));
