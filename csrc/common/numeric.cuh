@@ -119,10 +119,11 @@ PYOPS_DEVICE T warp_reduce_max(T value) {
 }
 
 // The sum over this lane and those below it.
-PYOPS_DEVICE int warp_inclusive_sum(int value) {
+template <typename T>
+PYOPS_DEVICE T warp_inclusive_sum(T value) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
-    const int below = __shfl_up_sync(kAllLanes, value, distance);
+    const T below = __shfl_up_sync(kAllLanes, value, distance);
     if (threadIdx.x % 32 >= distance) value += below;
   }
   return value;

@@ -75,12 +75,11 @@ struct WgmmaProducts {
 
   template <int kRows, int kAtoms, int kN8Tiles>
   static PYOPS_DEVICE void multiply(float (&c)[kN8Tiles][4], uint32_t a, uint32_t b) {
-    const auto slice = [](uint32_t tile, int rows, int i) {
-      return GmmaDesc::at(tile) + (i % 4 * 32 + i / 4 * rows * kAtomRowBytes);
-    };
-    wgmma<T, kN8Tiles * 8, false>(c, GmmaDesc::at(a), GmmaDesc::at(b));
+    const GmmaDesc left = GmmaDesc::at(a), right = GmmaDesc::at(b);
+    wgmma<T, kN8Tiles * 8, false>(c, left, right);
 #pragma unroll
-    for (int i = 1; i < 4 * kAtoms; ++i) wgmma<T, kN8Tiles * 8>(c, slice(a, kRows, i), slice(b, kN8Tiles * 8, i));
+    for (int i = 1; i < 4 * kAtoms; ++i)
+      wgmma<T, kN8Tiles * 8>(c, left.slice(i, kRows * kAtomRowBytes), right.slice(i, kN8Tiles * 8 * kAtomRowBytes));
   }
 
   static PYOPS_DEVICE void begin(auto&... registers) { (fence(registers), ...), wgmma_fence(); }

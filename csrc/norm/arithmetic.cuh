@@ -54,6 +54,9 @@ PYOPS_DEVICE float add_squares(float squares, const Vector<T, kSize>& vector) {
   return squares;
 }
 
+// What a row's warps leave for each other.
+using WarpSums = float4[kMaxNormThreads / 32 / 4];
+
 // rsqrt(mean + eps), from the sums of the warps' squares. Zeros fill out their last four.
 PYOPS_DEVICE float inverse_rms(const float4* warp_sums, int num_warps, float inverse_width, float eps) {
   float total = 0;

@@ -19,9 +19,6 @@ struct NormShape {
       : num_warps(std::max(norm_warps(2 * p.width), 1)), inverse_width(1.f / static_cast<float>(p.width)) {}
 };
 
-// What a row's warps leave for each other.
-using WarpSums = float4[kMaxNormThreads / 32 / 4];
-
 // One of our warps, standing in for warp `warp` of those that rms_norm gives a row.
 template <typename T>
 class NormWarp {

@@ -35,7 +35,7 @@ struct Row {
 
 // rsqrt(mean + eps) of the block's squares. One barrier; another must come before the next call.
 PYOPS_DEVICE float block_inverse_rms(float squares, float inverse_width, float eps) {
-  __shared__ float4 warp_sums[kMaxNormThreads / 32 / 4];
+  __shared__ WarpSums warp_sums;
   const int num_warps = blockDim.x / 32;
   store_warp_sum(warp_sums, threadIdx.x / 32, num_warps, squares);
   __syncthreads();

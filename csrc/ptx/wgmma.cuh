@@ -28,13 +28,15 @@ PYOPS_DEVICE void fence_operand(uint32_t (&operands)[kCount][4]) {
   for (auto& a : operands) asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])::"memory");
 }
 
-// Describes a shared matrix of 128-byte rows with the 128-byte swizzle, whose panel starts on 1024 bytes.
+// Describes a shared matrix of 128-byte rows with the 128-byte swizzle, whose atoms start on 1024 bytes.
 // Groups of eight rows lie 1024 bytes apart.
 struct GmmaDesc {
   uint32_t low;
 
   PYOPS_DEVICE static GmmaDesc at(uint32_t address) { return {(address & 0x3ffff) >> 4}; }
   PYOPS_DEVICE GmmaDesc operator+(int bytes) const { return {low + (bytes >> 4)}; }
+  // Slice i of 16 columns, of a matrix whose swizzle atoms lie that far apart.
+  PYOPS_DEVICE GmmaDesc slice(int i, int atom_bytes) const { return *this + (i % 4 * 32 + i / 4 * atom_bytes); }
   // For a matrix whose rows run over K and are wider than one swizzle atom.
   PYOPS_DEVICE GmmaDesc with_atoms_apart(int bytes) const { return {low + (bytes >> 4 << 16)}; }
   PYOPS_DEVICE uint64_t descriptor() const { return low | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62; }
@@ -60,25 +62,25 @@ struct GmmaDesc {
 #define PYOPS_NAMES_160 PYOPS_NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
 #define PYOPS_NAMES_176 PYOPS_NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
 #define PYOPS_NAMES_192 PYOPS_NAMES_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
-#define PYOPS_OCTET(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
-#define PYOPS_SUMS_8 PYOPS_OCTET(0)
-#define PYOPS_SUMS_16 PYOPS_SUMS_8, PYOPS_OCTET(1)
-#define PYOPS_SUMS_24 PYOPS_SUMS_16, PYOPS_OCTET(2)
-#define PYOPS_SUMS_32 PYOPS_SUMS_24, PYOPS_OCTET(3)
-#define PYOPS_SUMS_40 PYOPS_SUMS_32, PYOPS_OCTET(4)
-#define PYOPS_SUMS_48 PYOPS_SUMS_40, PYOPS_OCTET(5)
-#define PYOPS_SUMS_56 PYOPS_SUMS_48, PYOPS_OCTET(6)
-#define PYOPS_SUMS_64 PYOPS_SUMS_56, PYOPS_OCTET(7)
-#define PYOPS_SUMS_72 PYOPS_SUMS_64, PYOPS_OCTET(8)
-#define PYOPS_SUMS_80 PYOPS_SUMS_72, PYOPS_OCTET(9)
-#define PYOPS_SUMS_88 PYOPS_SUMS_80, PYOPS_OCTET(10)
-#define PYOPS_SUMS_96 PYOPS_SUMS_88, PYOPS_OCTET(11)
-#define PYOPS_SUMS_112 PYOPS_SUMS_96, PYOPS_OCTET(12), PYOPS_OCTET(13)
-#define PYOPS_SUMS_128 PYOPS_SUMS_112, PYOPS_OCTET(14), PYOPS_OCTET(15)
-#define PYOPS_SUMS_144 PYOPS_SUMS_128, PYOPS_OCTET(16), PYOPS_OCTET(17)
-#define PYOPS_SUMS_160 PYOPS_SUMS_144, PYOPS_OCTET(18), PYOPS_OCTET(19)
-#define PYOPS_SUMS_176 PYOPS_SUMS_160, PYOPS_OCTET(20), PYOPS_OCTET(21)
-#define PYOPS_SUMS_192 PYOPS_SUMS_176, PYOPS_OCTET(22), PYOPS_OCTET(23)
+#define PYOPS_N8_TILE(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+#define PYOPS_SUMS_8 PYOPS_N8_TILE(0)
+#define PYOPS_SUMS_16 PYOPS_SUMS_8, PYOPS_N8_TILE(1)
+#define PYOPS_SUMS_24 PYOPS_SUMS_16, PYOPS_N8_TILE(2)
+#define PYOPS_SUMS_32 PYOPS_SUMS_24, PYOPS_N8_TILE(3)
+#define PYOPS_SUMS_40 PYOPS_SUMS_32, PYOPS_N8_TILE(4)
+#define PYOPS_SUMS_48 PYOPS_SUMS_40, PYOPS_N8_TILE(5)
+#define PYOPS_SUMS_56 PYOPS_SUMS_48, PYOPS_N8_TILE(6)
+#define PYOPS_SUMS_64 PYOPS_SUMS_56, PYOPS_N8_TILE(7)
+#define PYOPS_SUMS_72 PYOPS_SUMS_64, PYOPS_N8_TILE(8)
+#define PYOPS_SUMS_80 PYOPS_SUMS_72, PYOPS_N8_TILE(9)
+#define PYOPS_SUMS_88 PYOPS_SUMS_80, PYOPS_N8_TILE(10)
+#define PYOPS_SUMS_96 PYOPS_SUMS_88, PYOPS_N8_TILE(11)
+#define PYOPS_SUMS_112 PYOPS_SUMS_96, PYOPS_N8_TILE(12), PYOPS_N8_TILE(13)
+#define PYOPS_SUMS_128 PYOPS_SUMS_112, PYOPS_N8_TILE(14), PYOPS_N8_TILE(15)
+#define PYOPS_SUMS_144 PYOPS_SUMS_128, PYOPS_N8_TILE(16), PYOPS_N8_TILE(17)
+#define PYOPS_SUMS_160 PYOPS_SUMS_144, PYOPS_N8_TILE(18), PYOPS_N8_TILE(19)
+#define PYOPS_SUMS_176 PYOPS_SUMS_160, PYOPS_N8_TILE(20), PYOPS_N8_TILE(21)
+#define PYOPS_SUMS_192 PYOPS_SUMS_176, PYOPS_N8_TILE(22), PYOPS_N8_TILE(23)
 #define PYOPS_WGMMA(n, type, inputs)                                                                             \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" PYOPS_NAMES_##n "}, " inputs \
                : PYOPS_SUMS_##n                                                                                  \

@@ -23,7 +23,7 @@ constexpr Matrix as_matrix(const NormTensor& rows) { return {rows.data, rows.row
 // Our warps stand in for those that rms_norm would give each row.
 template <typename T>
 PYOPS_DEVICE void add_and_normalize(const NormParams& p, int num_warps, int64_t first_token, int count) {
-  __shared__ float4 warp_sums[kTokens][kMaxNormThreads / 32 / 4];
+  __shared__ WarpSums warp_sums[kTokens];
   constexpr int kSize = kVectorSize<T>;
   const auto at = [&](const NormTensor& tensor, int row, int64_t column) -> T& {
     return static_cast<T*>(tensor.data)[(first_token + row) * tensor.row_strides[0] + column * tensor.column_stride];

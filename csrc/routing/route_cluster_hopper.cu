@@ -52,10 +52,8 @@ PYOPS_DEVICE void multiply_and_send(Shared& shared, int warp, int num_threads, i
   fence_operand(sums);
   wgmma_fence();
 #pragma unroll
-  for (int i = 0; i < 4 * kAtoms; ++i) {
-    wgmma<T, kRows>(sums, weights + (i / 4 * kExperts * kAtomRowBytes + i % 4 * 32),
-                    tokens + (i / 4 * kRows * kAtomRowBytes + i % 4 * 32));
-  }
+  for (int i = 0; i < 4 * kAtoms; ++i)
+    wgmma<T, kRows>(sums, weights.slice(i, kExperts * kAtomRowBytes), tokens.slice(i, kRows * kAtomRowBytes));
   wgmma_commit();
   wgmma_wait<0>();
   fence_operand(sums);

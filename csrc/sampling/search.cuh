@@ -32,12 +32,7 @@ PYOPS_DEVICE Place locate(int count, Weight weight, Point point) {
 #pragma unroll 1
   for (int i = begin; i < end; ++i) own += weight(i);
 
-  uint64_t through = own, total = 0;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const uint64_t below = __shfl_up_sync(kAllLanes, through, distance);
-    if (threadIdx.x % 32 >= distance) through += below;
-  }
+  uint64_t through = warp_inclusive_sum(own), total = 0;
   if (threadIdx.x % 32 == 31) warp_sums[threadIdx.x / 32] = through;
   __syncthreads();
 #pragma unroll

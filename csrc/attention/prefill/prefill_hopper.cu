@@ -135,11 +135,11 @@ struct Consumer : M16Tile<T, S::kFp8, S::kHeadDim, kRows * kAtomRowBytes, S::kQS
       wgmma<T, kColumns, false, false>(&scores[first / 8], this->q[0], part);
 #pragma unroll
       for (int i = 1; i < S::kHeadDim / 16; ++i) {
-        const GmmaDesc slice = part + (i % 4 * 32 + i / 4 * kAtomBytes);
+        const GmmaDesc slice = part.slice(i, kAtomBytes);
         if (i < S::kQSlices) {
           wgmma<T, kColumns, true, false>(&scores[first / 8], this->q[i], slice);
         } else if constexpr (S::kHeadDim > 64) {
-          wgmma<T, kColumns>(&scores[first / 8], queries + (i % 4 * 32 + i / 4 * kRows * kAtomRowBytes), slice);
+          wgmma<T, kColumns>(&scores[first / 8], queries.slice(i, kRows * kAtomRowBytes), slice);
         }
       }
     }
