@@ -55,6 +55,33 @@ PYOPS_DEVICE void copy_rows(uint32_t tile, int count, auto address) {
   }
 }
 
+// Every warp both loads and consumes, with one barrier a step.
+template <typename Sweep>
+__global__ void __launch_bounds__(kLoaderThreads, 2) sweep_kernel(const __grid_constant__ typename Sweep::Params p) {
+  constexpr int kStages = Sweep::kStages;
+  extern __shared__ __align__(1024) char memory[];
+  pdl_wait(), pdl_trigger();
+  const Sweep sweep(p, *reinterpret_cast<typename Sweep::Shared*>(memory));
+  if (!sweep.exists) return;
+
+  typename Sweep::Loader loader(sweep);
+  const auto load = [&](int step) {
+    if (step < sweep.num_steps) loader.load(step, step % kStages);
+    cp_async_commit();
+  };
+#pragma unroll 1
+  for (int step = 0; step < kStages - 1; ++step) load(step);
+  typename Sweep::Consumer consumer(sweep);
+#pragma unroll 1
+  for (int step = 0; step < sweep.num_steps; ++step) {
+    cp_async_wait<kStages - 2>();
+    __syncthreads();  // this step has landed, and every warp has left the last one's stage
+    load(step + kStages - 1);
+    consumer.consume(step, step % kStages);
+  }
+  consumer.finish();
+}
+
 template <typename T_>
 struct MmaProducts {
   using T = T_;
@@ -98,44 +125,11 @@ struct MmaProducts {
   static PYOPS_DEVICE void wait(auto&...) {}
 
   template <typename Sweep>
-  static Status launch(const typename Sweep::Params& params, int num_blocks, Stream stream);
-};
-
-// Every warp both loads and consumes, with one barrier a step.
-template <typename Sweep>
-__global__ void __launch_bounds__(kLoaderThreads, 2) sweep_kernel(const __grid_constant__ typename Sweep::Params p) {
-  constexpr int kStages = Sweep::kStages;
-  extern __shared__ __align__(1024) char memory[];
-  pdl_wait(), pdl_trigger();
-  const Sweep sweep(p, *reinterpret_cast<typename Sweep::Shared*>(memory));
-  if (!sweep.exists) return;
-
-  typename Sweep::Loader loader(sweep);
-  const auto load = [&](int step) {
-    if (step < sweep.num_steps) loader.load(step, step % kStages);
-    cp_async_commit();
-  };
-#pragma unroll 1
-  for (int step = 0; step < kStages - 1; ++step) load(step);
-  typename Sweep::Consumer consumer(sweep);
-#pragma unroll 1
-  for (int step = 0; step < sweep.num_steps; ++step) {
-    cp_async_wait<kStages - 2>();
-    __syncthreads();  // this step has landed, and every warp has left the last one's stage
-    load(step + kStages - 1);
-    consumer.consume(step, step % kStages);
+  static Status launch(const typename Sweep::Params& params, unsigned num_blocks, Stream stream) {
+    constexpr int kBytes = sizeof(typename Sweep::Shared);
+    static_assert(kBytes <= kPortableSharedBytes && Sweep::kRows == kLoaderThreads / 32 * 16);
+    return launch_kernel<sweep_kernel<Sweep>, kBytes>({num_blocks, kLoaderThreads, kBytes}, stream, params);
   }
-  consumer.finish();
-}
-
-template <typename T>
-template <typename Sweep>
-Status MmaProducts<T>::launch(const typename Sweep::Params& params, int num_blocks, Stream stream) {
-  constexpr int kBytes = sizeof(typename Sweep::Shared);
-  static_assert(kBytes <= kPortableSharedBytes && Sweep::kRows == kLoaderThreads / 32 * 16);
-  if (num_blocks == 0) return cudaSuccess;
-  return launch_kernel<sweep_kernel<Sweep>, kBytes>({static_cast<unsigned>(num_blocks), kLoaderThreads, kBytes}, stream,
-                                                    params);
-}
+};
 
 }  // namespace pyops

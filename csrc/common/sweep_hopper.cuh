@@ -90,12 +90,11 @@ struct WgmmaProducts {
   }
 
   template <typename Sweep>
-  static Status launch(const typename Sweep::Params& params, int num_blocks, Stream stream) {
+  static Status launch(const typename Sweep::Params& params, unsigned num_blocks, Stream stream) {
     constexpr int kBytes = sizeof(SweepMemory<Sweep>);
     static_assert(kBytes <= kHopperSharedBytes);
-    if (num_blocks == 0) return cudaSuccess;
-    return launch_kernel<sweep_hopper_kernel<Sweep>, kBytes>(
-        {static_cast<unsigned>(num_blocks), kSweepThreads<Sweep>, kBytes}, stream, params);
+    return launch_kernel<sweep_hopper_kernel<Sweep>, kBytes>({num_blocks, kSweepThreads<Sweep>, kBytes}, stream,
+                                                             params);
   }
 
  private:

@@ -10,6 +10,7 @@
 
 #include "attention/backward/backward.h"
 #include "attention/backward/band.cuh"
+#include "attention/kernels.cuh"
 #include "common/sweep.cuh"
 
 namespace pyops {
@@ -311,12 +312,9 @@ struct AttentionSweep {
 // The sweep of the queries comes first, since it leaves the rows' stats.
 template <template <typename> class Products>
 Status launch_attention_sweeps(const AttentionBackwardParams& b, Stream stream) {
-  return visit_16_bit_type(b.forward.dtype, [&]<typename T>(T) {
-    return visit_bool(b.forward.cache.head_dim == 64, [&](auto is_narrow) {
-      constexpr int kHeadDim = is_narrow ? 64 : 128;
-      PYOPS_TRY((AttentionSweep<Products<T>, kHeadDim, true>::launch(b, stream)));
-      return AttentionSweep<Products<T>, kHeadDim, false>::launch(b, stream);
-    });
+  return visit_head_type(b.forward, [&]<typename T>(T, auto head_dim, auto) {
+    PYOPS_TRY((AttentionSweep<Products<T>, head_dim, true>::launch(b, stream)));
+    return AttentionSweep<Products<T>, head_dim, false>::launch(b, stream);
   });
 }
 

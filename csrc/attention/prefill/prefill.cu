@@ -165,13 +165,10 @@ __global__ void __launch_bounds__(kThreads, 2)
 }  // namespace
 
 Status launch_prefill(const AttentionParams& p, const AttentionConfig& config, Stream stream) {
-  return visit_head_type(p, [&]<typename T>(T, auto head_dim, auto is_fp8) -> Status {
+  return visit_head_type(p, [&]<typename T>(T, auto head_dim, auto is_fp8) {
     using S = Shared<head_dim, is_fp8>;
     static_assert(sizeof(S) <= kPortableSharedBytes);
-    PrefillSchedule schedule;
-    PYOPS_TRY(make_schedule<head_dim>(p, config, stream, &schedule));
-    const LaunchShape shape{static_cast<unsigned>(config.prefill.num_blocks), kThreads, sizeof(S)};
-    return launch_kernel<prefill_kernel<T, S>, sizeof(S)>(shape, stream, p, schedule);
+    return launch_persistent<prefill_kernel<T, S>, S, kThreads>(p, config, stream);
   });
 }
 

@@ -303,10 +303,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 template <typename T, typename S>
 Status launch(const AttentionParams& p, const AttentionConfig& config, Stream stream) {
   static_assert(sizeof(S) <= kHopperSharedBytes);
-  PrefillSchedule schedule;
-  PYOPS_TRY(make_schedule<S::kHeadDim>(p, config, stream, &schedule));
-  const LaunchShape shape{static_cast<unsigned>(config.prefill.num_blocks), kThreads, sizeof(S)};
-  return launch_kernel<prefill_hopper_kernel<T, S>, sizeof(S)>(shape, stream, p, schedule);
+  return launch_persistent<prefill_hopper_kernel<T, S>, S, kThreads>(p, config, stream);
 }
 
 }  // namespace

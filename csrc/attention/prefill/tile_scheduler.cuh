@@ -22,18 +22,20 @@ struct PrefillSchedule {
   SplitMemory memory;
 };
 
-template <int kHeadDim>
-Status make_schedule(const AttentionParams& p, const AttentionConfig& config, Stream stream,
-                     PrefillSchedule* schedule) {
+// Launches either prefill kernel, whose shared memory is an S.
+template <auto kKernel, typename S, int kThreads>
+Status launch_persistent(const AttentionParams& p, const AttentionConfig& config, Stream stream) {
   const PrefillConfig& c = config.prefill;
-  *schedule = {FastDivmod(p.cache.num_heads), c, config.decode.max_q_len};
+  PrefillSchedule schedule{FastDivmod(p.cache.num_heads), c, config.decode.max_q_len};
   const size_t of_splits = c.saved_per_head * p.cache.num_heads,
                of_blocks = c.has_segments ? c.num_blocks * c.rows / 8 : 0;
   if (of_splits + of_blocks > 0) {
-    auto* states = stream.scratch<SavedRows<kHeadDim>>(of_splits + of_blocks);
-    schedule->memory = {.states = states, .own_states = states + of_splits};
+    auto* states = stream.scratch<SavedRows<S::kHeadDim>>(of_splits + of_blocks);
+    schedule.memory = {.states = states, .own_states = states + of_splits};
   }
-  return find_counters(stream, &schedule->memory.counters);
+  PYOPS_TRY(find_counters(stream, &schedule.memory.counters));
+  const LaunchShape shape{static_cast<unsigned>(c.num_blocks), kThreads, sizeof(S)};
+  return launch_kernel<kKernel, sizeof(S)>(shape, stream, p, schedule);
 }
 
 // What a block does next: a tile's rows, on some of its keys.
