@@ -22,7 +22,14 @@ Reader::Reader(int num_threads, int64_t piece_bytes, std::optional<int> device)
   }
 }
 
-Reader::~Reader() { close(); }
+Reader::~Reader() {
+  {
+    const std::lock_guard lock(mutex_);
+    closed_ = true;
+  }
+  work_arrived_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
+}
 
 void Reader::submit(Request request) {
   const int64_t size_bytes = request.region.size_bytes();
@@ -46,17 +53,6 @@ bool Reader::take(std::chrono::milliseconds patience) {
   jobs_.pop_front();
   if (error) std::rethrow_exception(error);
   return true;
-}
-
-void Reader::close() {
-  {
-    const std::lock_guard lock(mutex_);
-    closed_ = true;
-  }
-  work_arrived_.notify_all();
-  for (std::thread& thread : std::exchange(threads_, {})) thread.join();
-  unclaimed_.clear();
-  jobs_.clear();
 }
 
 void Reader::read_to_host() {

@@ -34,7 +34,7 @@ std::exception_ptr attempt(Action&& action) {
 struct Request {
   std::shared_ptr<const File> file;
   Region region;
-  uintptr_t destination;  // must stay allocated until the request is taken, or the reader is closed
+  uintptr_t destination;  // must stay allocated until the request is taken, or the reader is destroyed
   void* after;            // a CUevent that the GPU must pass before the destination is written, or null
 };
 
@@ -43,15 +43,13 @@ class Reader {
  public:
   // Without a `device`, destinations are in host memory.
   Reader(int num_threads, int64_t piece_bytes, std::optional<int> device);
+  // Drops the pieces not yet begun and waits for the rest. Nothing is written after it returns.
   ~Reader();
 
   void submit(Request request);
 
   // Removes the oldest request if it is done within `patience`, and throws its error if it failed.
   bool take(std::chrono::milliseconds patience);
-
-  // Drops the pieces not yet begun and waits for the rest. Nothing is written after it returns.
-  void close();
 
  private:
   struct Job {
