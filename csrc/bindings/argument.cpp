@@ -57,24 +57,6 @@ Argument::Argument(const char* name, AtenTensorHandle handle) : name(name), hand
   element_bytes = aoti_torch_dtype_element_size(dtype_code);
 }
 
-AtenTensorHandle new_tensor(Sizes sizes, int32_t dtype_code, const Argument& other) {
-  std::vector<int64_t> strides(sizes.size());
-  int64_t stride = 1;
-  for (size_t dim = sizes.size(); dim-- > 0; stride *= std::max<int64_t>(sizes[dim], 1)) strides[dim] = stride;
-  AtenTensorHandle handle;
-  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype_code, other.device_type,
-                               other.device_index, &handle) != AOTI_TORCH_SUCCESS) {
-    throw std::runtime_error("pyops is out of memory for a result of shape " + describe(sizes));
-  }
-  return handle;
-}
-
-void* Copies::copy(const Argument& argument) {
-  const Tensor& tensor = tensors_.emplace_back(new_tensor(argument.sizes, argument.dtype_code, argument));
-  TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(tensor.get(), argument.handle, false));
-  return tensor.data_ptr();
-}
-
 Dtype Argument::dtype() const {
   if (scalar_type == ScalarType::BFloat16) return Dtype::kBf16;
   return scalar_type == ScalarType::Half ? Dtype::kFp16 : Dtype::kFp32;

@@ -9,7 +9,6 @@
 #include <sstream>
 #include <stdexcept>
 #include <string>
-#include <vector>
 
 #include "common/dtype.h"
 
@@ -72,25 +71,6 @@ class Argument {
 
  private:
   bool is_dense() const;
-};
-
-// A contiguous tensor on the device of `other`, which the caller owns.
-AtenTensorHandle new_tensor(Sizes sizes, int32_t dtype_code, const Argument& other);
-
-// For inputs that an op takes with any strides, and its kernels only contiguous. It must live until they are queued.
-class Copies {
- public:
-  // The argument's own data if that is contiguous and aligned, or on the CPU; otherwise a copy's.
-  template <typename T>
-  T* contiguous(const Argument& argument, size_t alignment = 1) {
-    const bool suits = argument.is_contiguous() && reinterpret_cast<uintptr_t>(argument.data) % alignment == 0;
-    return static_cast<T*>(suits || !argument.is_cuda() ? argument.data : copy(argument));
-  }
-
- private:
-  void* copy(const Argument& argument);
-
-  std::vector<Tensor> tensors_;
 };
 
 inline std::optional<Argument> optional_argument(const char* name, const std::optional<Tensor>& tensor) {

@@ -7,9 +7,6 @@
 #include "bindings/op.h"
 
 namespace pyops {
-
-inline Status launch(const AttentionParams& params, CudaCall& call) { return launch_attention(params, call.stream()); }
-
 namespace {
 
 IntVector last_dimension(const Argument& ints) {
@@ -29,7 +26,7 @@ IntVector int_vector(const std::optional<Argument>& vector, const Argument& q, i
 int clamp_length(int64_t length) { return static_cast<int>(std::min<int64_t>(length, kMaxLength)); }
 
 // Checks and describes what every layout of the keys shares.
-AttentionParams describe_attention(Results& results, const Argument& q, const Argument& k, const Argument& v,
+AttentionParams describe_attention(Call& call, const Argument& q, const Argument& k, const Argument& v,
                                    const KvCache& cache, int64_t batch, const OptionalTensor& sinks_tensor,
                                    std::optional<int64_t> window, std::optional<double> scale, bool causal,
                                    bool batch_invariant, bool return_lse) {
@@ -37,7 +34,7 @@ AttentionParams describe_attention(Results& results, const Argument& q, const Ar
   if (num_q_heads == 0 || num_q_heads % cache.num_heads != 0) {
     refuse("q must have a whole number of heads per KV head, got ", num_q_heads, " on ", cache.num_heads);
   }
-  const Argument out = results.out(q);
+  const Argument out = call.out(q);
   out.expect_like(q);
   out.expect_vector_rows();
   out.expect_writable();
@@ -57,7 +54,7 @@ AttentionParams describe_attention(Results& results, const Argument& q, const Ar
     params.sinks_stride = sinks->strides[0];
     params.sinks_dtype = sinks->dtype();
   }
-  if (return_lse) params.lse = results.add<float>(q.sizes.first(q.rank() - 1), q);
+  if (return_lse) params.lse = call.result<float>(q.sizes.first(q.rank() - 1), q);
   params.q = head_tensor(q);
   params.out = head_tensor(out);
   params.num_tokens = bounded(q.numel / cache.head_dim, "the tokens of q times its heads") / num_q_heads;
@@ -107,7 +104,7 @@ int64_t describe_tree(AttentionParams& params, const Argument& q, const Argument
 
 }  // namespace
 
-AttentionParams sink_attention(Results& results, const Tensor& q_tensor, const Tensor& k_tensor, const Tensor& v_tensor,
+AttentionParams sink_attention(Call& call, const Tensor& q_tensor, const Tensor& k_tensor, const Tensor& v_tensor,
                                const OptionalTensor& sinks, const OptionalTensor& kv_starts,
                                const OptionalTensor& kv_ends, std::optional<int64_t> window,
                                std::optional<double> scale, bool causal, bool batch_invariant, bool return_lse) {
@@ -119,7 +116,7 @@ AttentionParams sink_attention(Results& results, const Tensor& q_tensor, const T
 
   const KvCache cache = describe_keys(q, k, v, false);
   AttentionParams params =
-      describe_attention(results, q, k, v, cache, batch, sinks, window, scale, causal, batch_invariant, return_lse);
+      describe_attention(call, q, k, v, cache, batch, sinks, window, scale, causal, batch_invariant, return_lse);
   params.q_len = params.max_q_len = clamp_length(q.sizes[1]);
   params.kv_capacity = bounded(k.sizes[1], "the length of k");
   params.kv_starts = int_vector(optional_argument("kv_starts", kv_starts), q, batch, "one per sequence");
@@ -128,7 +125,7 @@ AttentionParams sink_attention(Results& results, const Tensor& q_tensor, const T
 }
 
 // Keys packed like the queries: every sequence has the same one page, and its own range in it.
-AttentionParams varlen_sink_attention(Results& results, const Tensor& q_tensor, const Tensor& k_tensor,
+AttentionParams varlen_sink_attention(Call& call, const Tensor& q_tensor, const Tensor& k_tensor,
                                       const Tensor& v_tensor, const Tensor& kv_starts, const Tensor& kv_ends_tensor,
                                       const OptionalTensor& sinks, const Tensor& q_offsets,
                                       std::optional<int64_t> max_q_len, std::optional<int64_t> window,
@@ -144,7 +141,7 @@ AttentionParams varlen_sink_attention(Results& results, const Tensor& q_tensor, 
   KvCache cache = describe_keys(q, k, v, true);
   describe_scales(cache, q, {k_scales}, {v_scales});
   AttentionParams params =
-      describe_attention(results, q, k, v, cache, batch, sinks, window, scale, causal, batch_invariant, return_lse);
+      describe_attention(call, q, k, v, cache, batch, sinks, window, scale, causal, batch_invariant, return_lse);
   describe_packed_queries(params, q, q_offsets, max_q_len);
   params.kv_capacity = bounded(k.sizes[0], "the length of k");
   params.kv_starts = int_vector(Argument("kv_starts", kv_starts), q, batch, "one per sequence");
@@ -153,7 +150,7 @@ AttentionParams varlen_sink_attention(Results& results, const Tensor& q_tensor, 
 }
 
 // Self-attention, in which one vector of offsets divides the queries and the keys alike.
-AttentionParams packed_sink_attention(Results& results, const Tensor& q_tensor, const Tensor& k_tensor,
+AttentionParams packed_sink_attention(Call& call, const Tensor& q_tensor, const Tensor& k_tensor,
                                       const Tensor& v_tensor, const Tensor& offsets_tensor, const OptionalTensor& sinks,
                                       std::optional<int64_t> max_len, std::optional<int64_t> window,
                                       std::optional<double> scale, bool return_lse) {
@@ -168,7 +165,7 @@ AttentionParams packed_sink_attention(Results& results, const Tensor& q_tensor, 
 
   const KvCache cache = describe_keys(q, k, v, false);
   AttentionParams params =
-      describe_attention(results, q, k, v, cache, batch, sinks, window, scale, true, false, return_lse);
+      describe_attention(call, q, k, v, cache, batch, sinks, window, scale, true, false, return_lse);
   describe_packed_queries(params, q, offsets_tensor, max_len);
   params.kv_capacity = params.num_tokens;
   params.kv_starts = starts;
@@ -176,14 +173,14 @@ AttentionParams packed_sink_attention(Results& results, const Tensor& q_tensor, 
   return params;
 }
 
-AttentionParams paged_sink_attention(Results& results, const Tensor& q_tensor, const Tensor& k_cache,
-                                     const Tensor& v_cache, const Tensor& page_table, const Tensor& kv_lens,
-                                     const OptionalTensor& sinks, const OptionalTensor& q_offsets,
-                                     std::optional<int64_t> max_q_len, std::optional<int64_t> window,
-                                     std::optional<double> scale, const OptionalTensor& k_scales,
-                                     std::optional<double> k_scale, const OptionalTensor& v_scales,
-                                     std::optional<double> v_scale, const OptionalTensor& tree_mask, bool causal,
-                                     bool batch_invariant, bool return_lse) {
+AttentionParams paged_sink_attention(Call& call, const Tensor& q_tensor, const Tensor& k_cache, const Tensor& v_cache,
+                                     const Tensor& page_table, const Tensor& kv_lens, const OptionalTensor& sinks,
+                                     const OptionalTensor& q_offsets, std::optional<int64_t> max_q_len,
+                                     std::optional<int64_t> window, std::optional<double> scale,
+                                     const OptionalTensor& k_scales, std::optional<double> k_scale,
+                                     const OptionalTensor& v_scales, std::optional<double> v_scale,
+                                     const OptionalTensor& tree_mask, bool causal, bool batch_invariant,
+                                     bool return_lse) {
   const Argument q("q", q_tensor), k("k_cache", k_cache), v("v_cache", v_cache), table("page_table", page_table);
   q.expect_rank(3, "[tokens, q_heads, dim]");
   const KvCache cache = describe_cache(q, k_cache, v_cache, {k_scales, k_scale}, {v_scales, v_scale});
@@ -193,7 +190,7 @@ AttentionParams paged_sink_attention(Results& results, const Tensor& q_tensor, c
   const int64_t batch = table.sizes[0];
 
   AttentionParams params =
-      describe_attention(results, q, k, v, cache, batch, sinks, window, scale, causal, batch_invariant, return_lse);
+      describe_attention(call, q, k, v, cache, batch, sinks, window, scale, causal, batch_invariant, return_lse);
   params.kv_ends = int_vector(Argument("kv_lens", kv_lens), q, batch, "one per row of page_table");
   if (const auto tree = optional_argument("tree_mask", tree_mask))
     max_q_len = describe_tree(params, q, *tree, max_q_len);
@@ -206,18 +203,18 @@ AttentionParams paged_sink_attention(Results& results, const Tensor& q_tensor, c
 }
 
 PYOPS_DEFINE_OP_WITH_OUT(
-    sink_attention, 2,
+    sink_attention, launch_attention, 2,
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? kv_starts, Tensor? kv_ends, int? window, "
     "float? scale, bool causal, bool batch_invariant, bool return_lse")
 PYOPS_DEFINE_OP_WITH_OUT(
-    varlen_sink_attention, 2,
+    varlen_sink_attention, launch_attention, 2,
     "Tensor q, Tensor k, Tensor v, Tensor kv_starts, Tensor kv_ends, Tensor? sinks, Tensor q_offsets, "
     "SymInt? max_q_len, int? window, float? scale, Tensor? k_scales, Tensor? v_scales, bool causal, bool "
     "batch_invariant, bool return_lse")
-PYOPS_DEFINE_OP(packed_sink_attention, 2,
+PYOPS_DEFINE_OP(packed_sink_attention, launch_attention, 2,
                 "Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor? sinks, SymInt? max_len, int? window, "
                 "float? scale, bool return_lse")
-PYOPS_DEFINE_OP_WITH_OUT(paged_sink_attention, 2,
+PYOPS_DEFINE_OP_WITH_OUT(paged_sink_attention, launch_attention, 2,
                          "Tensor q, Tensor k_cache, Tensor v_cache, Tensor page_table, Tensor kv_lens, Tensor? sinks, "
                          "Tensor? q_offsets, SymInt? max_q_len, int? window, float? scale, Tensor? k_scales, "
                          "float? k_scale, Tensor? v_scales, float? v_scale, Tensor? tree_mask, bool causal, bool "

@@ -6,22 +6,12 @@
 #include "bindings/op.h"
 
 namespace pyops {
-
-struct AttentionBackwardCall {
-  AttentionBackwardParams params;
-  Copies copies;
-};
-
-inline Status launch(const AttentionBackwardCall& backward, CudaCall& call) {
-  return launch_attention_backward(backward.params, call.stream());
-}
-
 namespace {
 
-AttentionBackwardCall describe_backward(Results& results, const AttentionParams& forward, const Tensor& grad_out_tensor,
-                                        const Tensor& grad_lse_tensor, const Tensor& out_tensor,
-                                        const Tensor& lse_tensor, const Argument& q, const Argument& k,
-                                        bool has_sinks) {
+AttentionBackwardParams describe_backward(Call& call, const AttentionParams& forward, const Tensor& grad_out_tensor,
+                                          const Tensor& grad_lse_tensor, const Tensor& out_tensor,
+                                          const Tensor& lse_tensor, const Argument& q, const Argument& k,
+                                          bool has_sinks) {
   const Argument grad_out("grad_out", grad_out_tensor), grad_lse("grad_lse", grad_lse_tensor);
   const Argument out("out", out_tensor), lse("lse", lse_tensor);
   grad_out.expect_like(q), out.expect_like(q);
@@ -30,42 +20,41 @@ AttentionBackwardCall describe_backward(Results& results, const AttentionParams&
   lse.expect_shape(q.sizes.first(q.rank() - 1), "that of q, without dim");
   grad_lse.expect_like(lse);
 
-  AttentionBackwardCall call;
-  AttentionBackwardParams& params = call.params = {.forward = forward, .grad_out = forward.out, .grad_q = forward.out};
-  params.forward.out.data = call.copies.contiguous<char>(out, 16);
-  params.forward.lse = call.copies.contiguous<float>(lse);
-  params.grad_out.data = call.copies.contiguous<char>(grad_out, 16);
-  params.grad_lse = call.copies.contiguous<float>(grad_lse);
-  params.grad_k = head_tensor(results.out(k));
-  params.grad_v = head_tensor(results.out(k));
-  if (has_sinks) params.grad_sinks = results.add<float>(lse.sizes.last(1), q);
-  return call;
+  AttentionBackwardParams params{.forward = forward, .grad_out = forward.out, .grad_q = forward.out};
+  params.forward.out.data = call.contiguous<char>(out, 16);
+  params.forward.lse = call.contiguous<float>(lse);
+  params.grad_out.data = call.contiguous<char>(grad_out, 16);
+  params.grad_lse = call.contiguous<float>(grad_lse);
+  params.grad_k = head_tensor(call.out(k));
+  params.grad_v = head_tensor(call.out(k));
+  if (has_sinks) params.grad_sinks = call.result<float>(lse.sizes.last(1), q);
+  return params;
 }
 
-AttentionBackwardCall sink_attention_backward(Results& results, const Tensor& grad_out, const Tensor& grad_lse,
-                                              const Tensor& out, const Tensor& lse, const Tensor& q, const Tensor& k,
-                                              const Tensor& v, const OptionalTensor& sinks,
-                                              const OptionalTensor& kv_starts, const OptionalTensor& kv_ends,
-                                              std::optional<int64_t> window, std::optional<double> scale, bool causal) {
+AttentionBackwardParams sink_attention_backward(Call& call, const Tensor& grad_out, const Tensor& grad_lse,
+                                                const Tensor& out, const Tensor& lse, const Tensor& q, const Tensor& k,
+                                                const Tensor& v, const OptionalTensor& sinks,
+                                                const OptionalTensor& kv_starts, const OptionalTensor& kv_ends,
+                                                std::optional<int64_t> window, std::optional<double> scale,
+                                                bool causal) {
   const AttentionParams forward =
-      sink_attention(results, q, k, v, sinks, kv_starts, kv_ends, window, scale, causal, false, false);
-  return describe_backward(results, forward, grad_out, grad_lse, out, lse, {"q", q}, {"k", k}, sinks.has_value());
+      sink_attention(call, q, k, v, sinks, kv_starts, kv_ends, window, scale, causal, false, false);
+  return describe_backward(call, forward, grad_out, grad_lse, out, lse, {"q", q}, {"k", k}, sinks.has_value());
 }
 
-AttentionBackwardCall packed_sink_attention_backward(Results& results, const Tensor& grad_out, const Tensor& grad_lse,
-                                                     const Tensor& out, const Tensor& lse, const Tensor& q,
-                                                     const Tensor& k, const Tensor& v, const Tensor& offsets,
-                                                     const OptionalTensor& sinks, std::optional<int64_t> max_len,
-                                                     std::optional<int64_t> window, std::optional<double> scale) {
-  const AttentionParams forward =
-      packed_sink_attention(results, q, k, v, offsets, sinks, max_len, window, scale, false);
-  return describe_backward(results, forward, grad_out, grad_lse, out, lse, {"q", q}, {"k", k}, sinks.has_value());
+AttentionBackwardParams packed_sink_attention_backward(Call& call, const Tensor& grad_out, const Tensor& grad_lse,
+                                                       const Tensor& out, const Tensor& lse, const Tensor& q,
+                                                       const Tensor& k, const Tensor& v, const Tensor& offsets,
+                                                       const OptionalTensor& sinks, std::optional<int64_t> max_len,
+                                                       std::optional<int64_t> window, std::optional<double> scale) {
+  const AttentionParams forward = packed_sink_attention(call, q, k, v, offsets, sinks, max_len, window, scale, false);
+  return describe_backward(call, forward, grad_out, grad_lse, out, lse, {"q", q}, {"k", k}, sinks.has_value());
 }
 
-PYOPS_DEFINE_OP(sink_attention_backward, 4,
+PYOPS_DEFINE_OP(sink_attention_backward, launch_attention_backward, 4,
                 "Tensor grad_out, Tensor grad_lse, Tensor out, Tensor lse, Tensor q, Tensor k, Tensor v, "
                 "Tensor? sinks, Tensor? kv_starts, Tensor? kv_ends, int? window, float? scale, bool causal")
-PYOPS_DEFINE_OP(packed_sink_attention_backward, 4,
+PYOPS_DEFINE_OP(packed_sink_attention_backward, launch_attention_backward, 4,
                 "Tensor grad_out, Tensor grad_lse, Tensor out, Tensor lse, Tensor q, Tensor k, Tensor v, "
                 "Tensor offsets, Tensor? sinks, SymInt? max_len, int? window, float? scale")
 

@@ -6,11 +6,6 @@
 #include "routing/routing.h"
 
 namespace pyops {
-
-inline Status launch(const ExpertsCall& experts, CudaCall& call) {
-  return launch_mxfp4_experts(experts.params, call.stream());
-}
-
 namespace {
 
 void expect(const Argument& argument, ScalarType type, std::initializer_list<int64_t> shape, const char* meaning,
@@ -21,17 +16,17 @@ void expect(const Argument& argument, ScalarType type, std::initializer_list<int
   out.expect_apart_from(argument);
 }
 
-Projection describe_projection(const Argument& blocks, const Argument& scales, const Argument& bias,
+Projection describe_projection(Call& call, const Argument& blocks, const Argument& scales, const Argument& bias,
                                int64_t num_experts, int64_t num_rows, int64_t num_blocks, const Argument& x,
-                               const Argument& out, Copies& copies) {
+                               const Argument& out) {
   expect(blocks, ScalarType::Byte, {num_experts, num_rows, num_blocks, kBlockBytes}, "experts, out, in / 32, 16", x,
          out);
   expect(scales, ScalarType::Byte, {num_experts, num_rows, num_blocks}, "experts, out, in / 32", x, out);
   bias.expect_float();
   expect(bias, bias.scalar_type, {num_experts, num_rows}, "experts, out", x, out);
-  return {.blocks = copies.contiguous<uint8_t>(blocks, 16),
-          .scales = copies.contiguous<uint8_t>(scales, 16),
-          .bias = copies.contiguous<void>(bias),
+  return {.blocks = call.contiguous<uint8_t>(blocks, 16),
+          .scales = call.contiguous<uint8_t>(scales, 16),
+          .bias = call.contiguous<void>(bias),
           .bias_dtype = bias.dtype(),
           .num_rows = static_cast<int>(num_rows),
           .num_blocks = static_cast<int>(num_blocks)};
@@ -39,12 +34,12 @@ Projection describe_projection(const Argument& blocks, const Argument& scales, c
 
 }  // namespace
 
-ExpertsCall mxfp4_experts(Results& results, const Tensor& x_tensor, const Tensor& weights_tensor,
-                          const Tensor& ids_tensor, const Tensor& order_tensor, const Tensor& offsets_tensor,
-                          const Tensor& gate_up_blocks, const Tensor& gate_up_scales, const Tensor& gate_up_bias,
-                          const Tensor& down_blocks_tensor, const Tensor& down_scales, const Tensor& down_bias,
-                          double alpha, double limit, bool batch_invariant) {
-  const Argument x("x", x_tensor), down_blocks("down_blocks", down_blocks_tensor), out = results.out(x);
+ExpertsParams mxfp4_experts(Call& call, const Tensor& x_tensor, const Tensor& weights_tensor, const Tensor& ids_tensor,
+                            const Tensor& order_tensor, const Tensor& offsets_tensor, const Tensor& gate_up_blocks,
+                            const Tensor& gate_up_scales, const Tensor& gate_up_bias, const Tensor& down_blocks_tensor,
+                            const Tensor& down_scales, const Tensor& down_bias, double alpha, double limit,
+                            bool batch_invariant) {
+  const Argument x("x", x_tensor), down_blocks("down_blocks", down_blocks_tensor), out = call.out(x);
   down_blocks.expect_rank(4, "[experts, hidden, width / 32, 16]");
   const int64_t num_experts = down_blocks.sizes[0], hidden = down_blocks.sizes[1], width_blocks = down_blocks.sizes[2];
   if (num_experts < 1 || num_experts > kMaxExperts || hidden < 1 || hidden % kBlockValues != 0 || width_blocks < 1) {
@@ -76,32 +71,29 @@ ExpertsCall mxfp4_experts(Results& results, const Tensor& x_tensor, const Tensor
   expect(order, ScalarType::Int, {ids.numel}, "tokens * top_k", x, out);
   expect(offsets, ScalarType::Int, {num_experts + 1}, "experts + 1", x, out);
 
-  ExpertsCall call;
-  Copies& copies = call.copies;
-  call.params = {.x = copies.contiguous<void>(x, 16),
-                 .weights = copies.contiguous<float>(weights),
-                 .ids = copies.contiguous<int32_t>(ids),
-                 .order = copies.contiguous<int32_t>(order),
-                 .expert_offsets = copies.contiguous<int32_t>(offsets),
-                 .out = out.data,
-                 .gate_up = describe_projection({"gate_up_blocks", gate_up_blocks}, {"gate_up_scales", gate_up_scales},
-                                                {"gate_up_bias", gate_up_bias}, num_experts,
-                                                2 * kBlockValues * width_blocks, hidden / kBlockValues, x, out, copies),
-                 .down = describe_projection(down_blocks, {"down_scales", down_scales}, {"down_bias", down_bias},
-                                             num_experts, hidden, width_blocks, x, out, copies),
-                 .num_tokens = static_cast<int>(num_tokens),
-                 .num_slots = static_cast<int>(ids.numel),
-                 .top_k = FastDivmod(static_cast<int>(top_k)),
-                 .num_experts = static_cast<int>(num_experts),
-                 .alpha = static_cast<float>(alpha),
-                 .limit = static_cast<float>(limit),
-                 .dtype = x.dtype(),
-                 .batch_invariant = batch_invariant};
-  return call;
+  return {.x = call.contiguous<void>(x, 16),
+          .weights = call.contiguous<float>(weights),
+          .ids = call.contiguous<int32_t>(ids),
+          .order = call.contiguous<int32_t>(order),
+          .expert_offsets = call.contiguous<int32_t>(offsets),
+          .out = out.data,
+          .gate_up = describe_projection(call, {"gate_up_blocks", gate_up_blocks}, {"gate_up_scales", gate_up_scales},
+                                         {"gate_up_bias", gate_up_bias}, num_experts, 2 * kBlockValues * width_blocks,
+                                         hidden / kBlockValues, x, out),
+          .down = describe_projection(call, down_blocks, {"down_scales", down_scales}, {"down_bias", down_bias},
+                                      num_experts, hidden, width_blocks, x, out),
+          .num_tokens = static_cast<int>(num_tokens),
+          .num_slots = static_cast<int>(ids.numel),
+          .top_k = FastDivmod(static_cast<int>(top_k)),
+          .num_experts = static_cast<int>(num_experts),
+          .alpha = static_cast<float>(alpha),
+          .limit = static_cast<float>(limit),
+          .dtype = x.dtype(),
+          .batch_invariant = batch_invariant};
 }
 
 PYOPS_DEFINE_OP_WITH_OUT(
-    mxfp4_experts, 1,
+    mxfp4_experts, launch_mxfp4_experts, 1,
     "Tensor x, Tensor weights, Tensor ids, Tensor order, Tensor expert_offsets, Tensor gate_up_blocks, "
     "Tensor gate_up_scales, Tensor gate_up_bias, Tensor down_blocks, Tensor down_scales, Tensor down_bias, "
     "float alpha, float limit, bool batch_invariant")

@@ -3,40 +3,30 @@
 #include "experts/backward/backward.h"
 
 namespace pyops {
-
-struct ExpertsBackwardCall {
-  ExpertsBackwardParams params;
-  Copies copies;
-};
-
-inline Status launch(const ExpertsBackwardCall& backward, CudaCall& call) {
-  return launch_mxfp4_experts_backward(backward.params, call.stream());
-}
-
 namespace {
 
 // Returns the gradients of x and, in fp32, of the routing weights and of both biases.
-ExpertsBackwardCall mxfp4_experts_backward(Results& results, const Tensor& grad_out_tensor, const Tensor& x_tensor,
-                                           const Tensor& weights, const Tensor& ids, const Tensor& order,
-                                           const Tensor& expert_offsets, const Tensor& gate_up_blocks,
-                                           const Tensor& gate_up_scales, const Tensor& gate_up_bias,
-                                           const Tensor& down_blocks, const Tensor& down_scales,
-                                           const Tensor& down_bias, double alpha, double limit, bool with_biases) {
-  auto [forward, copies] =
-      mxfp4_experts(results, x_tensor, weights, ids, order, expert_offsets, gate_up_blocks, gate_up_scales,
-                    gate_up_bias, down_blocks, down_scales, down_bias, alpha, limit, false);
+ExpertsBackwardParams mxfp4_experts_backward(Call& call, const Tensor& grad_out_tensor, const Tensor& x_tensor,
+                                             const Tensor& weights, const Tensor& ids, const Tensor& order,
+                                             const Tensor& expert_offsets, const Tensor& gate_up_blocks,
+                                             const Tensor& gate_up_scales, const Tensor& gate_up_bias,
+                                             const Tensor& down_blocks, const Tensor& down_scales,
+                                             const Tensor& down_bias, double alpha, double limit, bool with_biases) {
+  const ExpertsParams forward =
+      mxfp4_experts(call, x_tensor, weights, ids, order, expert_offsets, gate_up_blocks, gate_up_scales, gate_up_bias,
+                    down_blocks, down_scales, down_bias, alpha, limit, false);
   const Argument x("x", x_tensor), grad_out("grad_out", grad_out_tensor);
   grad_out.expect_like(x);
-  ExpertsBackwardParams params{.forward = forward, .grad_out = copies.contiguous<void>(grad_out, 16)};
-  params.grad_weights = results.add<float>(Argument("routing.weights", weights).sizes, x);
+  ExpertsBackwardParams params{.forward = forward, .grad_out = call.contiguous<void>(grad_out, 16)};
+  params.grad_weights = call.result<float>(Argument("routing.weights", weights).sizes, x);
   if (with_biases) {
-    params.grad_gate_up_bias = results.add<float>(Argument("gate_up_bias", gate_up_bias).sizes, x);
-    params.grad_down_bias = results.add<float>(Argument("down_bias", down_bias).sizes, x);
+    params.grad_gate_up_bias = call.result<float>(Argument("gate_up_bias", gate_up_bias).sizes, x);
+    params.grad_down_bias = call.result<float>(Argument("down_bias", down_bias).sizes, x);
   }
-  return {params, std::move(copies)};
+  return params;
 }
 
-PYOPS_DEFINE_OP(mxfp4_experts_backward, 4,
+PYOPS_DEFINE_OP(mxfp4_experts_backward, launch_mxfp4_experts_backward, 4,
                 "Tensor grad_out, Tensor x, Tensor weights, Tensor ids, Tensor order, Tensor expert_offsets, "
                 "Tensor gate_up_blocks, Tensor gate_up_scales, Tensor gate_up_bias, Tensor down_blocks, "
                 "Tensor down_scales, Tensor down_bias, float alpha, float limit, bool with_biases")

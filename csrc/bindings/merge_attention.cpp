@@ -4,20 +4,10 @@
 #include "bindings/op.h"
 
 namespace pyops {
-
-struct MergeCall {
-  MergeParams params;
-  Copies copies;
-};
-
-inline Status launch(const MergeCall& merge, CudaCall& call) {
-  return launch_merge_attention(merge.params, call.stream());
-}
-
 namespace {
 
-MergeCall merge_attention(Results& results, const Tensor& out_a, const Tensor& lse_a, const Tensor& out_b,
-                          const Tensor& lse_b) {
+MergeParams merge_attention(Call& call, const Tensor& out_a, const Tensor& lse_a, const Tensor& out_b,
+                            const Tensor& lse_b) {
   const Argument outs[] = {{"out_a", out_a}, {"out_b", out_b}}, lses[] = {{"lse_a", lse_a}, {"lse_b", lse_b}};
   const Argument& first = outs[0];
   first.expect_float();
@@ -27,16 +17,16 @@ MergeCall merge_attention(Results& results, const Tensor& out_a, const Tensor& l
            describe(first.sizes));
   }
   const Sizes rows = first.sizes.first(first.rank() - 1);
-  const Argument out = results.out(first);
+  const Argument out = call.out(first);
   out.expect_like(first);
   out.expect_contiguous();
   out.expect_vector_rows();
 
-  MergeCall merge{{.out = out.data,
-                   .lse = results.add<float>(rows, first),
-                   .num_rows = bounded(first.numel / dim, "the rows of out_a"),
-                   .dim = static_cast<int>(dim),
-                   .dtype = first.dtype()}};
+  MergeParams params{.out = out.data,
+                     .lse = call.result<float>(rows, first),
+                     .num_rows = bounded(first.numel / dim, "the rows of out_a"),
+                     .dim = static_cast<int>(dim),
+                     .dtype = first.dtype()};
   for (int side = 0; side < 2; ++side) {
     outs[side].expect_like(first);
     lses[side].expect_device_of(first);
@@ -44,13 +34,14 @@ MergeCall merge_attention(Results& results, const Tensor& out_a, const Tensor& l
     lses[side].expect_shape(rows, "that of out_a without dim");
     out.expect_same_as_or_apart_from(outs[side]);
     out.expect_apart_from(lses[side]);
-    merge.params.side_outs[side] = merge.copies.contiguous<void>(outs[side], 16);
-    merge.params.side_lses[side] = merge.copies.contiguous<float>(lses[side]);
+    params.side_outs[side] = call.contiguous<void>(outs[side], 16);
+    params.side_lses[side] = call.contiguous<float>(lses[side]);
   }
-  return merge;
+  return params;
 }
 
-PYOPS_DEFINE_OP_WITH_OUT(merge_attention, 2, "Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b")
+PYOPS_DEFINE_OP_WITH_OUT(merge_attention, launch_merge_attention, 2,
+                         "Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b")
 
 }  // namespace
 }  // namespace pyops

@@ -5,9 +5,6 @@
 #include "bindings/op.h"
 
 namespace pyops {
-
-inline Status launch(const NormParams& params, CudaCall& call) { return launch_rms_norm(params, call.stream()); }
-
 namespace {
 
 // Lists the leading dimensions innermost first, merging neighbours that are evenly spaced in all three tensors.
@@ -78,19 +75,20 @@ NormParams describe_norm(const Argument& x, const std::optional<Argument>& resid
 
 namespace {
 
-NormParams rms_norm(Results& results, const Tensor& x_tensor, const Tensor& weight, double eps, bool round_first) {
-  const Argument x("x", x_tensor), out = results.out_laid_out_as(x, x_tensor);
+NormParams rms_norm(Call& call, const Tensor& x_tensor, const Tensor& weight, double eps, bool round_first) {
+  const Argument x("x", x_tensor), out = call.out_laid_out_as(x, x_tensor);
   return describe_norm(x, std::nullopt, {"weight", weight}, eps, round_first, out);
 }
 
-NormParams add_rms_norm(Results& results, const Tensor& x_tensor, const Tensor& residual, const Tensor& weight,
-                        double eps, bool round_first) {
-  const Argument x("x", x_tensor), out = results.out_laid_out_as(x, x_tensor);
+NormParams add_rms_norm(Call& call, const Tensor& x_tensor, const Tensor& residual, const Tensor& weight, double eps,
+                        bool round_first) {
+  const Argument x("x", x_tensor), out = call.out_laid_out_as(x, x_tensor);
   return describe_norm(x, Argument("residual", residual), {"weight", weight}, eps, round_first, out);
 }
 
-PYOPS_DEFINE_OP_WITH_OUT(rms_norm, 1, "Tensor x, Tensor weight, float eps, bool round_first")
-PYOPS_DEFINE_OP_WITH_OUT(add_rms_norm, 1, "Tensor x, Tensor(a!) residual, Tensor weight, float eps, bool round_first")
+PYOPS_DEFINE_OP_WITH_OUT(rms_norm, launch_rms_norm, 1, "Tensor x, Tensor weight, float eps, bool round_first")
+PYOPS_DEFINE_OP_WITH_OUT(add_rms_norm, launch_rms_norm, 1,
+                         "Tensor x, Tensor(a!) residual, Tensor weight, float eps, bool round_first")
 
 }  // namespace
 }  // namespace pyops

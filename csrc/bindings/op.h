@@ -9,7 +9,7 @@
 #include <tuple>
 #include <utility>
 
-#include "bindings/results.h"
+#include "bindings/call.h"
 #include "common/runtime.h"
 
 #ifdef PYOPS_WITH_CUDA
@@ -87,38 +87,37 @@ inline void expect_success(Status status) {
 }
 #endif
 
-// `describe` checks an op's arguments, asks for its results, and returns its launcher's parameters. An overload of
-// `Status launch(const Params&, CudaCall&)` queues the kernels. Given CPU tensors, the op stops short of that, and
-// Python fills the results in.
-template <typename Params, typename... Arguments, size_t... kIndices>
-void run(Params (*describe)(Results&, Arguments...), StableIValue* stack, bool has_out, int num_results,
+// `describe` checks an op's arguments, asks for its results, and returns the parameters with which `launch` queues the
+// kernels. Given CPU tensors, the op stops short of that, and Python fills the results in.
+template <auto launch, typename Params, typename... Arguments, size_t... kIndices>
+void run(Params (*describe)(Call&, Arguments...), StableIValue* stack, bool has_out, int num_results,
          std::index_sequence<kIndices...>) {
   using torch::stable::detail::to;
   const std::tuple arguments{to<std::decay_t<Arguments>>(stack[kIndices])...};
-  Results results(has_out ? to<AtenTensorHandle>(stack[sizeof...(Arguments)]) : nullptr);
-  [[maybe_unused]] const Params params = describe(results, std::get<kIndices>(arguments)...);
+  Call call(has_out ? to<AtenTensorHandle>(stack[sizeof...(Arguments)]) : nullptr);
+  [[maybe_unused]] const Params params = describe(call, std::get<kIndices>(arguments)...);
   if (const Tensor& first = std::get<0>(arguments); first.is_cuda()) {
 #ifdef PYOPS_WITH_CUDA
     int current_device;
     expect_success(cudaGetDevice(&current_device));
-    CudaCall call(first.get_device_index(), current_device);
-    expect_success(launch(params, call));
+    CudaCall cuda(first.get_device_index(), current_device);
+    expect_success(launch(params, cuda.stream()));
 #else
     throw std::runtime_error(
         "pyops was built without its CUDA kernels. Put nvcc on PATH or set CUDA_HOME, then rebuild it from its source "
         "folder: pip install --force-reinstall --no-deps .");
 #endif
   }
-  results.move_to(stack, num_results);
+  call.move_results_to(stack, num_results);
 }
 
 // Either overload, as the dispatcher calls it.
-template <auto describe>
+template <auto describe, auto launch>
 void boxed(StableIValue* stack, uint64_t num_arguments, uint64_t num_results) {
-  constexpr size_t kInputs = []<typename Params, typename... Arguments>(Params (*)(Results&, Arguments...)) {
+  constexpr size_t kInputs = []<typename Params, typename... Arguments>(Params (*)(Call&, Arguments...)) {
     return sizeof...(Arguments);
   }(describe);
-  run(describe, stack, num_arguments > kInputs, num_results, std::make_index_sequence<kInputs>());
+  run<launch>(describe, stack, num_arguments > kInputs, num_results, std::make_index_sequence<kInputs>());
 }
 
 inline std::string schema(const std::string& signature, int num_results) {
@@ -129,18 +128,19 @@ inline std::string schema(const std::string& signature, int num_results) {
 
 }  // namespace pyops
 
-#define PYOPS_DEFINE_OVERLOAD(name, describe, num_results, arguments)                  \
+#define PYOPS_DEFINE_OVERLOAD(name, describe, launch, num_results, arguments)          \
   STABLE_TORCH_LIBRARY_FRAGMENT(pyops, library) {                                      \
     library.def(schema(name "(" + std::string(arguments) + ")", num_results).c_str()); \
   }                                                                                    \
-  STABLE_TORCH_LIBRARY_IMPL(pyops, CUDA, library) { library.impl(name, &boxed<describe>); }
+  STABLE_TORCH_LIBRARY_IMPL(pyops, CUDA, library) { library.impl(name, &boxed<describe, launch>); }
 
 // Defines an op that returns new tensors.
-#define PYOPS_DEFINE_OP(name, num_results, arguments) PYOPS_DEFINE_OVERLOAD(#name, name, num_results, arguments)
+#define PYOPS_DEFINE_OP(name, launch, num_results, arguments) \
+  PYOPS_DEFINE_OVERLOAD(#name, name, launch, num_results, arguments)
 
 // The same, and `name.out`, which writes the first result to one more argument. Unlike torch's own, it returns only
 // the others: torch.compile cannot trace a custom op that returns its argument. And `out` is positional, since a
 // keyword would cost the host half a microsecond.
-#define PYOPS_DEFINE_OP_WITH_OUT(name, num_results, arguments) \
-  PYOPS_DEFINE_OP(name, num_results, arguments)                \
-  PYOPS_DEFINE_OVERLOAD(#name ".out", name, num_results - 1, arguments ", Tensor(z!) out")
+#define PYOPS_DEFINE_OP_WITH_OUT(name, launch, num_results, arguments) \
+  PYOPS_DEFINE_OP(name, launch, num_results, arguments)                \
+  PYOPS_DEFINE_OVERLOAD(#name ".out", name, launch, num_results - 1, arguments ", Tensor(z!) out")

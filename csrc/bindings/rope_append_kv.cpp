@@ -2,9 +2,6 @@
 #include "bindings/op.h"
 
 namespace pyops {
-
-inline Status launch(const RopeParams& params, CudaCall& call) { return launch_rope_append_kv(params, call.stream()); }
-
 namespace {
 
 // `first` is q, or k where there is none.
@@ -15,7 +12,7 @@ void describe_new_keys(RopeParams& params, const Argument& first, const Argument
   params.k = head_tensor(k), params.v = head_tensor(v);
 }
 
-RopeParams append_kv(Results&, const Tensor& k_tensor, const Tensor& v, const Tensor& k_cache, const Tensor& v_cache,
+RopeParams append_kv(Call&, const Tensor& k_tensor, const Tensor& v, const Tensor& k_cache, const Tensor& v_cache,
                      const Tensor& slots, const OptionalTensor& k_scales, std::optional<double> k_scale,
                      const OptionalTensor& v_scales, std::optional<double> v_scale) {
   const Argument k("k", k_tensor);
@@ -25,7 +22,7 @@ RopeParams append_kv(Results&, const Tensor& k_tensor, const Tensor& v, const Te
   return params;
 }
 
-RopeParams rope_append_kv(Results&, const Tensor& q_tensor, const Tensor& k_tensor, const Tensor& v_tensor,
+RopeParams rope_append_kv(Call&, const Tensor& q_tensor, const Tensor& k_tensor, const Tensor& v_tensor,
                           const Tensor& positions, const Tensor& cos_sin, const Tensor& k_cache, const Tensor& v_cache,
                           const Tensor& slots, const OptionalTensor& k_scales, std::optional<double> k_scale,
                           const OptionalTensor& v_scales, std::optional<double> v_scale) {
@@ -40,10 +37,10 @@ RopeParams rope_append_kv(Results&, const Tensor& q_tensor, const Tensor& k_tens
   return params;
 }
 
-PYOPS_DEFINE_OP(append_kv, 0,
+PYOPS_DEFINE_OP(append_kv, launch_rope_append_kv, 0,
                 "Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, Tensor? k_scales, "
                 "float? k_scale, Tensor? v_scales, float? v_scale")
-PYOPS_DEFINE_OP(rope_append_kv, 0,
+PYOPS_DEFINE_OP(rope_append_kv, launch_rope_append_kv, 0,
                 "Tensor(a!) q, Tensor k, Tensor v, Tensor positions, Tensor cos_sin, Tensor(b!) k_cache, "
                 "Tensor(c!) v_cache, Tensor slots, Tensor? k_scales, float? k_scale, Tensor? v_scales, float? v_scale")
 

@@ -5,42 +5,21 @@
 #include "routing/config.h"
 
 namespace pyops {
-
-struct SortCall {
-  Routing routing;
-  Copies copies;
-};
-
-template <typename Params>
-struct RoutingCall {
-  Params params;
-  Scoring scoring;
-  Copies copies;
-};
-
-inline Status launch(const RoutingCall<TopkParams>& topk, CudaCall& call) {
-  return launch_topk_route(topk.params, topk.scoring, call.stream());
-}
-inline Status launch(const SortCall& sort, CudaCall& call) { return launch_sort_routing(sort.routing, call.stream()); }
-inline Status launch(const RoutingCall<RouteParams>& route, CudaCall& call) {
-  return launch_route(route.params, route.scoring, call.stream());
-}
-
 namespace {
 
 Matrix as_matrix(const Argument& argument) { return {argument.data, argument.strides[0], argument.strides[1]}; }
 
-void add_sort(Results& results, Routing& routing, const Argument& input) {
+void add_sort(Call& call, Routing& routing, const Argument& input) {
   const int64_t num_slots = routing.num_tokens * routing.top_k, num_offsets = routing.num_experts + 1;
   if (num_slots >= kMaxSlots) {
     refuse("a sort must have fewer than 2**30 ids, got shape [", routing.num_tokens, ", ", routing.top_k, "]");
   }
-  routing.order = results.add<int32_t>({&num_slots, 1}, input);
-  routing.expert_offsets = results.add<int32_t>({&num_offsets, 1}, input);
+  routing.order = call.result<int32_t>({&num_slots, 1}, input);
+  routing.expert_offsets = call.result<int32_t>({&num_offsets, 1}, input);
 }
 
 // `input` has a row for each token, and `experts` one of them at each index of dimension `dim`.
-Routing add_routing(Results& results, const Argument& input, const Argument& experts, int dim, int64_t top_k,
+Routing add_routing(Call& call, const Argument& input, const Argument& experts, int dim, int64_t top_k,
                     bool renormalize, bool sort) {
   const int64_t num_experts = experts.sizes[dim], shape[] = {input.sizes[0], top_k};
   if (num_experts < 1 || num_experts > kMaxRoutedExperts) {
@@ -49,17 +28,17 @@ Routing add_routing(Results& results, const Argument& input, const Argument& exp
   if (const int64_t most = std::min<int64_t>(kMaxTopK, num_experts); top_k < 1 || top_k > most) {
     refuse("top_k must be 1 to ", most, " with ", num_experts, " experts, got ", top_k);
   }
-  Routing routing{.weights = results.add<float>(shape, input),
-                  .ids = results.add<int32_t>(shape, input),
+  Routing routing{.weights = call.result<float>(shape, input),
+                  .ids = call.result<int32_t>(shape, input),
                   .num_tokens = input.sizes[0],
                   .num_experts = static_cast<int>(num_experts),
                   .top_k = static_cast<int>(top_k),
                   .renormalize = renormalize};
-  if (sort) add_sort(results, routing, input);
+  if (sort) add_sort(call, routing, input);
   return routing;
 }
 
-Scoring describe_scoring(const Routing& r, const Argument& input, Copies& copies, bool sigmoid = false,
+Scoring describe_scoring(Call& call, const Routing& r, const Argument& input, bool sigmoid = false,
                          const OptionalTensor& bias_tensor = {}, int64_t num_groups = 1, int64_t top_groups = 1,
                          double scale = 1) {
   if (!std::isfinite(static_cast<float>(scale))) refuse("scale must be finite, got ", scale);
@@ -82,29 +61,27 @@ Scoring describe_scoring(const Routing& r, const Argument& input, Copies& copies
       refuse("num_groups must leave two experts in a group when there is a selection_bias, got ", num_groups, " for ",
              r.num_experts, " experts");
     }
-    scoring.bias = copies.contiguous<const float>(*bias);
+    scoring.bias = call.contiguous<const float>(*bias);
   }
   return scoring;
 }
 
 // In each router, `scoring` is the optional arguments of describe_scoring(): all of them, or none.
 template <typename... Options>
-RoutingCall<TopkParams> describe_topk_route(Results& results, const Tensor& logits_tensor, int64_t top_k,
-                                            bool renormalize, bool sort, const Options&... scoring) {
+Scored<TopkParams> describe_topk_route(Call& call, const Tensor& logits_tensor, int64_t top_k, bool renormalize,
+                                       bool sort, const Options&... scoring) {
   const Argument logits("logits", logits_tensor);
   logits.expect_float();
   logits.expect_rank(2, "[tokens, experts]");
-  RoutingCall<TopkParams> call{{.routing = add_routing(results, logits, logits, 1, top_k, renormalize, sort),
-                                .logits = as_matrix(logits),
-                                .dtype = logits.dtype()}};
-  const Routing& routing = call.params.routing;
-  call.scoring = describe_scoring(routing, logits, call.copies, scoring...);
-  if (logits.strides[1] != 1 && !is_plain(routing, call.scoring))
-    call.params.logits = {call.copies.contiguous<void>(logits), routing.num_experts, 1};
-  return call;
+  const Routing routing = add_routing(call, logits, logits, 1, top_k, renormalize, sort);
+  Scored<TopkParams> topk{{.routing = routing, .logits = as_matrix(logits), .dtype = logits.dtype()},
+                          describe_scoring(call, routing, logits, scoring...)};
+  if (logits.strides[1] != 1 && !is_plain(routing, topk.scoring))
+    topk.params.logits = {call.contiguous<void>(logits), routing.num_experts, 1};
+  return topk;
 }
 
-SortCall sort_routing(Results& results, const Tensor& weights_tensor, const Tensor& ids_tensor, int64_t num_experts) {
+Routing sort_routing(Call& call, const Tensor& weights_tensor, const Tensor& ids_tensor, int64_t num_experts) {
   const Argument weights("weights", weights_tensor), ids("ids", ids_tensor);
   ids.expect_dtype({ScalarType::Int});
   ids.expect_rank(2, "[tokens, top_k]");
@@ -117,18 +94,18 @@ SortCall sort_routing(Results& results, const Tensor& weights_tensor, const Tens
   if (num_experts < 1 || num_experts > kMaxRoutedExperts) {
     refuse("num_experts must be 1 to ", kMaxRoutedExperts, ", got ", num_experts);
   }
-  SortCall call{.routing = {.num_tokens = ids.sizes[0],
-                            .num_experts = static_cast<int>(num_experts),
-                            .top_k = static_cast<int>(ids.sizes[1])}};
-  add_sort(results, call.routing, ids);
-  call.routing.ids = call.copies.contiguous<int32_t>(ids);
-  return call;
+  Routing routing{.num_tokens = ids.sizes[0],
+                  .num_experts = static_cast<int>(num_experts),
+                  .top_k = static_cast<int>(ids.sizes[1])};
+  add_sort(call, routing, ids);
+  routing.ids = call.contiguous<int32_t>(ids);
+  return routing;
 }
 
 template <typename... Options>
-RoutingCall<RouteParams> describe_route(Results& results, const Tensor& x_tensor, const Tensor& weight_tensor,
-                                        const OptionalTensor& bias_tensor, bool batch_invariant, int64_t top_k,
-                                        bool renormalize, bool sort, const Options&... scoring) {
+Scored<RouteParams> describe_route(Call& call, const Tensor& x_tensor, const Tensor& weight_tensor,
+                                   const OptionalTensor& bias_tensor, bool batch_invariant, int64_t top_k,
+                                   bool renormalize, bool sort, const Options&... scoring) {
   const Argument x("x", x_tensor), weight("weight", weight_tensor);
   x.expect_float();
   x.expect_rank(2, "[tokens, hidden]");
@@ -148,22 +125,19 @@ RoutingCall<RouteParams> describe_route(Results& results, const Tensor& x_tensor
     bias->expect_shape({num_experts}, "the experts of weight");
     params.bias = bias->data, params.bias_stride = bias->strides[0], params.bias_dtype = bias->dtype();
   }
-  params.routing = add_routing(results, x, weight, 0, top_k, renormalize, sort);
-  RoutingCall<RouteParams> call{params};
-  call.scoring = describe_scoring(call.params.routing, x, call.copies, scoring...);
-  return call;
+  params.routing = add_routing(call, x, weight, 0, top_k, renormalize, sort);
+  return {params, describe_scoring(call, params.routing, x, scoring...)};
 }
 
 template <typename... Options>
-RoutingCall<RouteParams> describe_add_norm_route(Results& results, const Tensor& x_tensor,
-                                                 const Tensor& residual_tensor, const Tensor& norm_weight, double eps,
-                                                 const Tensor& weight, const OptionalTensor& bias, bool batch_invariant,
-                                                 int64_t top_k, bool renormalize, bool sort,
-                                                 const Options&... scoring) {
-  const Argument x("x", x_tensor), residual("residual", residual_tensor), out = results.out_laid_out_as(x, x_tensor);
-  RoutingCall<RouteParams> call =
-      describe_route(results, x_tensor, weight, bias, batch_invariant, top_k, renormalize, sort, scoring...);
-  call.params.norm = describe_norm(x, residual, {"norm_weight", norm_weight}, eps, false, out);
+Scored<RouteParams> describe_add_norm_route(Call& call, const Tensor& x_tensor, const Tensor& residual_tensor,
+                                            const Tensor& norm_weight, double eps, const Tensor& weight,
+                                            const OptionalTensor& bias, bool batch_invariant, int64_t top_k,
+                                            bool renormalize, bool sort, const Options&... scoring) {
+  const Argument x("x", x_tensor), residual("residual", residual_tensor), out = call.out_laid_out_as(x, x_tensor);
+  Scored<RouteParams> route =
+      describe_route(call, x_tensor, weight, bias, batch_invariant, top_k, renormalize, sort, scoring...);
+  route.params.norm = describe_norm(x, residual, {"norm_weight", norm_weight}, eps, false, out);
   for (const Argument* written : {&residual, &out}) {
     written->expect_apart_from({"weight", weight});
     if (bias) written->expect_apart_from({"bias", *bias});
@@ -172,23 +146,24 @@ RoutingCall<RouteParams> describe_add_norm_route(Results& results, const Tensor&
         written->expect_apart_from({"selection_bias", *selection_bias});
     }
   }
-  return call;
+  return route;
 }
 
 // Each router is two ops, since the scoring's arguments would add a tenth to the host's time for a call that has none.
-#define PYOPS_DEFINE_ROUTER(DEFINE, name, num_results, inputs)                                    \
+#define PYOPS_DEFINE_ROUTER(DEFINE, name, launch, num_results, inputs)                            \
   constexpr auto name = describe_##name<>;                                                        \
   constexpr auto scored_##name = describe_##name<bool, OptionalTensor, int64_t, int64_t, double>; \
-  DEFINE(name, num_results, inputs ", int top_k, bool renormalize, bool sort")                    \
-  DEFINE(scored_##name, num_results,                                                              \
+  DEFINE(name, launch, num_results, inputs ", int top_k, bool renormalize, bool sort")            \
+  DEFINE(scored_##name, launch, num_results,                                                      \
          inputs                                                                                   \
          ", int top_k, bool renormalize, bool sort, bool sigmoid, "                               \
          "Tensor? selection_bias, int num_groups, int top_groups, float scale")
 
-PYOPS_DEFINE_OP(sort_routing, 2, "Tensor weights, Tensor ids, int num_experts")
-PYOPS_DEFINE_ROUTER(PYOPS_DEFINE_OP, topk_route, 4, "Tensor logits")
-PYOPS_DEFINE_ROUTER(PYOPS_DEFINE_OP, route, 4, "Tensor x, Tensor weight, Tensor? bias, bool batch_invariant")
-PYOPS_DEFINE_ROUTER(PYOPS_DEFINE_OP_WITH_OUT, add_norm_route, 5,
+PYOPS_DEFINE_OP(sort_routing, launch_sort_routing, 2, "Tensor weights, Tensor ids, int num_experts")
+PYOPS_DEFINE_ROUTER(PYOPS_DEFINE_OP, topk_route, launch_topk_route, 4, "Tensor logits")
+PYOPS_DEFINE_ROUTER(PYOPS_DEFINE_OP, route, launch_route, 4,
+                    "Tensor x, Tensor weight, Tensor? bias, bool batch_invariant")
+PYOPS_DEFINE_ROUTER(PYOPS_DEFINE_OP_WITH_OUT, add_norm_route, launch_route, 5,
                     "Tensor x, Tensor(a!) residual, Tensor norm_weight, float eps, Tensor weight, Tensor? bias, "
                     "bool batch_invariant")
 

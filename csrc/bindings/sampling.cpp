@@ -4,14 +4,6 @@
 #include "sampling/sample.h"
 
 namespace pyops {
-
-struct SampleCall {
-  SampleParams params;
-  Copies copies;
-};
-
-inline Status launch(const SampleCall& sample, CudaCall& call) { return launch_sample(sample.params, call.stream()); }
-
 namespace {
 
 RowValues one_for_each_row(const Argument& values, const Argument& logits, bool is_integer = false) {
@@ -29,9 +21,9 @@ RowValues one_for_each_row(const Argument& values, const Argument& logits, bool 
 }
 
 // An option's tensor, if there is one, stands in for its number.
-SampleCall sample(Results& results, const Tensor& logits_tensor, const Tensor& uniforms, double temperature,
-                  const OptionalTensor& temperatures, int64_t top_k, const OptionalTensor& top_ks, double top_p,
-                  const OptionalTensor& top_ps, double min_p, const OptionalTensor& min_ps) {
+SampleParams sample(Call& call, const Tensor& logits_tensor, const Tensor& uniforms, double temperature,
+                    const OptionalTensor& temperatures, int64_t top_k, const OptionalTensor& top_ks, double top_p,
+                    const OptionalTensor& top_ps, double min_p, const OptionalTensor& min_ps) {
   const Argument logits("logits", logits_tensor);
   logits.expect_float();
   logits.expect_rank(2, "[rows, vocab]");
@@ -49,20 +41,18 @@ SampleCall sample(Results& results, const Tensor& logits_tensor, const Tensor& u
                   : RowValues{.number = static_cast<double>(number)};
   };
   const bool has_dense_rows = logits.strides[1] == 1;
-  SampleCall call;
-  call.params = {
-      .logits = has_dense_rows ? logits.data : call.copies.contiguous<void>(logits),
+  return {
+      .logits = has_dense_rows ? logits.data : call.contiguous<void>(logits),
       .row_stride = has_dense_rows ? logits.strides[0] : logits.sizes[1],
       .num_rows = logits.sizes[0],
       .vocab = static_cast<int>(logits.sizes[1]),
       .dtype = logits.dtype(),
       .options = {one_for_each_row({"uniforms", uniforms}, logits), option("temperature", temperature, temperatures),
                   option("top_k", top_k, top_ks), option("top_p", top_p, top_ps), option("min_p", min_p, min_ps)},
-      .tokens = results.add<int64_t>(logits.sizes.first(1), logits)};
-  return call;
+      .tokens = call.result<int64_t>(logits.sizes.first(1), logits)};
 }
 
-PYOPS_DEFINE_OP(sample, 1,
+PYOPS_DEFINE_OP(sample, launch_sample, 1,
                 "Tensor logits, Tensor uniforms, float temperature, Tensor? temperatures, int top_k, Tensor? top_ks, "
                 "float top_p, Tensor? top_ps, float min_p, Tensor? min_ps")
 

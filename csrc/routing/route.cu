@@ -151,7 +151,8 @@ Status launch_norm_then_route(const RouteParams& p, Stream stream) {
   return launch_router(normed, stream);
 }
 
-Status launch_route(const RouteParams& p, const Scoring& scoring, Stream stream) {
+Status launch_route(const Scored<RouteParams>& call, Stream stream) {
+  const auto& [p, scoring] = call;
   const Routing& r = p.routing;
   if (r.num_tokens == 0) return launch_sort_routing(r, stream);
   if (is_plain(r, scoring)) return launch_router(p, stream);

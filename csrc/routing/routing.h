@@ -63,10 +63,17 @@ struct RouteParams {
   float* logits;    // [num_tokens, num_experts]. If given, with no norm, a router stores them and does not select.
 };
 
+// A router's call. The kernels of plain routing get only the first part.
+template <typename Params>
+struct Scored {
+  Params params;
+  Scoring scoring;
+};
+
 // Sorts the ids, if the routing has a place for that.
 Status launch_sort_routing(const Routing& routing, Stream stream);
-Status launch_topk_route(const TopkParams& params, const Scoring& scoring, Stream stream);
+Status launch_topk_route(const Scored<TopkParams>& call, Stream stream);
 Status launch_topk_scored(const TopkParams& params, const Scoring& scoring, Stream stream);
-Status launch_route(const RouteParams& params, const Scoring& scoring, Stream stream);
+Status launch_route(const Scored<RouteParams>& call, Stream stream);
 
 }  // namespace pyops

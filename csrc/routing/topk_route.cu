@@ -57,10 +57,11 @@ Status launch(const TopkParams& p, Stream stream) {
 
 }  // namespace
 
-Status launch_topk_route(const TopkParams& params, const Scoring& scoring, Stream stream) {
+Status launch_topk_route(const Scored<TopkParams>& call, Stream stream) {
+  const TopkParams& params = call.params;
   const Routing& r = params.routing;
   if (r.num_tokens == 0) return launch_sort_routing(r, stream);
-  if (!is_plain(r, scoring)) return launch_topk_scored(params, scoring, stream);
+  if (!is_plain(r, call.scoring)) return launch_topk_scored(params, call.scoring, stream);
   const TopkConfig config = choose_topk(r, params.dtype);
   print_config("topk_route, ", r.num_tokens, " tokens, ", r.num_experts, " experts: ", config.lanes, " lanes a token");
   return visit_type(params.dtype, [&]<typename T>(T) {
