@@ -45,7 +45,7 @@ std::string describe(Sizes sizes) {
   return '[' + text + ']';
 }
 
-Argument::Argument(const char* name, AtenTensorHandle handle) : name(name), handle(handle) {
+Argument::Argument(std::string_view name, AtenTensorHandle handle, const Tensor* input) : name(name), input(input) {
   int64_t num_dims, *size_data, *stride_data;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_data_ptr(handle, &data) || aoti_torch_get_dim(handle, &num_dims) ||
                          aoti_torch_get_sizes(handle, &size_data) || aoti_torch_get_strides(handle, &stride_data) ||
@@ -55,6 +55,12 @@ Argument::Argument(const char* name, AtenTensorHandle handle) : name(name), hand
   sizes = Sizes(size_data, num_dims), strides = Sizes(stride_data, num_dims);
   scalar_type = torch::stable::detail::to<ScalarType>(torch::stable::detail::from(dtype_code));
   element_bytes = aoti_torch_dtype_element_size(dtype_code);
+}
+
+Argument Argument::named(std::string_view other_name) const {
+  Argument renamed = *this;
+  renamed.name = other_name;
+  return renamed;
 }
 
 Dtype Argument::dtype() const {

@@ -9,6 +9,7 @@
 #include <sstream>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 
 #include "common/dtype.h"
 
@@ -16,7 +17,6 @@ namespace pyops {
 
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
-using OptionalTensor = std::optional<Tensor>;
 using Sizes = std::span<const int64_t>;
 
 template <typename... Parts>
@@ -31,11 +31,10 @@ std::string describe(Sizes sizes);
 
 class Argument {
  public:
-  Argument(const char* name, AtenTensorHandle handle);
-  Argument(const char* name, const Tensor& tensor) : Argument(name, tensor.get()) {}
+  Argument(std::string_view name, AtenTensorHandle handle, const Tensor* input = nullptr);
 
-  const char* name;
-  AtenTensorHandle handle;  // borrowed
+  std::string_view name;
+  const Tensor* input;  // null for a result
   void* data;
   Sizes sizes;
   Sizes strides;       // in elements
@@ -44,7 +43,8 @@ class Argument {
   int32_t device_type;
   int32_t device_index;
   int64_t element_bytes;
-  int64_t numel;
+  int64_t numel;  // For a tensor that the user knows by another name than the schema's.
+  Argument named(std::string_view other_name) const;
 
   int rank() const { return static_cast<int>(sizes.size()); }
   Dtype dtype() const;
@@ -73,9 +73,6 @@ class Argument {
   bool is_dense() const;
 };
 
-inline std::optional<Argument> optional_argument(const char* name, const std::optional<Tensor>& tensor) {
-  if (!tensor) return std::nullopt;
-  return Argument(name, *tensor);
-}
+using OptionalArgument = std::optional<Argument>;
 
 }  // namespace pyops

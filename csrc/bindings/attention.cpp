@@ -15,7 +15,7 @@ IntVector last_dimension(const Argument& ints) {
   return {static_cast<const char*>(ints.data), static_cast<uint32_t>(stride * ints.element_bytes)};
 }
 
-IntVector int_vector(const std::optional<Argument>& vector, const Argument& q, int64_t size, const char* meaning) {
+IntVector int_vector(const OptionalArgument& vector, const Argument& q, int64_t size, const char* meaning) {
   if (!vector) return {};
   vector->expect_device_of(q);
   vector->expect_dtype({ScalarType::Int});
@@ -27,7 +27,7 @@ int clamp_length(int64_t length) { return static_cast<int>(std::min<int64_t>(len
 
 // Checks and describes what every layout of the keys shares.
 AttentionParams describe_attention(Call& call, const Argument& q, const Argument& k, const Argument& v,
-                                   const KvCache& cache, int64_t batch, const OptionalTensor& sinks_tensor,
+                                   const KvCache& cache, int64_t batch, const OptionalArgument& sinks,
                                    std::optional<int64_t> window, std::optional<double> scale, bool causal,
                                    bool batch_invariant, bool return_lse) {
   const int64_t num_q_heads = q.sizes.rbegin()[1];
@@ -45,7 +45,7 @@ AttentionParams describe_attention(Call& call, const Argument& q, const Argument
   if (scale && !std::isfinite(static_cast<float>(*scale))) refuse("scale must be finite, got ", *scale);
 
   AttentionParams params{};
-  if (const auto sinks = optional_argument("sinks", sinks_tensor)) {
+  if (sinks) {
     sinks->expect_device_of(q);
     sinks->expect_float();
     sinks->expect_shape({num_q_heads}, "one per query head");
@@ -70,11 +70,11 @@ AttentionParams describe_attention(Call& call, const Argument& q, const Argument
 }
 
 // Divides a run of tokens among the sequences: by q_offsets, or one each.
-void describe_packed_queries(AttentionParams& params, const Argument& q, const OptionalTensor& q_offsets,
+void describe_packed_queries(AttentionParams& params, const Argument& q, const OptionalArgument& q_offsets,
                              std::optional<int64_t> max_q_len) {
   if (max_q_len && *max_q_len < 0) refuse("max_q_len must not be negative, got ", *max_q_len);
   if (q_offsets) {
-    params.q_offsets = int_vector(Argument("q_offsets", *q_offsets), q, params.batch + 1, "the batch + 1");
+    params.q_offsets = int_vector(q_offsets, q, params.batch + 1, "the batch + 1");
     params.max_q_len = std::max<int64_t>(1, std::min<int64_t>(max_q_len.value_or(kMaxLength), params.num_tokens));
     return;
   }
@@ -104,11 +104,10 @@ int64_t describe_tree(AttentionParams& params, const Argument& q, const Argument
 
 }  // namespace
 
-AttentionParams sink_attention(Call& call, const Tensor& q_tensor, const Tensor& k_tensor, const Tensor& v_tensor,
-                               const OptionalTensor& sinks, const OptionalTensor& kv_starts,
-                               const OptionalTensor& kv_ends, std::optional<int64_t> window,
+AttentionParams sink_attention(Call& call, const Argument& q, const Argument& k, const Argument& v,
+                               const OptionalArgument& sinks, const OptionalArgument& kv_starts,
+                               const OptionalArgument& kv_ends, std::optional<int64_t> window,
                                std::optional<double> scale, bool causal, bool batch_invariant, bool return_lse) {
-  const Argument q("q", q_tensor), k("k", k_tensor), v("v", v_tensor);
   q.expect_rank(4, "[batch, q_len, q_heads, dim]");
   k.expect_rank(4, "[batch, kv_len, kv_heads, dim]");
   const int64_t batch = q.sizes[0];
@@ -119,20 +118,18 @@ AttentionParams sink_attention(Call& call, const Tensor& q_tensor, const Tensor&
       describe_attention(call, q, k, v, cache, batch, sinks, window, scale, causal, batch_invariant, return_lse);
   params.q_len = params.max_q_len = clamp_length(q.sizes[1]);
   params.kv_capacity = bounded(k.sizes[1], "the length of k");
-  params.kv_starts = int_vector(optional_argument("kv_starts", kv_starts), q, batch, "one per sequence");
-  params.kv_ends = int_vector(optional_argument("kv_ends", kv_ends), q, batch, "one per sequence");
+  params.kv_starts = int_vector(kv_starts, q, batch, "one per sequence");
+  params.kv_ends = int_vector(kv_ends, q, batch, "one per sequence");
   return params;
 }
 
 // Keys packed like the queries: every sequence has the same one page, and its own range in it.
-AttentionParams varlen_sink_attention(Call& call, const Tensor& q_tensor, const Tensor& k_tensor,
-                                      const Tensor& v_tensor, const Tensor& kv_starts, const Tensor& kv_ends_tensor,
-                                      const OptionalTensor& sinks, const Tensor& q_offsets,
-                                      std::optional<int64_t> max_q_len, std::optional<int64_t> window,
-                                      std::optional<double> scale, const OptionalTensor& k_scales,
-                                      const OptionalTensor& v_scales, bool causal, bool batch_invariant,
-                                      bool return_lse) {
-  const Argument q("q", q_tensor), k("k", k_tensor), v("v", v_tensor), kv_ends("kv_ends", kv_ends_tensor);
+AttentionParams varlen_sink_attention(Call& call, const Argument& q, const Argument& k, const Argument& v,
+                                      const Argument& kv_starts, const Argument& kv_ends, const OptionalArgument& sinks,
+                                      const Argument& q_offsets, std::optional<int64_t> max_q_len,
+                                      std::optional<int64_t> window, std::optional<double> scale,
+                                      const OptionalArgument& k_scales, const OptionalArgument& v_scales, bool causal,
+                                      bool batch_invariant, bool return_lse) {
   q.expect_rank(3, "[tokens, q_heads, dim]");
   k.expect_rank(3, "[keys, kv_heads, dim]");
   kv_ends.expect_rank(1, "[batch]");
@@ -144,17 +141,16 @@ AttentionParams varlen_sink_attention(Call& call, const Tensor& q_tensor, const 
       describe_attention(call, q, k, v, cache, batch, sinks, window, scale, causal, batch_invariant, return_lse);
   describe_packed_queries(params, q, q_offsets, max_q_len);
   params.kv_capacity = bounded(k.sizes[0], "the length of k");
-  params.kv_starts = int_vector(Argument("kv_starts", kv_starts), q, batch, "one per sequence");
+  params.kv_starts = int_vector(kv_starts, q, batch, "one per sequence");
   params.kv_ends = int_vector(kv_ends, q, batch, "one per sequence");
   return params;
 }
 
 // Self-attention, in which one vector of offsets divides the queries and the keys alike.
-AttentionParams packed_sink_attention(Call& call, const Tensor& q_tensor, const Tensor& k_tensor,
-                                      const Tensor& v_tensor, const Tensor& offsets_tensor, const OptionalTensor& sinks,
+AttentionParams packed_sink_attention(Call& call, const Argument& q, const Argument& k, const Argument& v,
+                                      const Argument& offsets, const OptionalArgument& sinks,
                                       std::optional<int64_t> max_len, std::optional<int64_t> window,
                                       std::optional<double> scale, bool return_lse) {
-  const Argument q("q", q_tensor), k("k", k_tensor), v("v", v_tensor), offsets("offsets", offsets_tensor);
   q.expect_rank(3, "[tokens, q_heads, dim]");
   k.expect_rank(3, "[tokens, kv_heads, dim]");
   k.expect_shape({q.sizes[0], k.sizes[1], k.sizes[2]}, "the tokens of q");
@@ -166,39 +162,37 @@ AttentionParams packed_sink_attention(Call& call, const Tensor& q_tensor, const 
   const KvCache cache = describe_keys(q, k, v, false);
   AttentionParams params =
       describe_attention(call, q, k, v, cache, batch, sinks, window, scale, true, false, return_lse);
-  describe_packed_queries(params, q, offsets_tensor, max_len);
+  describe_packed_queries(params, q, offsets, max_len);
   params.kv_capacity = params.num_tokens;
   params.kv_starts = starts;
   params.kv_ends = {starts.at(1), starts.stride_bytes};
   return params;
 }
 
-AttentionParams paged_sink_attention(Call& call, const Tensor& q_tensor, const Tensor& k_cache, const Tensor& v_cache,
-                                     const Tensor& page_table, const Tensor& kv_lens, const OptionalTensor& sinks,
-                                     const OptionalTensor& q_offsets, std::optional<int64_t> max_q_len,
+AttentionParams paged_sink_attention(Call& call, const Argument& q, const Argument& k_cache, const Argument& v_cache,
+                                     const Argument& page_table, const Argument& kv_lens, const OptionalArgument& sinks,
+                                     const OptionalArgument& q_offsets, std::optional<int64_t> max_q_len,
                                      std::optional<int64_t> window, std::optional<double> scale,
-                                     const OptionalTensor& k_scales, std::optional<double> k_scale,
-                                     const OptionalTensor& v_scales, std::optional<double> v_scale,
-                                     const OptionalTensor& tree_mask, bool causal, bool batch_invariant,
+                                     const OptionalArgument& k_scales, std::optional<double> k_scale,
+                                     const OptionalArgument& v_scales, std::optional<double> v_scale,
+                                     const OptionalArgument& tree_mask, bool causal, bool batch_invariant,
                                      bool return_lse) {
-  const Argument q("q", q_tensor), k("k_cache", k_cache), v("v_cache", v_cache), table("page_table", page_table);
   q.expect_rank(3, "[tokens, q_heads, dim]");
   const KvCache cache = describe_cache(q, k_cache, v_cache, {k_scales, k_scale}, {v_scales, v_scale});
-  table.expect_device_of(q);
-  table.expect_dtype({ScalarType::Int});
-  table.expect_rank(2, "[batch, max_pages]");
-  const int64_t batch = table.sizes[0];
+  page_table.expect_device_of(q);
+  page_table.expect_dtype({ScalarType::Int});
+  page_table.expect_rank(2, "[batch, max_pages]");
+  const int64_t batch = page_table.sizes[0];
 
-  AttentionParams params =
-      describe_attention(call, q, k, v, cache, batch, sinks, window, scale, causal, batch_invariant, return_lse);
-  params.kv_ends = int_vector(Argument("kv_lens", kv_lens), q, batch, "one per row of page_table");
-  if (const auto tree = optional_argument("tree_mask", tree_mask))
-    max_q_len = describe_tree(params, q, *tree, max_q_len);
+  AttentionParams params = describe_attention(call, q, k_cache, v_cache, cache, batch, sinks, window, scale, causal,
+                                              batch_invariant, return_lse);
+  params.kv_ends = int_vector(kv_lens, q, batch, "one per row of page_table");
+  if (tree_mask) max_q_len = describe_tree(params, q, *tree_mask, max_q_len);
   describe_packed_queries(params, q, q_offsets, max_q_len);
-  params.page_table = last_dimension(table);
-  params.page_table_row_bytes = table.strides[0] * table.element_bytes;
+  params.page_table = last_dimension(page_table);
+  params.page_table_row_bytes = page_table.strides[0] * page_table.element_bytes;
   params.kv_capacity =
-      cache.num_pages == 0 ? 0 : clamp_length(int64_t{clamp_length(table.sizes[1])} * cache.page_size.value);
+      cache.num_pages == 0 ? 0 : clamp_length(int64_t{clamp_length(page_table.sizes[1])} * cache.page_size.value);
   return params;
 }
 

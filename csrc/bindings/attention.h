@@ -6,13 +6,13 @@
 
 namespace pyops {
 
-AttentionParams sink_attention(Call& call, const Tensor& q, const Tensor& k, const Tensor& v,
-                               const OptionalTensor& sinks, const OptionalTensor& kv_starts,
-                               const OptionalTensor& kv_ends, std::optional<int64_t> window,
+AttentionParams sink_attention(Call& call, const Argument& q, const Argument& k, const Argument& v,
+                               const OptionalArgument& sinks, const OptionalArgument& kv_starts,
+                               const OptionalArgument& kv_ends, std::optional<int64_t> window,
                                std::optional<double> scale, bool causal, bool batch_invariant, bool return_lse);
 
-AttentionParams packed_sink_attention(Call& call, const Tensor& q, const Tensor& k, const Tensor& v,
-                                      const Tensor& offsets, const OptionalTensor& sinks,
+AttentionParams packed_sink_attention(Call& call, const Argument& q, const Argument& k, const Argument& v,
+                                      const Argument& offsets, const OptionalArgument& sinks,
                                       std::optional<int64_t> max_len, std::optional<int64_t> window,
                                       std::optional<double> scale, bool return_lse);
 

@@ -8,12 +8,9 @@
 namespace pyops {
 namespace {
 
-AttentionBackwardParams describe_backward(Call& call, const AttentionParams& forward, const Tensor& grad_out_tensor,
-                                          const Tensor& grad_lse_tensor, const Tensor& out_tensor,
-                                          const Tensor& lse_tensor, const Argument& q, const Argument& k,
-                                          bool has_sinks) {
-  const Argument grad_out("grad_out", grad_out_tensor), grad_lse("grad_lse", grad_lse_tensor);
-  const Argument out("out", out_tensor), lse("lse", lse_tensor);
+AttentionBackwardParams describe_backward(Call& call, const AttentionParams& forward, const Argument& grad_out,
+                                          const Argument& grad_lse, const Argument& out, const Argument& lse,
+                                          const Argument& q, const Argument& k, bool has_sinks) {
   grad_out.expect_like(q), out.expect_like(q);
   lse.expect_device_of(q);
   lse.expect_dtype({ScalarType::Float});
@@ -31,24 +28,24 @@ AttentionBackwardParams describe_backward(Call& call, const AttentionParams& for
   return params;
 }
 
-AttentionBackwardParams sink_attention_backward(Call& call, const Tensor& grad_out, const Tensor& grad_lse,
-                                                const Tensor& out, const Tensor& lse, const Tensor& q, const Tensor& k,
-                                                const Tensor& v, const OptionalTensor& sinks,
-                                                const OptionalTensor& kv_starts, const OptionalTensor& kv_ends,
+AttentionBackwardParams sink_attention_backward(Call& call, const Argument& grad_out, const Argument& grad_lse,
+                                                const Argument& out, const Argument& lse, const Argument& q,
+                                                const Argument& k, const Argument& v, const OptionalArgument& sinks,
+                                                const OptionalArgument& kv_starts, const OptionalArgument& kv_ends,
                                                 std::optional<int64_t> window, std::optional<double> scale,
                                                 bool causal) {
   const AttentionParams forward =
       sink_attention(call, q, k, v, sinks, kv_starts, kv_ends, window, scale, causal, false, false);
-  return describe_backward(call, forward, grad_out, grad_lse, out, lse, {"q", q}, {"k", k}, sinks.has_value());
+  return describe_backward(call, forward, grad_out, grad_lse, out, lse, q, k, sinks.has_value());
 }
 
-AttentionBackwardParams packed_sink_attention_backward(Call& call, const Tensor& grad_out, const Tensor& grad_lse,
-                                                       const Tensor& out, const Tensor& lse, const Tensor& q,
-                                                       const Tensor& k, const Tensor& v, const Tensor& offsets,
-                                                       const OptionalTensor& sinks, std::optional<int64_t> max_len,
+AttentionBackwardParams packed_sink_attention_backward(Call& call, const Argument& grad_out, const Argument& grad_lse,
+                                                       const Argument& out, const Argument& lse, const Argument& q,
+                                                       const Argument& k, const Argument& v, const Argument& offsets,
+                                                       const OptionalArgument& sinks, std::optional<int64_t> max_len,
                                                        std::optional<int64_t> window, std::optional<double> scale) {
   const AttentionParams forward = packed_sink_attention(call, q, k, v, offsets, sinks, max_len, window, scale, false);
-  return describe_backward(call, forward, grad_out, grad_lse, out, lse, {"q", q}, {"k", k}, sinks.has_value());
+  return describe_backward(call, forward, grad_out, grad_lse, out, lse, q, k, sinks.has_value());
 }
 
 PYOPS_DEFINE_OP(sink_attention_backward, launch_attention_backward, 4,

@@ -28,10 +28,10 @@ class Call {
   }
 
   // The same, but a new tensor keeps the order of x's strides, as that of an elementwise op of torch's does.
-  Argument out_laid_out_as(const Argument& x, const Tensor& tensor) {
+  Argument out_laid_out_as(const Argument& x) {
     if (out_ || x.is_contiguous()) return out(x);
     AtenTensorHandle handle;
-    TORCH_ERROR_CODE_CHECK(aoti_torch_new_tensor_handle(torch::stable::empty_like(tensor).get(), &handle));
+    TORCH_ERROR_CODE_CHECK(aoti_torch_new_tensor_handle(torch::stable::empty_like(*x.input).get(), &handle));
     return {"out", keep(handle)};
   }
 
@@ -52,7 +52,7 @@ class Call {
     const bool suits = argument.is_contiguous() && reinterpret_cast<uintptr_t>(argument.data) % alignment == 0;
     if (suits || !argument.is_cuda()) return static_cast<T*>(argument.data);
     const Tensor& copy = copies_.emplace_back(new_tensor(argument.sizes, argument.dtype_code, argument));
-    TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(copy.get(), argument.handle, false));
+    TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(copy.get(), argument.input->get(), false));
     return static_cast<T*>(copy.data_ptr());
   }
 

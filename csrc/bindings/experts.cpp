@@ -34,12 +34,12 @@ Projection describe_projection(Call& call, const Argument& blocks, const Argumen
 
 }  // namespace
 
-ExpertsParams mxfp4_experts(Call& call, const Tensor& x_tensor, const Tensor& weights_tensor, const Tensor& ids_tensor,
-                            const Tensor& order_tensor, const Tensor& offsets_tensor, const Tensor& gate_up_blocks,
-                            const Tensor& gate_up_scales, const Tensor& gate_up_bias, const Tensor& down_blocks_tensor,
-                            const Tensor& down_scales, const Tensor& down_bias, double alpha, double limit,
-                            bool batch_invariant) {
-  const Argument x("x", x_tensor), down_blocks("down_blocks", down_blocks_tensor), out = call.out(x);
+ExpertsParams mxfp4_experts(Call& call, const Argument& x, const Argument& routing_weights, const Argument& routing_ids,
+                            const Argument& routing_order, const Argument& expert_offsets,
+                            const Argument& gate_up_blocks, const Argument& gate_up_scales,
+                            const Argument& gate_up_bias, const Argument& down_blocks, const Argument& down_scales,
+                            const Argument& down_bias, double alpha, double limit, bool batch_invariant) {
+  const Argument out = call.out(x);
   down_blocks.expect_rank(4, "[experts, hidden, width / 32, 16]");
   const int64_t num_experts = down_blocks.sizes[0], hidden = down_blocks.sizes[1], width_blocks = down_blocks.sizes[2];
   if (num_experts < 1 || num_experts > kMaxExperts || hidden < 1 || hidden % kBlockValues != 0 || width_blocks < 1) {
@@ -58,8 +58,8 @@ ExpertsParams mxfp4_experts(Call& call, const Tensor& x_tensor, const Tensor& we
   if (!std::isfinite(alpha)) refuse("alpha must be a finite number, got ", alpha);
   if (!(limit > 0)) refuse("limit must be a positive number, got ", limit);
 
-  const Argument weights("routing.weights", weights_tensor), ids("routing.ids", ids_tensor);
-  const Argument order("routing.order", order_tensor), offsets("routing.expert_offsets", offsets_tensor);
+  const Argument weights = routing_weights.named("routing.weights"), ids = routing_ids.named("routing.ids");
+  const Argument order = routing_order.named("routing.order"), offsets = expert_offsets.named("routing.expert_offsets");
   ids.expect_rank(2, "[tokens, top_k]");
   const int64_t top_k = ids.sizes[1];
   expect(ids, ScalarType::Int, {num_tokens, top_k}, "the tokens of x, top_k", x, out);
@@ -71,25 +71,24 @@ ExpertsParams mxfp4_experts(Call& call, const Tensor& x_tensor, const Tensor& we
   expect(order, ScalarType::Int, {ids.numel}, "tokens * top_k", x, out);
   expect(offsets, ScalarType::Int, {num_experts + 1}, "experts + 1", x, out);
 
-  return {.x = call.contiguous<void>(x, 16),
-          .weights = call.contiguous<float>(weights),
-          .ids = call.contiguous<int32_t>(ids),
-          .order = call.contiguous<int32_t>(order),
-          .expert_offsets = call.contiguous<int32_t>(offsets),
-          .out = out.data,
-          .gate_up = describe_projection(call, {"gate_up_blocks", gate_up_blocks}, {"gate_up_scales", gate_up_scales},
-                                         {"gate_up_bias", gate_up_bias}, num_experts, 2 * kBlockValues * width_blocks,
-                                         hidden / kBlockValues, x, out),
-          .down = describe_projection(call, down_blocks, {"down_scales", down_scales}, {"down_bias", down_bias},
-                                      num_experts, hidden, width_blocks, x, out),
-          .num_tokens = static_cast<int>(num_tokens),
-          .num_slots = static_cast<int>(ids.numel),
-          .top_k = FastDivmod(static_cast<int>(top_k)),
-          .num_experts = static_cast<int>(num_experts),
-          .alpha = static_cast<float>(alpha),
-          .limit = static_cast<float>(limit),
-          .dtype = x.dtype(),
-          .batch_invariant = batch_invariant};
+  return {
+      .x = call.contiguous<void>(x, 16),
+      .weights = call.contiguous<float>(weights),
+      .ids = call.contiguous<int32_t>(ids),
+      .order = call.contiguous<int32_t>(order),
+      .expert_offsets = call.contiguous<int32_t>(offsets),
+      .out = out.data,
+      .gate_up = describe_projection(call, gate_up_blocks, gate_up_scales, gate_up_bias, num_experts,
+                                     2 * kBlockValues * width_blocks, hidden / kBlockValues, x, out),
+      .down = describe_projection(call, down_blocks, down_scales, down_bias, num_experts, hidden, width_blocks, x, out),
+      .num_tokens = static_cast<int>(num_tokens),
+      .num_slots = static_cast<int>(ids.numel),
+      .top_k = FastDivmod(static_cast<int>(top_k)),
+      .num_experts = static_cast<int>(num_experts),
+      .alpha = static_cast<float>(alpha),
+      .limit = static_cast<float>(limit),
+      .dtype = x.dtype(),
+      .batch_invariant = batch_invariant};
 }
 
 PYOPS_DEFINE_OP_WITH_OUT(

@@ -6,9 +6,10 @@
 
 namespace pyops {
 
-ExpertsParams mxfp4_experts(Call& call, const Tensor& x, const Tensor& weights, const Tensor& ids, const Tensor& order,
-                            const Tensor& expert_offsets, const Tensor& gate_up_blocks, const Tensor& gate_up_scales,
-                            const Tensor& gate_up_bias, const Tensor& down_blocks, const Tensor& down_scales,
-                            const Tensor& down_bias, double alpha, double limit, bool batch_invariant);
+ExpertsParams mxfp4_experts(Call& call, const Argument& x, const Argument& weights, const Argument& ids,
+                            const Argument& order, const Argument& expert_offsets, const Argument& gate_up_blocks,
+                            const Argument& gate_up_scales, const Argument& gate_up_bias, const Argument& down_blocks,
+                            const Argument& down_scales, const Argument& down_bias, double alpha, double limit,
+                            bool batch_invariant);
 
 }  // namespace pyops

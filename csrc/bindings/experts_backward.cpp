@@ -6,22 +6,21 @@ namespace pyops {
 namespace {
 
 // Returns the gradients of x and, in fp32, of the routing weights and of both biases.
-ExpertsBackwardParams mxfp4_experts_backward(Call& call, const Tensor& grad_out_tensor, const Tensor& x_tensor,
-                                             const Tensor& weights, const Tensor& ids, const Tensor& order,
-                                             const Tensor& expert_offsets, const Tensor& gate_up_blocks,
-                                             const Tensor& gate_up_scales, const Tensor& gate_up_bias,
-                                             const Tensor& down_blocks, const Tensor& down_scales,
-                                             const Tensor& down_bias, double alpha, double limit, bool with_biases) {
+ExpertsBackwardParams mxfp4_experts_backward(Call& call, const Argument& grad_out, const Argument& x,
+                                             const Argument& weights, const Argument& ids, const Argument& order,
+                                             const Argument& expert_offsets, const Argument& gate_up_blocks,
+                                             const Argument& gate_up_scales, const Argument& gate_up_bias,
+                                             const Argument& down_blocks, const Argument& down_scales,
+                                             const Argument& down_bias, double alpha, double limit, bool with_biases) {
   const ExpertsParams forward =
-      mxfp4_experts(call, x_tensor, weights, ids, order, expert_offsets, gate_up_blocks, gate_up_scales, gate_up_bias,
+      mxfp4_experts(call, x, weights, ids, order, expert_offsets, gate_up_blocks, gate_up_scales, gate_up_bias,
                     down_blocks, down_scales, down_bias, alpha, limit, false);
-  const Argument x("x", x_tensor), grad_out("grad_out", grad_out_tensor);
   grad_out.expect_like(x);
   ExpertsBackwardParams params{.forward = forward, .grad_out = call.contiguous<void>(grad_out, 16)};
-  params.grad_weights = call.result<float>(Argument("routing.weights", weights).sizes, x);
+  params.grad_weights = call.result<float>(weights.sizes, x);
   if (with_biases) {
-    params.grad_gate_up_bias = call.result<float>(Argument("gate_up_bias", gate_up_bias).sizes, x);
-    params.grad_down_bias = call.result<float>(Argument("down_bias", down_bias).sizes, x);
+    params.grad_gate_up_bias = call.result<float>(gate_up_bias.sizes, x);
+    params.grad_down_bias = call.result<float>(down_bias.sizes, x);
   }
   return params;
 }

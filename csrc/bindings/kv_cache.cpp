@@ -13,7 +13,7 @@ HeadScale describe_scale(const char* name, ScaleArgument scale, const Argument& 
     if (!std::isfinite(value) || value <= 0) refuse(name, " must be positive and finite, got ", *scale.number);
     return {.value = value};
   }
-  const Argument tensor(name, *scale.tensor);
+  const Argument tensor = scale.tensor->named(name);
   tensor.expect_device_of(q);
   tensor.expect_dtype({ScalarType::Float});
   if (tensor.numel != 1) tensor.expect_shape({cache.num_heads}, "one per KV head, unless it has one element");
@@ -67,34 +67,31 @@ void describe_scales(KvCache& cache, const Argument& q, ScaleArgument k_scale, S
   cache.v_scale = describe_scale("v_scale", v_scale, q, cache);
 }
 
-KvCache describe_cache(const Argument& q, const Tensor& k_cache, const Tensor& v_cache, ScaleArgument k_scale,
+KvCache describe_cache(const Argument& q, const Argument& k, const Argument& v, ScaleArgument k_scale,
                        ScaleArgument v_scale) {
-  const Argument k("k_cache", k_cache);
   k.expect_rank(4, "[pages, page_size, kv_heads, dim]");
   if (k.sizes[1] == 0) refuse("k_cache must have a page size of at least 1, got shape ", describe(k.sizes));
-  KvCache cache = describe_keys(q, k, {"v_cache", v_cache}, true);
+  KvCache cache = describe_keys(q, k, v, true);
   cache.num_pages = static_cast<int>(std::min<int64_t>(k.sizes[0], INT32_MAX));
   cache.page_size = FastDivmod(bounded(k.sizes[1], "the page size of k_cache"));
   describe_scales(cache, q, k_scale, v_scale);
   return cache;
 }
 
-RopeParams describe_append(const Argument& q, int64_t num_q_heads, const Tensor& k_cache, const Tensor& v_cache,
-                           const Tensor& slots, ScaleArgument k_scale, ScaleArgument v_scale) {
+RopeParams describe_append(const Argument& q, int64_t num_q_heads, const Argument& k_cache, const Argument& v_cache,
+                           const Argument& slots, ScaleArgument k_scale, ScaleArgument v_scale) {
   const KvCache cache = describe_cache(q, k_cache, v_cache, k_scale, v_scale);
   bounded(q.sizes[0] * (num_q_heads + 2 * cache.num_heads), "the tokens times the heads");
-  const Argument k_slots("k_cache", k_cache), v_slots("v_cache", v_cache);
-  k_slots.expect_writable(), v_slots.expect_writable();
-  v_slots.expect_apart_from(k_slots);
-  return {.slots = index_vector({"slots", slots}, q),
+  k_cache.expect_writable(), v_cache.expect_writable();
+  v_cache.expect_apart_from(k_cache);
+  return {.slots = index_vector(slots, q),
           .cache = cache,
           .num_tokens = static_cast<int>(q.sizes[0]),
           .num_q_heads = static_cast<int>(num_q_heads),
           .dtype = q.dtype()};
 }
 
-void describe_rotation(RopeParams& params, const Argument& q, const Tensor& positions, const Tensor& cos_sin_tensor) {
-  const Argument cos_sin("cos_sin", cos_sin_tensor);
+void describe_rotation(RopeParams& params, const Argument& q, const Argument& positions, const Argument& cos_sin) {
   cos_sin.expect_device_of(q);
   cos_sin.expect_dtype({ScalarType::Float});
   cos_sin.expect_rank(2, "[positions, dim]");
@@ -103,7 +100,7 @@ void describe_rotation(RopeParams& params, const Argument& q, const Tensor& posi
 
   params.rotates = true;
   params.q = head_tensor(q);
-  params.positions = index_vector({"positions", positions}, q);
+  params.positions = index_vector(positions, q);
   params.cos_sin = static_cast<const float*>(cos_sin.data);
   params.cos_sin_stride = cos_sin.strides[0];
   params.num_positions = cos_sin.sizes[0];

@@ -18,20 +18,20 @@ KvCache describe_keys(const Argument& q, const Argument& k, const Argument& v, b
 
 // Python passes a scale as one or the other, by its type.
 struct ScaleArgument {
-  const std::optional<Tensor>& tensor;
+  const OptionalArgument& tensor;
   std::optional<double> number;
 };
 
 void describe_scales(KvCache& cache, const Argument& q, ScaleArgument k_scale, ScaleArgument v_scale);
 
 // Both of those, for a paged cache.
-KvCache describe_cache(const Argument& q, const Tensor& k_cache, const Tensor& v_cache, ScaleArgument k_scale,
+KvCache describe_cache(const Argument& q, const Argument& k, const Argument& v, ScaleArgument k_scale,
                        ScaleArgument v_scale);
 
 // The cache and the slots that an op writes. `q` is `[tokens, heads, dim]`, and may be k where there is no q.
-RopeParams describe_append(const Argument& q, int64_t num_q_heads, const Tensor& k_cache, const Tensor& v_cache,
-                           const Tensor& slots, ScaleArgument k_scale, ScaleArgument v_scale);
+RopeParams describe_append(const Argument& q, int64_t num_q_heads, const Argument& k_cache, const Argument& v_cache,
+                           const Argument& slots, ScaleArgument k_scale, ScaleArgument v_scale);
 
-void describe_rotation(RopeParams& params, const Argument& q, const Tensor& positions, const Tensor& cos_sin);
+void describe_rotation(RopeParams& params, const Argument& q, const Argument& positions, const Argument& cos_sin);
 
 }  // namespace pyops

@@ -6,36 +6,35 @@
 namespace pyops {
 namespace {
 
-MergeParams merge_attention(Call& call, const Tensor& out_a, const Tensor& lse_a, const Tensor& out_b,
-                            const Tensor& lse_b) {
-  const Argument outs[] = {{"out_a", out_a}, {"out_b", out_b}}, lses[] = {{"lse_a", lse_a}, {"lse_b", lse_b}};
-  const Argument& first = outs[0];
-  first.expect_float();
-  const int64_t dim = first.rank() > 0 ? first.sizes.back() : 0;
+MergeParams merge_attention(Call& call, const Argument& out_a, const Argument& lse_a, const Argument& out_b,
+                            const Argument& lse_b) {
+  out_a.expect_float();
+  const int64_t dim = out_a.rank() > 0 ? out_a.sizes.back() : 0;
   if (dim == 0 || dim % 8 != 0 || dim > kMaxMergeDim) {
     refuse("out_a must have shape [..., dim], with dim a multiple of 8 from 8 to ", kMaxMergeDim, ", got ",
-           describe(first.sizes));
+           describe(out_a.sizes));
   }
-  const Sizes rows = first.sizes.first(first.rank() - 1);
-  const Argument out = call.out(first);
-  out.expect_like(first);
+  const Sizes rows = out_a.sizes.first(out_a.rank() - 1);
+  const Argument out = call.out(out_a);
+  out.expect_like(out_a);
   out.expect_contiguous();
   out.expect_vector_rows();
 
   MergeParams params{.out = out.data,
-                     .lse = call.result<float>(rows, first),
-                     .num_rows = bounded(first.numel / dim, "the rows of out_a"),
+                     .lse = call.result<float>(rows, out_a),
+                     .num_rows = bounded(out_a.numel / dim, "the rows of out_a"),
                      .dim = static_cast<int>(dim),
-                     .dtype = first.dtype()};
+                     .dtype = out_a.dtype()};
   for (int side = 0; side < 2; ++side) {
-    outs[side].expect_like(first);
-    lses[side].expect_device_of(first);
-    lses[side].expect_dtype({ScalarType::Float});
-    lses[side].expect_shape(rows, "that of out_a without dim");
-    out.expect_same_as_or_apart_from(outs[side]);
-    out.expect_apart_from(lses[side]);
-    params.side_outs[side] = call.contiguous<void>(outs[side], 16);
-    params.side_lses[side] = call.contiguous<float>(lses[side]);
+    const Argument &side_out = side == 0 ? out_a : out_b, &side_lse = side == 0 ? lse_a : lse_b;
+    side_out.expect_like(out_a);
+    side_lse.expect_device_of(out_a);
+    side_lse.expect_dtype({ScalarType::Float});
+    side_lse.expect_shape(rows, "that of out_a without dim");
+    out.expect_same_as_or_apart_from(side_out);
+    out.expect_apart_from(side_lse);
+    params.side_outs[side] = call.contiguous<void>(side_out, 16);
+    params.side_lses[side] = call.contiguous<float>(side_lse);
   }
   return params;
 }

@@ -36,8 +36,8 @@ void describe_rows(NormParams& params, const Argument& x, const Argument& residu
 
 }  // namespace
 
-NormParams describe_norm(const Argument& x, const std::optional<Argument>& residual, const Argument& weight, double eps,
-                         bool round_first, const std::optional<Argument>& out) {
+NormParams describe_norm(const Argument& x, const OptionalArgument& residual, const Argument& weight, double eps,
+                         bool round_first, const OptionalArgument& out) {
   x.expect_float();
   if (x.rank() == 0) refuse("x must have shape [..., width], got a scalar");
   weight.expect_device_of(x);
@@ -75,15 +75,15 @@ NormParams describe_norm(const Argument& x, const std::optional<Argument>& resid
 
 namespace {
 
-NormParams rms_norm(Call& call, const Tensor& x_tensor, const Tensor& weight, double eps, bool round_first) {
-  const Argument x("x", x_tensor), out = call.out_laid_out_as(x, x_tensor);
-  return describe_norm(x, std::nullopt, {"weight", weight}, eps, round_first, out);
+NormParams rms_norm(Call& call, const Argument& x, const Argument& weight, double eps, bool round_first) {
+  const Argument out = call.out_laid_out_as(x);
+  return describe_norm(x, std::nullopt, weight, eps, round_first, out);
 }
 
-NormParams add_rms_norm(Call& call, const Tensor& x_tensor, const Tensor& residual, const Tensor& weight, double eps,
+NormParams add_rms_norm(Call& call, const Argument& x, const Argument& residual, const Argument& weight, double eps,
                         bool round_first) {
-  const Argument x("x", x_tensor), out = call.out_laid_out_as(x, x_tensor);
-  return describe_norm(x, Argument("residual", residual), {"weight", weight}, eps, round_first, out);
+  const Argument out = call.out_laid_out_as(x);
+  return describe_norm(x, residual, weight, eps, round_first, out);
 }
 
 PYOPS_DEFINE_OP_WITH_OUT(rms_norm, launch_rms_norm, 1, "Tensor x, Tensor weight, float eps, bool round_first")

@@ -7,7 +7,7 @@
 namespace pyops {
 
 // Without `out`, the caller must say where the result goes.
-NormParams describe_norm(const Argument& x, const std::optional<Argument>& residual, const Argument& weight, double eps,
-                         bool round_first, const std::optional<Argument>& out);
+NormParams describe_norm(const Argument& x, const OptionalArgument& residual, const Argument& weight, double eps,
+                         bool round_first, const OptionalArgument& out);
 
 }  // namespace pyops

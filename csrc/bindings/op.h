@@ -87,15 +87,34 @@ inline void expect_success(Status status) {
 }
 #endif
 
+// What a binding's parameter of type T is on the dispatcher's stack.
+template <typename T>
+using OnStack = std::conditional_t<std::is_same_v<T, Argument>, Tensor,
+                                   std::conditional_t<std::is_same_v<T, OptionalArgument>, std::optional<Tensor>, T>>;
+
+auto as_parameter(std::string_view, auto scalar) { return scalar; }
+inline Argument as_parameter(std::string_view name, const Tensor& tensor) { return {name, tensor.get(), &tensor}; }
+inline OptionalArgument as_parameter(std::string_view name, const std::optional<Tensor>& tensor) {
+  return tensor ? std::make_optional<Argument>(name, tensor->get(), &*tensor) : std::nullopt;
+}
+
+// The last word of one of a schema's arguments.
+consteval std::string_view argument_name(std::string_view arguments, size_t index) {
+  for (; index > 0; --index) arguments.remove_prefix(arguments.find(',') + 1);
+  const std::string_view argument = arguments.substr(0, arguments.find(','));
+  return argument.substr(argument.rfind(' ') + 1);
+}
+
 // `describe` checks an op's arguments, asks for its results, and returns the parameters with which `launch` queues the
 // kernels. Given CPU tensors, the op stops short of that, and Python fills the results in.
-template <auto launch, typename Params, typename... Arguments, size_t... kIndices>
+template <auto launch, const char* kSchemaArguments, typename Params, typename... Arguments, size_t... kIndices>
 void run(Params (*describe)(Call&, Arguments...), StableIValue* stack, bool has_out, int num_results,
          std::index_sequence<kIndices...>) {
   using torch::stable::detail::to;
-  const std::tuple arguments{to<std::decay_t<Arguments>>(stack[kIndices])...};
+  const std::tuple arguments{to<OnStack<std::decay_t<Arguments>>>(stack[kIndices])...};
   Call call(has_out ? to<AtenTensorHandle>(stack[sizeof...(Arguments)]) : nullptr);
-  [[maybe_unused]] const Params params = describe(call, std::get<kIndices>(arguments)...);
+  [[maybe_unused]] const Params params =
+      describe(call, as_parameter(argument_name(kSchemaArguments, kIndices), std::get<kIndices>(arguments))...);
   if (const Tensor& first = std::get<0>(arguments); first.is_cuda()) {
 #ifdef PYOPS_WITH_CUDA
     int current_device;
@@ -112,12 +131,13 @@ void run(Params (*describe)(Call&, Arguments...), StableIValue* stack, bool has_
 }
 
 // Either overload, as the dispatcher calls it.
-template <auto describe, auto launch>
+template <auto describe, auto launch, const char* kSchemaArguments>
 void boxed(StableIValue* stack, uint64_t num_arguments, uint64_t num_results) {
   constexpr size_t kInputs = []<typename Params, typename... Arguments>(Params (*)(Call&, Arguments...)) {
     return sizeof...(Arguments);
   }(describe);
-  run<launch>(describe, stack, num_arguments > kInputs, num_results, std::make_index_sequence<kInputs>());
+  run<launch, kSchemaArguments>(describe, stack, num_arguments > kInputs, num_results,
+                                std::make_index_sequence<kInputs>());
 }
 
 inline std::string schema(const std::string& signature, int num_results) {
@@ -132,9 +152,12 @@ inline std::string schema(const std::string& signature, int num_results) {
   STABLE_TORCH_LIBRARY_FRAGMENT(pyops, library) {                                      \
     library.def(schema(name "(" + std::string(arguments) + ")", num_results).c_str()); \
   }                                                                                    \
-  STABLE_TORCH_LIBRARY_IMPL(pyops, CUDA, library) { library.impl(name, &boxed<describe, launch>); }
+  STABLE_TORCH_LIBRARY_IMPL(pyops, CUDA, library) {                                    \
+    static constexpr char kArguments[] = arguments;                                    \
+    library.impl(name, &boxed<describe, launch, kArguments>);                          \
+  }
 
-// Defines an op that returns new tensors.
+// Defines an op that returns new tensors. The function `name` gets each tensor as an Argument with the schema's name.
 #define PYOPS_DEFINE_OP(name, launch, num_results, arguments) \
   PYOPS_DEFINE_OVERLOAD(#name, name, launch, num_results, arguments)
 

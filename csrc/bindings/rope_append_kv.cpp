@@ -12,21 +12,19 @@ void describe_new_keys(RopeParams& params, const Argument& first, const Argument
   params.k = head_tensor(k), params.v = head_tensor(v);
 }
 
-RopeParams append_kv(Call&, const Tensor& k_tensor, const Tensor& v, const Tensor& k_cache, const Tensor& v_cache,
-                     const Tensor& slots, const OptionalTensor& k_scales, std::optional<double> k_scale,
-                     const OptionalTensor& v_scales, std::optional<double> v_scale) {
-  const Argument k("k", k_tensor);
+RopeParams append_kv(Call&, const Argument& k, const Argument& v, const Argument& k_cache, const Argument& v_cache,
+                     const Argument& slots, const OptionalArgument& k_scales, std::optional<double> k_scale,
+                     const OptionalArgument& v_scales, std::optional<double> v_scale) {
   k.expect_rank(3, "[tokens, kv_heads, dim]");
   RopeParams params = describe_append(k, 0, k_cache, v_cache, slots, {k_scales, k_scale}, {v_scales, v_scale});
-  describe_new_keys(params, k, k, {"v", v});
+  describe_new_keys(params, k, k, v);
   return params;
 }
 
-RopeParams rope_append_kv(Call&, const Tensor& q_tensor, const Tensor& k_tensor, const Tensor& v_tensor,
-                          const Tensor& positions, const Tensor& cos_sin, const Tensor& k_cache, const Tensor& v_cache,
-                          const Tensor& slots, const OptionalTensor& k_scales, std::optional<double> k_scale,
-                          const OptionalTensor& v_scales, std::optional<double> v_scale) {
-  const Argument q("q", q_tensor), k("k", k_tensor), v("v", v_tensor);
+RopeParams rope_append_kv(Call&, const Argument& q, const Argument& k, const Argument& v, const Argument& positions,
+                          const Argument& cos_sin, const Argument& k_cache, const Argument& v_cache,
+                          const Argument& slots, const OptionalArgument& k_scales, std::optional<double> k_scale,
+                          const OptionalArgument& v_scales, std::optional<double> v_scale) {
   q.expect_rank(3, "[tokens, q_heads, dim]");
   RopeParams params = describe_append(q, q.sizes[1], k_cache, v_cache, slots, {k_scales, k_scale}, {v_scales, v_scale});
   describe_new_keys(params, q, k, v);

@@ -39,7 +39,7 @@ Routing add_routing(Call& call, const Argument& input, const Argument& experts, 
 }
 
 Scoring describe_scoring(Call& call, const Routing& r, const Argument& input, bool sigmoid = false,
-                         const OptionalTensor& bias_tensor = {}, int64_t num_groups = 1, int64_t top_groups = 1,
+                         const OptionalArgument& bias = {}, int64_t num_groups = 1, int64_t top_groups = 1,
                          double scale = 1) {
   if (!std::isfinite(static_cast<float>(scale))) refuse("scale must be finite, got ", scale);
   if (num_groups < 1 || r.num_experts % num_groups != 0)
@@ -53,7 +53,7 @@ Scoring describe_scoring(Call& call, const Routing& r, const Argument& input, bo
   }
   Scoring scoring{sigmoid, nullptr, static_cast<int>(num_groups), static_cast<int>(top_groups),
                   static_cast<float>(scale)};
-  if (const auto bias = optional_argument("selection_bias", bias_tensor)) {
+  if (bias) {
     bias->expect_device_of(input);
     bias->expect_dtype({ScalarType::Float});
     bias->expect_shape({r.num_experts}, "one for each expert");
@@ -68,9 +68,8 @@ Scoring describe_scoring(Call& call, const Routing& r, const Argument& input, bo
 
 // In each router, `scoring` is the optional arguments of describe_scoring(): all of them, or none.
 template <typename... Options>
-Scored<TopkParams> describe_topk_route(Call& call, const Tensor& logits_tensor, int64_t top_k, bool renormalize,
-                                       bool sort, const Options&... scoring) {
-  const Argument logits("logits", logits_tensor);
+Scored<TopkParams> describe_topk_route(Call& call, const Argument& logits, int64_t top_k, bool renormalize, bool sort,
+                                       const Options&... scoring) {
   logits.expect_float();
   logits.expect_rank(2, "[tokens, experts]");
   const Routing routing = add_routing(call, logits, logits, 1, top_k, renormalize, sort);
@@ -81,8 +80,7 @@ Scored<TopkParams> describe_topk_route(Call& call, const Tensor& logits_tensor, 
   return topk;
 }
 
-Routing sort_routing(Call& call, const Tensor& weights_tensor, const Tensor& ids_tensor, int64_t num_experts) {
-  const Argument weights("weights", weights_tensor), ids("ids", ids_tensor);
+Routing sort_routing(Call& call, const Argument& weights, const Argument& ids, int64_t num_experts) {
   ids.expect_dtype({ScalarType::Int});
   ids.expect_rank(2, "[tokens, top_k]");
   if (ids.sizes[1] < 1 || ids.sizes[1] > kMaxTopK) {
@@ -103,10 +101,9 @@ Routing sort_routing(Call& call, const Tensor& weights_tensor, const Tensor& ids
 }
 
 template <typename... Options>
-Scored<RouteParams> describe_route(Call& call, const Tensor& x_tensor, const Tensor& weight_tensor,
-                                   const OptionalTensor& bias_tensor, bool batch_invariant, int64_t top_k,
-                                   bool renormalize, bool sort, const Options&... scoring) {
-  const Argument x("x", x_tensor), weight("weight", weight_tensor);
+Scored<RouteParams> describe_route(Call& call, const Argument& x, const Argument& weight, const OptionalArgument& bias,
+                                   bool batch_invariant, int64_t top_k, bool renormalize, bool sort,
+                                   const Options&... scoring) {
   x.expect_float();
   x.expect_rank(2, "[tokens, hidden]");
   weight.expect_device_of(x);
@@ -119,7 +116,7 @@ Scored<RouteParams> describe_route(Call& call, const Tensor& x_tensor, const Ten
                      .hidden = x.sizes[1],
                      .dtype = x.dtype(),
                      .batch_invariant = batch_invariant};
-  if (const auto bias = optional_argument("bias", bias_tensor)) {
+  if (bias) {
     bias->expect_device_of(x);
     bias->expect_dtype({x.scalar_type, ScalarType::Float});
     bias->expect_shape({num_experts}, "the experts of weight");
@@ -130,33 +127,33 @@ Scored<RouteParams> describe_route(Call& call, const Tensor& x_tensor, const Ten
 }
 
 template <typename... Options>
-Scored<RouteParams> describe_add_norm_route(Call& call, const Tensor& x_tensor, const Tensor& residual_tensor,
-                                            const Tensor& norm_weight, double eps, const Tensor& weight,
-                                            const OptionalTensor& bias, bool batch_invariant, int64_t top_k,
+Scored<RouteParams> describe_add_norm_route(Call& call, const Argument& x, const Argument& residual,
+                                            const Argument& norm_weight, double eps, const Argument& weight,
+                                            const OptionalArgument& bias, bool batch_invariant, int64_t top_k,
                                             bool renormalize, bool sort, const Options&... scoring) {
-  const Argument x("x", x_tensor), residual("residual", residual_tensor), out = call.out_laid_out_as(x, x_tensor);
+  const Argument out = call.out_laid_out_as(x);
   Scored<RouteParams> route =
-      describe_route(call, x_tensor, weight, bias, batch_invariant, top_k, renormalize, sort, scoring...);
-  route.params.norm = describe_norm(x, residual, {"norm_weight", norm_weight}, eps, false, out);
+      describe_route(call, x, weight, bias, batch_invariant, top_k, renormalize, sort, scoring...);
+  route.params.norm = describe_norm(x, residual, norm_weight, eps, false, out);
   for (const Argument* written : {&residual, &out}) {
-    written->expect_apart_from({"weight", weight});
-    if (bias) written->expect_apart_from({"bias", *bias});
+    written->expect_apart_from(weight);
+    if (bias) written->expect_apart_from(*bias);
     if constexpr (sizeof...(scoring) > 0) {
-      if (const auto& selection_bias = std::get<const OptionalTensor&>(std::tie(scoring...)))
-        written->expect_apart_from({"selection_bias", *selection_bias});
+      if (const auto& selection_bias = std::get<const OptionalArgument&>(std::tie(scoring...)))
+        written->expect_apart_from(*selection_bias);
     }
   }
   return route;
 }
 
 // Each router is two ops, since the scoring's arguments would add a tenth to the host's time for a call that has none.
-#define PYOPS_DEFINE_ROUTER(DEFINE, name, launch, num_results, inputs)                            \
-  constexpr auto name = describe_##name<>;                                                        \
-  constexpr auto scored_##name = describe_##name<bool, OptionalTensor, int64_t, int64_t, double>; \
-  DEFINE(name, launch, num_results, inputs ", int top_k, bool renormalize, bool sort")            \
-  DEFINE(scored_##name, launch, num_results,                                                      \
-         inputs                                                                                   \
-         ", int top_k, bool renormalize, bool sort, bool sigmoid, "                               \
+#define PYOPS_DEFINE_ROUTER(DEFINE, name, launch, num_results, inputs)                              \
+  constexpr auto name = describe_##name<>;                                                          \
+  constexpr auto scored_##name = describe_##name<bool, OptionalArgument, int64_t, int64_t, double>; \
+  DEFINE(name, launch, num_results, inputs ", int top_k, bool renormalize, bool sort")              \
+  DEFINE(scored_##name, launch, num_results,                                                        \
+         inputs                                                                                     \
+         ", int top_k, bool renormalize, bool sort, bool sigmoid, "                                 \
          "Tensor? selection_bias, int num_groups, int top_groups, float scale")
 
 PYOPS_DEFINE_OP(sort_routing, launch_sort_routing, 2, "Tensor weights, Tensor ids, int num_experts")

@@ -21,10 +21,9 @@ RowValues one_for_each_row(const Argument& values, const Argument& logits, bool 
 }
 
 // An option's tensor, if there is one, stands in for its number.
-SampleParams sample(Call& call, const Tensor& logits_tensor, const Tensor& uniforms, double temperature,
-                    const OptionalTensor& temperatures, int64_t top_k, const OptionalTensor& top_ks, double top_p,
-                    const OptionalTensor& top_ps, double min_p, const OptionalTensor& min_ps) {
-  const Argument logits("logits", logits_tensor);
+SampleParams sample(Call& call, const Argument& logits, const Argument& uniforms, double temperature,
+                    const OptionalArgument& temperatures, int64_t top_k, const OptionalArgument& top_ks, double top_p,
+                    const OptionalArgument& top_ps, double min_p, const OptionalArgument& min_ps) {
   logits.expect_float();
   logits.expect_rank(2, "[rows, vocab]");
   if (logits.sizes[0] >= kMaxSampleSize || logits.sizes[1] >= kMaxSampleSize || logits.sizes[1] == 0) {
@@ -36,20 +35,19 @@ SampleParams sample(Call& call, const Tensor& logits_tensor, const Tensor& unifo
   if (!(top_p >= 0 && top_p <= 1)) refuse("top_p must be from 0 to 1, got ", top_p);
   if (!(min_p >= 0 && min_p <= 1)) refuse("min_p must be from 0 to 1, got ", min_p);
 
-  const auto option = [&]<typename Number>(const char* name, Number number, const OptionalTensor& tensor) {
-    return tensor ? one_for_each_row({name, *tensor}, logits, std::is_integral_v<Number>)
+  const auto option = [&]<typename Number>(const char* name, Number number, const OptionalArgument& tensor) {
+    return tensor ? one_for_each_row(tensor->named(name), logits, std::is_integral_v<Number>)
                   : RowValues{.number = static_cast<double>(number)};
   };
   const bool has_dense_rows = logits.strides[1] == 1;
-  return {
-      .logits = has_dense_rows ? logits.data : call.contiguous<void>(logits),
-      .row_stride = has_dense_rows ? logits.strides[0] : logits.sizes[1],
-      .num_rows = logits.sizes[0],
-      .vocab = static_cast<int>(logits.sizes[1]),
-      .dtype = logits.dtype(),
-      .options = {one_for_each_row({"uniforms", uniforms}, logits), option("temperature", temperature, temperatures),
-                  option("top_k", top_k, top_ks), option("top_p", top_p, top_ps), option("min_p", min_p, min_ps)},
-      .tokens = call.result<int64_t>(logits.sizes.first(1), logits)};
+  return {.logits = has_dense_rows ? logits.data : call.contiguous<void>(logits),
+          .row_stride = has_dense_rows ? logits.strides[0] : logits.sizes[1],
+          .num_rows = logits.sizes[0],
+          .vocab = static_cast<int>(logits.sizes[1]),
+          .dtype = logits.dtype(),
+          .options = {one_for_each_row(uniforms, logits), option("temperature", temperature, temperatures),
+                      option("top_k", top_k, top_ks), option("top_p", top_p, top_ps), option("min_p", min_p, min_ps)},
+          .tokens = call.result<int64_t>(logits.sizes.first(1), logits)};
 }
 
 PYOPS_DEFINE_OP(sample, launch_sample, 1,
