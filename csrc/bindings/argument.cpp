@@ -33,7 +33,7 @@ std::string describe(ScalarType type) {
 
 std::string describe_device(const Argument& argument) {
   if (argument.device_type == aoti_torch_device_type_cpu()) return "cpu";
-  if (argument.device_type == aoti_torch_device_type_cuda()) return "cuda:" + std::to_string(argument.device_index);
+  if (argument.is_cuda()) return "cuda:" + std::to_string(argument.device_index);
   return "another kind of device";
 }
 
@@ -73,11 +73,11 @@ void Argument::expect_rank(int expected, const char* layout) const {
 }
 
 void Argument::expect_shape(Sizes expected, const char* meaning) const {
-  if (std::ranges::equal(sizes, expected)) return;
+  if (sizes.equals(expected)) return;
   refuse(name, " must have shape ", describe(expected), " (", meaning, "), got ", describe(sizes));
 }
 
-void Argument::expect_dtype(std::initializer_list<ScalarType> allowed) const {
+void Argument::expect_dtype(ScalarTypes allowed) const {
   if (std::ranges::count(allowed, scalar_type)) return;
   std::string names;
   for (const ScalarType* type = allowed.begin(); type != allowed.end(); ++type) {
@@ -85,6 +85,10 @@ void Argument::expect_dtype(std::initializer_list<ScalarType> allowed) const {
     names.append(names.empty() ? "" : " or ").append(describe(*type));
   }
   refuse(name, " must have dtype ", names, ", got ", describe(scalar_type));
+}
+
+void Argument::expect_tensor_core_dtype() const {
+  is_cuda() ? expect_dtype({ScalarType::BFloat16, ScalarType::Half}) : expect_dtype(kFloats);
 }
 
 void Argument::expect_device_of(const Argument& other) const {
@@ -99,9 +103,21 @@ void Argument::expect_like(const Argument& other) const {
     refuse(name, " must have the dtype of ", other.name, ", ", describe(other.scalar_type), ", got ",
            describe(scalar_type));
   }
-  if (!std::ranges::equal(sizes, other.sizes)) {
+  if (!sizes.equals(other.sizes)) {
     refuse(name, " must have the shape of ", other.name, ", ", describe(other.sizes), ", got ", describe(sizes));
   }
+}
+
+void Argument::expect(const Argument& device_of, ScalarTypes allowed, Sizes shape, const char* meaning) const {
+  expect_device_of(device_of);
+  expect_dtype(allowed);
+  expect_shape(shape, meaning);
+}
+
+void Argument::expect_matrix(const Argument& device_of, ScalarType type, const char* layout) const {
+  expect_device_of(device_of);
+  expect_dtype({type});
+  expect_rank(2, layout);
 }
 
 bool Argument::is_contiguous() const {

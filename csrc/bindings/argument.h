@@ -3,9 +3,7 @@
 
 #include <torch/csrc/stable/tensor.h>
 
-#include <initializer_list>
 #include <optional>
-#include <span>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -17,7 +15,10 @@ namespace pyops {
 
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
-using Sizes = std::span<const int64_t>;
+using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
+using ScalarTypes = torch::headeronly::HeaderOnlyArrayRef<ScalarType>;
+
+constexpr ScalarType kFloats[] = {ScalarType::BFloat16, ScalarType::Half, ScalarType::Float};
 
 template <typename... Parts>
 [[noreturn, gnu::cold]] void refuse(const Parts&... parts) {
@@ -43,7 +44,9 @@ class Argument {
   int32_t device_type;
   int32_t device_index;
   int64_t element_bytes;
-  int64_t numel;  // For a tensor that the user knows by another name than the schema's.
+  int64_t numel;
+
+  // For a tensor that the user knows by another name than the schema's.
   Argument named(std::string_view other_name) const;
 
   int rank() const { return static_cast<int>(sizes.size()); }
@@ -51,15 +54,17 @@ class Argument {
   bool is_contiguous() const;
   bool is_cuda() const { return device_type == aoti_torch_device_type_cuda(); }
 
+  void expect_device_of(const Argument& other) const;
+  void expect_dtype(ScalarTypes allowed) const;
+  void expect_tensor_core_dtype() const;  // 16 bits on a GPU, and any of kFloats on the CPU
   void expect_rank(int expected, const char* layout) const;
   void expect_shape(Sizes expected, const char* meaning) const;
-  void expect_shape(std::initializer_list<int64_t> expected, const char* meaning) const {
-    expect_shape(Sizes(expected.begin(), expected.size()), meaning);
-  }
-  void expect_dtype(std::initializer_list<ScalarType> allowed) const;
-  void expect_float() const { expect_dtype({ScalarType::BFloat16, ScalarType::Half, ScalarType::Float}); }
-  void expect_device_of(const Argument& other) const;
-  void expect_like(const Argument& other) const;  // its device, dtype and shape
+
+  // Each checks the device, then the dtype, then the shape or just the rank.
+  void expect(const Argument& device_of, ScalarTypes allowed, Sizes shape, const char* meaning) const;
+  void expect_like(const Argument& other) const;
+  void expect_matrix(const Argument& device_of, ScalarType type, const char* layout) const;
+
   void expect_contiguous() const;
   void expect_vector_rows() const;  // each run along the last dimension is dense and starts on 16 bytes
   void expect_writable() const;     // no two elements share an address

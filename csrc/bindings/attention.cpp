@@ -17,9 +17,7 @@ IntVector last_dimension(const Argument& ints) {
 
 IntVector int_vector(const OptionalArgument& vector, const Argument& q, int64_t size, const char* meaning) {
   if (!vector) return {};
-  vector->expect_device_of(q);
-  vector->expect_dtype({ScalarType::Int});
-  vector->expect_shape({size}, meaning);
+  vector->expect(q, {ScalarType::Int}, {size}, meaning);
   return last_dimension(*vector);
 }
 
@@ -46,15 +44,13 @@ AttentionParams describe_attention(Call& call, const Argument& q, const Argument
 
   AttentionParams params{};
   if (sinks) {
-    sinks->expect_device_of(q);
-    sinks->expect_float();
-    sinks->expect_shape({num_q_heads}, "one per query head");
+    sinks->expect(q, kFloats, {num_q_heads}, "one per query head");
     out.expect_apart_from(*sinks);
     params.sinks = sinks->data;
     params.sinks_stride = sinks->strides[0];
     params.sinks_dtype = sinks->dtype();
   }
-  if (return_lse) params.lse = call.result<float>(q.sizes.first(q.rank() - 1), q);
+  if (return_lse) params.lse = call.result<float>(q.sizes.slice(0, q.rank() - 1), q);
   params.q = head_tensor(q);
   params.out = head_tensor(out);
   params.num_tokens = bounded(q.numel / cache.head_dim, "the tokens of q times its heads") / num_q_heads;
@@ -91,9 +87,7 @@ void describe_packed_queries(AttentionParams& params, const Argument& q, const O
 int64_t describe_tree(AttentionParams& params, const Argument& q, const Argument& tree,
                       std::optional<int64_t> max_q_len) {
   if (!params.causal) refuse("tree_mask must be None with causal=False");
-  tree.expect_device_of(q);
-  tree.expect_dtype({ScalarType::Bool});
-  tree.expect_rank(2, "[tokens, max_q_len]");
+  tree.expect_matrix(q, ScalarType::Bool, "[tokens, max_q_len]");
   const int64_t width = tree.sizes[1];
   tree.expect_shape({params.num_tokens, width}, "a row per token of q");
   if (width < 1 || width > kMaxTreeNodes) refuse("tree_mask must have 1 to ", kMaxTreeNodes, " columns, got ", width);
@@ -179,9 +173,7 @@ AttentionParams paged_sink_attention(Call& call, const Argument& q, const Argume
                                      bool return_lse) {
   q.expect_rank(3, "[tokens, q_heads, dim]");
   const KvCache cache = describe_cache(q, k_cache, v_cache, {k_scales, k_scale}, {v_scales, v_scale});
-  page_table.expect_device_of(q);
-  page_table.expect_dtype({ScalarType::Int});
-  page_table.expect_rank(2, "[batch, max_pages]");
+  page_table.expect_matrix(q, ScalarType::Int, "[batch, max_pages]");
   const int64_t batch = page_table.sizes[0];
 
   AttentionParams params = describe_attention(call, q, k_cache, v_cache, cache, batch, sinks, window, scale, causal,

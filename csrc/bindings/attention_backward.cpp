@@ -12,9 +12,7 @@ AttentionBackwardParams describe_backward(Call& call, const AttentionParams& for
                                           const Argument& grad_lse, const Argument& out, const Argument& lse,
                                           const Argument& q, const Argument& k, bool has_sinks) {
   grad_out.expect_like(q), out.expect_like(q);
-  lse.expect_device_of(q);
-  lse.expect_dtype({ScalarType::Float});
-  lse.expect_shape(q.sizes.first(q.rank() - 1), "that of q, without dim");
+  lse.expect(q, {ScalarType::Float}, q.sizes.slice(0, q.rank() - 1), "that of q, without dim");
   grad_lse.expect_like(lse);
 
   AttentionBackwardParams params{.forward = forward, .grad_out = forward.out, .grad_q = forward.out};
@@ -24,7 +22,7 @@ AttentionBackwardParams describe_backward(Call& call, const AttentionParams& for
   params.grad_lse = call.contiguous<float>(grad_lse);
   params.grad_k = head_tensor(call.out(k));
   params.grad_v = head_tensor(call.out(k));
-  if (has_sinks) params.grad_sinks = call.result<float>(lse.sizes.last(1), q);
+  if (has_sinks) params.grad_sinks = call.result<float>({lse.sizes.back()}, q);
   return params;
 }
 

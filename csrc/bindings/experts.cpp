@@ -10,9 +10,7 @@ namespace {
 
 void expect(const Argument& argument, ScalarType type, std::initializer_list<int64_t> shape, const char* meaning,
             const Argument& x, const Argument& out) {
-  argument.expect_device_of(x);
-  argument.expect_dtype({type});
-  argument.expect_shape(shape, meaning);
+  argument.expect(x, {type}, shape, meaning);
   out.expect_apart_from(argument);
 }
 
@@ -22,7 +20,7 @@ Projection describe_projection(Call& call, const Argument& blocks, const Argumen
   expect(blocks, ScalarType::Byte, {num_experts, num_rows, num_blocks, kBlockBytes}, "experts, out, in / 32, 16", x,
          out);
   expect(scales, ScalarType::Byte, {num_experts, num_rows, num_blocks}, "experts, out, in / 32", x, out);
-  bias.expect_float();
+  bias.expect_dtype(kFloats);
   expect(bias, bias.scalar_type, {num_experts, num_rows}, "experts, out", x, out);
   return {.blocks = call.contiguous<uint8_t>(blocks, 16),
           .scales = call.contiguous<uint8_t>(scales, 16),
@@ -47,7 +45,7 @@ ExpertsParams mxfp4_experts(Call& call, const Argument& x, const Argument& routi
            ", got shape ", describe(down_blocks.sizes));
   }
   x.expect_device_of(down_blocks);
-  x.is_cuda() ? x.expect_dtype({ScalarType::BFloat16, ScalarType::Half}) : x.expect_float();
+  x.expect_tensor_core_dtype();
   x.expect_rank(2, "[tokens, hidden]");
   const int64_t num_tokens = x.sizes[0];
   x.expect_shape({num_tokens, hidden}, "tokens, and the experts' hidden size");

@@ -9,22 +9,18 @@ namespace {
 
 GemvParams describe_gemv(Call& call, const Argument& x, const Argument& weight, const OptionalArgument& bias,
                          const OptionalArgument& scale) {
-  x.is_cuda() ? x.expect_dtype({ScalarType::BFloat16, ScalarType::Half}) : x.expect_float();
+  x.expect_tensor_core_dtype();
   x.expect_rank(2, "[tokens, columns]");
   const int64_t columns = x.sizes[1];
   if (columns < 1 || columns % kGemvColumnMultiple != 0 || columns > kMaxGemvWidth) {
     refuse("x must have a multiple of ", kGemvColumnMultiple, " columns, up to ", kMaxGemvWidth, ", got shape ",
            describe(x.sizes));
   }
-  weight.expect_device_of(x);
-  weight.expect_dtype({scale ? ScalarType::Float8_e4m3fn : x.scalar_type});
-  weight.expect_rank(2, "[rows, columns]");
+  weight.expect_matrix(x, scale ? ScalarType::Float8_e4m3fn : x.scalar_type, "[rows, columns]");
   weight.expect_shape({weight.sizes[0], columns}, "rows, and the columns of x");
   const auto for_each_row = [&](const OptionalArgument& vector, ScalarType type) -> void* {
     if (!vector) return nullptr;
-    vector->expect_device_of(x);
-    vector->expect_dtype({type});
-    vector->expect_shape({weight.sizes[0]}, "the rows of weight");
+    vector->expect(x, {type}, {weight.sizes[0]}, "the rows of weight");
     return call.contiguous<void>(*vector);
   };
   const void* rows = call.contiguous<void>(weight, 16);
@@ -41,8 +37,7 @@ GemvParams describe_gemv(Call& call, const Argument& x, const Argument& weight, 
 GemvParams gemv(Call& call, const Argument& x, const Argument& weight, const OptionalArgument& bias,
                 const OptionalArgument& weight_scale) {
   GemvParams params = describe_gemv(call, x, weight, bias, weight_scale);
-  const int64_t shape[] = {x.sizes[0], params.num_rows};
-  params.x = call.contiguous<void>(x, 16), params.out = call.out(x, shape).data;
+  params.x = call.contiguous<void>(x, 16), params.out = call.out(x, {x.sizes[0], params.num_rows}).data;
   return params;
 }
 
@@ -61,8 +56,7 @@ QkvParams qkv_gemv(Call& call, const Argument& x, const OptionalArgument& residu
     refuse("weight must have the rows of some query heads, and of k_cache's heads twice, got ", projection.num_rows,
            " rows and a k_cache of shape ", describe(k_cache.sizes));
   }
-  const int64_t shape[] = {x.sizes[0], num_q_heads, k_cache.sizes[3]};
-  const Argument q = call.out(x, shape).named("q");
+  const Argument q = call.out(x, {x.sizes[0], num_q_heads, k_cache.sizes[3]}).named("q");
   norm = describe_norm(x, residual, norm_weight, eps, false, std::nullopt);
   rope = describe_append(q, num_q_heads, k_cache, v_cache, slots, {k_scale}, {v_scale});
   describe_rotation(rope, q, positions, cos_sin);

@@ -21,9 +21,7 @@ HeadScale describe_scale(const char* name, ScaleArgument scale, const Argument& 
 }
 
 IndexVector index_vector(const Argument& vector, const Argument& q) {
-  vector.expect_device_of(q);
-  vector.expect_dtype({ScalarType::Int, ScalarType::Long});
-  vector.expect_shape({q.sizes[0]}, "one per token");
+  vector.expect(q, {ScalarType::Int, ScalarType::Long}, {q.sizes[0]}, "one per token");
   return {vector.data, vector.strides[0], vector.scalar_type == ScalarType::Long};
 }
 
@@ -41,8 +39,7 @@ int bounded(int64_t count, const char* what) {
 
 KvCache describe_keys(const Argument& q, const Argument& k, const Argument& v, bool may_be_fp8) {
   const int64_t head_dim = q.sizes.back(), num_heads = k.sizes.rbegin()[1];
-  if (q.device_type == aoti_torch_device_type_cuda()) q.expect_dtype({ScalarType::BFloat16, ScalarType::Half});
-  q.expect_float();
+  q.expect_tensor_core_dtype();
   if (head_dim != 64 && head_dim != 128)
     refuse(q.name, " must have a head dim of 64 or 128, got shape ", describe(q.sizes));
   k.expect_device_of(q);
@@ -92,9 +89,7 @@ RopeParams describe_append(const Argument& q, int64_t num_q_heads, const Argumen
 }
 
 void describe_rotation(RopeParams& params, const Argument& q, const Argument& positions, const Argument& cos_sin) {
-  cos_sin.expect_device_of(q);
-  cos_sin.expect_dtype({ScalarType::Float});
-  cos_sin.expect_rank(2, "[positions, dim]");
+  cos_sin.expect_matrix(q, ScalarType::Float, "[positions, dim]");
   cos_sin.expect_shape({cos_sin.sizes[0], params.cache.head_dim}, "the head dim of q");
   cos_sin.expect_vector_rows();
 

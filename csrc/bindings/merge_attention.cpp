@@ -8,13 +8,13 @@ namespace {
 
 MergeParams merge_attention(Call& call, const Argument& out_a, const Argument& lse_a, const Argument& out_b,
                             const Argument& lse_b) {
-  out_a.expect_float();
+  out_a.expect_dtype(kFloats);
   const int64_t dim = out_a.rank() > 0 ? out_a.sizes.back() : 0;
   if (dim == 0 || dim % 8 != 0 || dim > kMaxMergeDim) {
     refuse("out_a must have shape [..., dim], with dim a multiple of 8 from 8 to ", kMaxMergeDim, ", got ",
            describe(out_a.sizes));
   }
-  const Sizes rows = out_a.sizes.first(out_a.rank() - 1);
+  const Sizes rows = out_a.sizes.slice(0, out_a.rank() - 1);
   const Argument out = call.out(out_a);
   out.expect_like(out_a);
   out.expect_contiguous();
@@ -28,9 +28,7 @@ MergeParams merge_attention(Call& call, const Argument& out_a, const Argument& l
   for (int side = 0; side < 2; ++side) {
     const Argument &side_out = side == 0 ? out_a : out_b, &side_lse = side == 0 ? lse_a : lse_b;
     side_out.expect_like(out_a);
-    side_lse.expect_device_of(out_a);
-    side_lse.expect_dtype({ScalarType::Float});
-    side_lse.expect_shape(rows, "that of out_a without dim");
+    side_lse.expect(out_a, {ScalarType::Float}, rows, "that of out_a without dim");
     out.expect_same_as_or_apart_from(side_out);
     out.expect_apart_from(side_lse);
     params.side_outs[side] = call.contiguous<void>(side_out, 16);

@@ -38,25 +38,19 @@ void describe_rows(NormParams& params, const Argument& x, const Argument& residu
 
 NormParams describe_norm(const Argument& x, const OptionalArgument& residual, const Argument& weight, double eps,
                          bool round_first, const OptionalArgument& out) {
-  x.expect_float();
+  x.expect_dtype(kFloats);
   if (x.rank() == 0) refuse("x must have shape [..., width], got a scalar");
-  weight.expect_device_of(x);
-  weight.expect_dtype({x.scalar_type, ScalarType::Float});
-  weight.expect_shape({x.sizes.back()}, "the width of x");
+  weight.expect(x, {x.scalar_type, ScalarType::Float}, {x.sizes.back()}, "the width of x");
   if (!std::isfinite(eps) || eps < 0) refuse("eps must be finite and not negative, got ", eps);
-  if (residual) {
-    residual->expect_like(x);
-    residual->expect_writable();
-    residual->expect_same_as_or_apart_from(x);
-    residual->expect_apart_from(weight);
-  }
-  if (out) {
-    if (residual) out->expect_apart_from(*residual);
-    out->expect_like(x);
-    out->expect_writable();
-    out->expect_same_as_or_apart_from(x);
-    out->expect_apart_from(weight);
-  }
+  const auto expect_output = [&](const Argument& written) {
+    written.expect_like(x);
+    written.expect_writable();
+    written.expect_same_as_or_apart_from(x);
+    written.expect_apart_from(weight);
+  };
+  if (residual) expect_output(*residual);
+  if (residual && out) out->expect_apart_from(*residual);
+  if (out) expect_output(*out);
 
   NormParams params{};
   if (x.numel == 0) return params;
@@ -76,14 +70,12 @@ NormParams describe_norm(const Argument& x, const OptionalArgument& residual, co
 namespace {
 
 NormParams rms_norm(Call& call, const Argument& x, const Argument& weight, double eps, bool round_first) {
-  const Argument out = call.out_laid_out_as(x);
-  return describe_norm(x, std::nullopt, weight, eps, round_first, out);
+  return describe_norm(x, std::nullopt, weight, eps, round_first, call.out_laid_out_as(x));
 }
 
 NormParams add_rms_norm(Call& call, const Argument& x, const Argument& residual, const Argument& weight, double eps,
                         bool round_first) {
-  const Argument out = call.out_laid_out_as(x);
-  return describe_norm(x, residual, weight, eps, round_first, out);
+  return describe_norm(x, residual, weight, eps, round_first, call.out_laid_out_as(x));
 }
 
 PYOPS_DEFINE_OP_WITH_OUT(rms_norm, launch_rms_norm, 1, "Tensor x, Tensor weight, float eps, bool round_first")

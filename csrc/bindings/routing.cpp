@@ -10,12 +10,12 @@ namespace {
 Matrix as_matrix(const Argument& argument) { return {argument.data, argument.strides[0], argument.strides[1]}; }
 
 void add_sort(Call& call, Routing& routing, const Argument& input) {
-  const int64_t num_slots = routing.num_tokens * routing.top_k, num_offsets = routing.num_experts + 1;
+  const int64_t num_slots = routing.num_tokens * routing.top_k;
   if (num_slots >= kMaxSlots) {
     refuse("a sort must have fewer than 2**30 ids, got shape [", routing.num_tokens, ", ", routing.top_k, "]");
   }
-  routing.order = call.result<int32_t>({&num_slots, 1}, input);
-  routing.expert_offsets = call.result<int32_t>({&num_offsets, 1}, input);
+  routing.order = call.result<int32_t>({num_slots}, input);
+  routing.expert_offsets = call.result<int32_t>({routing.num_experts + 1}, input);
 }
 
 // `input` has a row for each token, and `experts` one of them at each index of dimension `dim`.
@@ -54,9 +54,7 @@ Scoring describe_scoring(Call& call, const Routing& r, const Argument& input, bo
   Scoring scoring{sigmoid, nullptr, static_cast<int>(num_groups), static_cast<int>(top_groups),
                   static_cast<float>(scale)};
   if (bias) {
-    bias->expect_device_of(input);
-    bias->expect_dtype({ScalarType::Float});
-    bias->expect_shape({r.num_experts}, "one for each expert");
+    bias->expect(input, {ScalarType::Float}, {r.num_experts}, "one for each expert");
     if (num_groups > 1 && group_size < 2) {
       refuse("num_groups must leave two experts in a group when there is a selection_bias, got ", num_groups, " for ",
              r.num_experts, " experts");
@@ -70,7 +68,7 @@ Scoring describe_scoring(Call& call, const Routing& r, const Argument& input, bo
 template <typename... Options>
 Scored<TopkParams> describe_topk_route(Call& call, const Argument& logits, int64_t top_k, bool renormalize, bool sort,
                                        const Options&... scoring) {
-  logits.expect_float();
+  logits.expect_dtype(kFloats);
   logits.expect_rank(2, "[tokens, experts]");
   const Routing routing = add_routing(call, logits, logits, 1, top_k, renormalize, sort);
   Scored<TopkParams> topk{{.routing = routing, .logits = as_matrix(logits), .dtype = logits.dtype()},
@@ -86,9 +84,7 @@ Routing sort_routing(Call& call, const Argument& weights, const Argument& ids, i
   if (ids.sizes[1] < 1 || ids.sizes[1] > kMaxTopK) {
     refuse("ids must have 1 to ", kMaxTopK, " ids for each token, got shape ", describe(ids.sizes));
   }
-  weights.expect_dtype({ScalarType::Float});
-  weights.expect_device_of(ids);
-  weights.expect_shape(ids.sizes, "that of ids");
+  weights.expect(ids, {ScalarType::Float}, ids.sizes, "that of ids");
   if (num_experts < 1 || num_experts > kMaxRoutedExperts) {
     refuse("num_experts must be 1 to ", kMaxRoutedExperts, ", got ", num_experts);
   }
@@ -104,11 +100,9 @@ template <typename... Options>
 Scored<RouteParams> describe_route(Call& call, const Argument& x, const Argument& weight, const OptionalArgument& bias,
                                    bool batch_invariant, int64_t top_k, bool renormalize, bool sort,
                                    const Options&... scoring) {
-  x.expect_float();
+  x.expect_dtype(kFloats);
   x.expect_rank(2, "[tokens, hidden]");
-  weight.expect_device_of(x);
-  weight.expect_dtype({x.scalar_type});
-  weight.expect_rank(2, "[experts, hidden]");
+  weight.expect_matrix(x, x.scalar_type, "[experts, hidden]");
   const int64_t num_experts = weight.sizes[0];
   weight.expect_shape({num_experts, x.sizes[1]}, "experts, and the hidden size of x");
   RouteParams params{.x = as_matrix(x),
@@ -117,9 +111,7 @@ Scored<RouteParams> describe_route(Call& call, const Argument& x, const Argument
                      .dtype = x.dtype(),
                      .batch_invariant = batch_invariant};
   if (bias) {
-    bias->expect_device_of(x);
-    bias->expect_dtype({x.scalar_type, ScalarType::Float});
-    bias->expect_shape({num_experts}, "the experts of weight");
+    bias->expect(x, {x.scalar_type, ScalarType::Float}, {num_experts}, "the experts of weight");
     params.bias = bias->data, params.bias_stride = bias->strides[0], params.bias_dtype = bias->dtype();
   }
   params.routing = add_routing(call, x, weight, 0, top_k, renormalize, sort);

@@ -7,13 +7,9 @@ namespace pyops {
 namespace {
 
 RowValues one_for_each_row(const Argument& values, const Argument& logits, bool is_integer = false) {
-  values.expect_device_of(logits);
-  if (is_integer) {
-    values.expect_dtype({ScalarType::Int, ScalarType::Long});
-  } else {
-    values.expect_dtype({ScalarType::Float, ScalarType::Double});
-  }
-  values.expect_shape({logits.sizes[0]}, "one for each row of logits");
+  static constexpr ScalarType kIntegers[] = {ScalarType::Int, ScalarType::Long};
+  static constexpr ScalarType kReals[] = {ScalarType::Float, ScalarType::Double};
+  values.expect(logits, is_integer ? kIntegers : kReals, {logits.sizes[0]}, "one for each row of logits");
   return {.data = values.data,
           .stride_bytes = values.strides[0] * values.element_bytes,
           .is_wide = values.element_bytes == 8,
@@ -24,7 +20,7 @@ RowValues one_for_each_row(const Argument& values, const Argument& logits, bool 
 SampleParams sample(Call& call, const Argument& logits, const Argument& uniforms, double temperature,
                     const OptionalArgument& temperatures, int64_t top_k, const OptionalArgument& top_ks, double top_p,
                     const OptionalArgument& top_ps, double min_p, const OptionalArgument& min_ps) {
-  logits.expect_float();
+  logits.expect_dtype(kFloats);
   logits.expect_rank(2, "[rows, vocab]");
   if (logits.sizes[0] >= kMaxSampleSize || logits.sizes[1] >= kMaxSampleSize || logits.sizes[1] == 0) {
     refuse("logits must have at least one token, and sizes below 2**30, got shape ", describe(logits.sizes));
@@ -47,7 +43,7 @@ SampleParams sample(Call& call, const Argument& logits, const Argument& uniforms
           .dtype = logits.dtype(),
           .options = {one_for_each_row(uniforms, logits), option("temperature", temperature, temperatures),
                       option("top_k", top_k, top_ks), option("top_p", top_p, top_ps), option("min_p", min_p, min_ps)},
-          .tokens = call.result<int64_t>(logits.sizes.first(1), logits)};
+          .tokens = call.result<int64_t>({logits.sizes[0]}, logits)};
 }
 
 PYOPS_DEFINE_OP(sample, launch_sample, 1,
