@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/tile.cuh"
-#include "common/atoms.cuh"
+#include "common/swizzle.cuh"
 
 namespace pyops {
 

@@ -11,9 +11,9 @@
 //   Consumer(sweep).consume(step, stage)     a warp uses it, and after the last calls finish()
 #pragma once
 
-#include "common/atoms.cuh"
 #include "common/launch.cuh"
 #include "common/numeric.cuh"
+#include "common/swizzle.cuh"
 
 namespace pyops {
 

@@ -115,8 +115,7 @@ __global__ void __launch_bounds__(32 * kWarps, 3)
         Mxfp4<T>::decode(a[i], words[i][2 * block], words[i][2 * block + 1],
                          Mxfp4<T>::factor(step_scales[i][2 * block]), Mxfp4<T>::factor(step_scales[i][2 * block + 1]));
       }
-      const uint32_t chunk =
-          shared_address(stage.inputs) + lane % 8 * kAtomRowBytes + swizzle(lane % 8, 4 * block + lane / 8);
+      const uint32_t chunk = chunk_address(shared_address(stage.inputs), lane % 8, 4 * block + lane / 8);
 #pragma unroll
       for (int n8 = 0; n8 < kN8Tiles; ++n8) {
         if (n8 == kN8Tiles / 2 && group.count <= 8 * n8) break;

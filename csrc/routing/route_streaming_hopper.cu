@@ -64,8 +64,7 @@ __global__ void PYOPS_MAX_REGISTERS(kThreads, 112)
     for (int stage = 0; stage < num_stages + S::kStages - 1; ++stage) {
       if (stage >= S::kStages - 1) cp_async_wait<S::kStages - 2>(), meet();
       const int vector = stage * stage_vectors + own_vector;
-      const uint32_t target = stage_address(stage) + own_vector / 8 * S::kAtomBytes + own_row * kAtomRowBytes +
-                              swizzle(own_row, own_vector);
+      const uint32_t target = chunk_address(stage_address(stage) + own_vector / 8 * S::kAtomBytes, own_row, own_vector);
       if (vector < num_vectors) {
 #pragma unroll
         for (int i = 0; i < S::kRows / kCopiedRows; ++i) {
