@@ -107,7 +107,6 @@ struct Order {
 };
 
 // A thread's part of a tile.
-template <typename T>
 struct Weights {
   uint4 blocks[kSteps][2];
   uint32_t scales[kSteps][2];
@@ -176,7 +175,7 @@ struct Inputs {
   }
 
   template <int kUsedN8Tiles>
-  PYOPS_DEVICE void multiply(float (&sums)[kN8Tiles][4], const Weights<T>& weights, int blocks_left) const {
+  PYOPS_DEVICE void multiply(float (&sums)[kN8Tiles][4], const Weights& weights, int blocks_left) const {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       if (4 * step >= blocks_left) break;
@@ -240,7 +239,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
   float4* partial_sums = reinterpret_cast<float4*>(stages + Loader::kStages * tile_bytes(matrix));
   const int lane = threadIdx.x % 32, warp = warp_id();
   const int own_block = warp * kWarpBlocks + lane % 4;
-  const typename Weights<T>::Places places(matrix, own_block);
+  const Weights::Places places(matrix, own_block);
   Loader::prepare();
 
   // The first pass has waited for the routing and the weights, so the second reads them early: see load_early().
@@ -283,7 +282,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
       const auto multiply_round = [&]<int kUsedN8Tiles>() __attribute__((always_inline)) {
 #pragma unroll 1
         for (; tile < round_end; ++tile, target += kUsedN8Tiles * blockDim.x) {
-          Weights<T> weights(matrix, loader.wait(), places);
+          Weights weights(matrix, loader.wait(), places);
           loader.release();
           saw_odd |= Mxfp4<T>::drop_odd(weights.scales, weights.blocks);
           float sums[kN8Tiles][4] = {};
