@@ -1,4 +1,4 @@
-"""SGLang's or LightLLM's server, without and with pyops, on seeded weights. See docs/sglang.md#benchmark.
+"""SGLang's or LightLLM's server, without and with pyops, on seeded weights. See docs/benchmarks.md.
 
 python -m benchmarks.inside_server sglang
 python -m benchmarks.inside_server lightllm --chunked_prefill_size 8192    # further flags go to both servers

@@ -1,4 +1,4 @@
-"""The attention ops behind the FlashAttention calls that LightLLM, SGLang and vLLM make. See docs/engines.md."""
+"""The attention ops behind the FlashAttention calls that LightLLM, SGLang and vLLM make. See docs/flash-attn.md."""
 
 from pyops.integrations.flash_attn._functions import (
     flash_attn_varlen_func,
