@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from pyops.layers import expert_shapes
+from pyops.integrations._experts import stored_shapes
 from pyops.ops import Routing, mxfp4_experts
 
 _PROJECTIONS = "gate_up_proj", "down_proj"
@@ -18,7 +18,7 @@ class PyopsMxfp4Experts(nn.Module):
     def __init__(self, config: PreTrainedConfig, dtype: torch.dtype) -> None:
         super().__init__()
         self.alpha, self.limit = getattr(config, "swiglu_alpha", 1.702), getattr(config, "swiglu_limit", 7.0)
-        for name, shape in _stored_shapes(config).items():
+        for name, shape in stored_shapes(config).items():
             self.hold(name, torch.empty(shape, dtype=dtype if name.endswith("_bias") else torch.uint8, device="meta"))
 
     def hold(self, name: str, tensor: Tensor) -> None:
@@ -36,15 +36,10 @@ class PyopsMxfp4Experts(nn.Module):
         return mxfp4_experts(x, routing, *tensors, alpha=self.alpha, limit=self.limit).to(hidden_states.dtype)
 
 
-def _stored_shapes(config: PreTrainedConfig) -> dict[str, tuple[int, ...]]:
-    """By the checkpoint's names, in which `down_bias` is `down_proj_bias`."""
-    shapes = expert_shapes(config.num_local_experts, config.hidden_size, config.intermediate_size, mxfp4=True)
-    return {"_proj_".join(name.rsplit("_", 1)): shape for name, shape in shapes.items()}
-
-
 def why_not_adoptable(theirs: nn.Module, config: PreTrainedConfig) -> str | None:
+    shapes = stored_shapes(config)
     for projection in _PROJECTIONS:
-        experts, rows, blocks = _stored_shapes(config)[f"{projection}_scales"]
+        experts, rows, blocks = shapes[f"{projection}_scales"]
         precision = getattr(theirs, f"{projection}_precision_config")
         if precision is None or getattr(theirs, f"{projection}_bias").is_meta:
             return "is offloaded, or was never loaded"
