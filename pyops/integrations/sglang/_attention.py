@@ -22,6 +22,7 @@ _WHAT = "pyops' attention"
 
 
 class PyopsBackend(AttentionBackend):
+    forward_metadata: Places
     requires_eager_metadata = True  # How much of a table is filled depends on lengths that the host reads.
 
     def __init__(self, runner: Any) -> None:
@@ -73,13 +74,13 @@ class PyopsBackend(AttentionBackend):
         if others:
             refuse(_WHAT, {name: value is not None for name, value in others.items()})
         places, q = self.forward_metadata, q.reshape(len(q), layer.tp_q_head_num, layer.head_dim)
-        cache = self.write_arguments(layer, len(q))
+        cache = self.cache_arguments(layer)
         if save_kv_cache and k is not None and v is not None:
+            slots = self.slots(layer, len(q))
             if cos_sin_cache is None:
-                ops.append_kv(k, v, **cache)
+                ops.append_kv(k, v, slots=slots, **cache)
             else:
-                ops.rope_append_kv(q, k, v, forward_batch.positions[: len(q)], cos_sin_cache, **cache)
-        del cache["slots"]
+                ops.rope_append_kv(q, k, v, forward_batch.positions[: len(q)], cos_sin_cache, slots=slots, **cache)
         out: Tensor = ops.paged_sink_attention(
             q,
             page_table=places.page_tables[self._pool(layer)],
@@ -96,12 +97,15 @@ class PyopsBackend(AttentionBackend):
 
     forward_decode = forward_extend
 
-    def write_arguments(self, layer: Any, num_tokens: int) -> dict[str, Any]:
-        """The keywords that describe a layer's cache to the ops, and this step's slots in it. Nothing is copied."""
+    def cache_arguments(self, layer: Any) -> dict[str, Any]:
+        """The keywords that describe a layer's cache to the ops. Nothing is copied."""
         k, v = (each.unflatten(0, (-1, self.page_size)) for each in self.token_to_kv_pool.get_kv_buffer(layer.layer_id))
         scales = {"k_scale": layer.k_scale, "v_scale": layer.v_scale} if k.element_size() == 1 else {}
-        slots = self.forward_metadata.slots[self._pool(layer), :num_tokens]
-        return {"k_cache": k, "v_cache": v, "slots": slots, **scales}
+        return {"k_cache": k, "v_cache": v, **scales}
+
+    def slots(self, layer: Any, num_tokens: int) -> Tensor:
+        """Where this step's tokens go in that cache."""
+        return self.forward_metadata.slots[self._pool(layer), :num_tokens]
 
     def _allocate(self, batch_size: int, num_tokens: int, max_len: int) -> Places:
         num_pools, num_pages = 2 if self.window_layers else 1, -(-max_len // self.page_size)

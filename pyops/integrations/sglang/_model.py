@@ -54,7 +54,8 @@ class Attention(gpt_oss.GptOssAttention):
         """From the norm before it, which adds `x` to `residual`, to this rank's term of the sum."""
         projection, cos_sin = (self.qkv_proj.weight, self.qkv_proj.bias), self.rotary_emb.cos_sin_cache
         if forward_batch.forward_mode.is_decode():
-            cache = get_attn_backend().write_arguments(self.attn, len(x))
+            backend = get_attn_backend()
+            cache = backend.cache_arguments(self.attn) | {"slots": backend.slots(self.attn, len(x))}
             q = ops.add_norm_qkv(x, residual, *norm, *projection, forward_batch.positions, cos_sin, **cache)
             out = self.attn(q, None, None, forward_batch, sinks=self.sinks)
         else:  # A prefill's graph cannot hold the slots, so the backend writes the cache.
