@@ -7,7 +7,6 @@ python -m benchmarks.inside_server lightllm --chunked_prefill_size 8192    # fur
 import argparse
 import os
 import random
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from transformers import GptOssConfig, PreTrainedTokenizerFast
 
-from benchmarks.inside_vllm import DECODE_STEPS, PROMPT_TOKENS, in_new_process, table, write_seeded
+from benchmarks.inside_vllm import DECODE_STEPS, PROMPT_TOKENS, in_new_process, table, time_calls, write_seeded
 from benchmarks.seeded_model import SIZES
 from tests.engines import free_port, wait_for
 
@@ -114,18 +114,13 @@ def seconds(engine: Engine, url: str, prompts: list[list[int]], num_new: int) ->
 
 
 def measure(engine: Engine, url: str, size: str) -> dict[str, float]:
-    figures, ids, long = {}, random.Random(0), SHORT_TOKENS + DECODE_STEPS
+    ids, timer = random.Random(0), partial(seconds, engine, url)
 
-    def new_prompts(batch: int) -> list[list[int]]:
-        return [ids.choices(range(SIZES[size]["vocab_size"]), k=PROMPT_TOKENS) for _ in range(batch)]
+    def new_prompts(batch: int, length: int = PROMPT_TOKENS) -> list[list[int]]:
+        return [ids.choices(range(SIZES[size]["vocab_size"]), k=length) for _ in range(batch)]
 
-    for batch in BATCHES:
-        prompts = new_prompts(batch)
-        seconds(engine, url, prompts, SHORT_TOKENS)  # Triton compiles, and the prompts enter the prefix cache.
-        times_s = [seconds(engine, url, prompts, long) - seconds(engine, url, prompts, SHORT_TOKENS) for _ in range(3)]
-        figures[f"Decode, batch {batch}, tokens/s"] = batch * DECODE_STEPS / statistics.median(times_s)
-    times_s = [seconds(engine, url, new_prompts(1), 1) for _ in range(7)]
-    return figures | {f"First token after {PROMPT_TOKENS}, ms": 1e3 * statistics.median(times_s)}
+    lengths = (PROMPT_TOKENS,)
+    return time_calls(timer, new_prompts, batches=BATCHES, short=SHORT_TOKENS, steps=DECODE_STEPS, lengths=lengths)
 
 
 def compare(engine: Engine, size: str, flags: Sequence[str], device: str = "cuda") -> str:

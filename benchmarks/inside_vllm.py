@@ -10,7 +10,7 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,28 @@ def write_seeded(size: str, folder: Path, device: str = "cuda") -> None:
     GptOssConfig(**seeded_model.SIZES[size], **options, dtype="bfloat16").save_pretrained(folder)
 
 
+def time_calls(
+    seconds: Callable[[list[list[int]], int], float],
+    new_prompts: Callable[..., list[list[int]]],
+    *,
+    batches: Sequence[int],
+    short: int,
+    steps: int,
+    lengths: Sequence[int],
+) -> dict[str, float]:
+    """Decoding, as a call for `short + steps` new tokens less one for `short`; and the first token at each length."""
+    figures = {}
+    for batch in batches:
+        prompts = new_prompts(batch)
+        seconds(prompts, short)  # From now on they are in the prefix cache, and cost two calls the same.
+        steps_s = statistics.median(seconds(prompts, short + steps) - seconds(prompts, short) for _ in range(3))
+        figures[f"Decode, batch {batch}, tokens/s"] = batch * steps / steps_s
+    for length in lengths:
+        times_s = [seconds(new_prompts(1, length), 1) for _ in range(7)]
+        figures[f"First token after {length}, ms"] = 1e3 * statistics.median(times_s)
+    return figures
+
+
 def measure(**options: Any) -> dict[str, float]:
     from vllm import LLM, SamplingParams
 
@@ -44,15 +66,8 @@ def measure(**options: Any) -> dict[str, float]:
         llm.generate(prompts, sampling, use_tqdm=False)
         return time.perf_counter() - start
 
-    figures = {}
-    for batch in BATCHES:
-        prompts = new_prompts(batch)
-        seconds(prompts, 16)  # From now on they are in the prefix cache, and cost two calls the same.
-        steps_s = statistics.median(seconds(prompts, 16 + DECODE_STEPS) - seconds(prompts, 16) for _ in range(3))
-        figures[f"Decode, batch {batch}, tokens/s"] = batch * DECODE_STEPS / steps_s
-    for length in PROMPT_TOKENS, LONG_TOKENS:
-        times_s = [seconds(new_prompts(1, length), 1) for _ in range(7)]
-        figures[f"First token after {length}, ms"] = 1e3 * statistics.median(times_s)
+    lengths = PROMPT_TOKENS, LONG_TOKENS
+    figures = time_calls(seconds, new_prompts, batches=BATCHES, short=16, steps=DECODE_STEPS, lengths=lengths)
     seconds(new_prompts(SERVED_REQUESTS), 40)  # Triton compiles for each new kind of step.
     name = f"{SERVED_REQUESTS} requests of {PROMPT_TOKENS} + {PROMPT_TOKENS}, new tokens/s"
     figures[name] = SERVED_REQUESTS * PROMPT_TOKENS / seconds(new_prompts(SERVED_REQUESTS), PROMPT_TOKENS)
